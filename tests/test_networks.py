@@ -10,6 +10,7 @@ import tensorflow as tf
 from samples import ROOT, python
 
 from lface_tf.backbones import build_backbone
+from lface_tf.backbones.blocks import conv_norm
 from lface_tf.backbones.norm import Norm
 from lface_tf.models.embedder import named_variables
 from lface_tf.training.autotuner import untuned_device_iterators
@@ -39,6 +40,16 @@ def test_backbones_keep_their_size_and_stored_layout(name, size, millions, layou
     assert len(named) == len(model.variables)
     shapes = sorted((key, tuple(variable.shape)) for key, variable in named.items())
     assert hashlib.sha256(repr(shapes).encode()).hexdigest()[:8] == layout
+
+
+@pytest.mark.parametrize(("side", "stride"), [(1, 1), (1, 2), (2, 1), (2, 2), (3, 2)])
+def test_a_map_smaller_than_the_kernel_is_padded_first_to_the_same_result(side, stride):
+    maps = keras.Input((side, side, 4))
+    model = keras.Model(maps, conv_norm(maps, 5, "conv", stride=stride, activate=False))
+    conv, x = model.get_layer("conv"), np.random.default_rng(0).normal(size=(2, side, side, 4))
+    assert min(conv.input.shape[1:3]) >= 3
+    expected = tf.nn.conv2d(x.astype("f4"), conv.kernel.numpy(), stride, "SAME")
+    np.testing.assert_allclose(model(x), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("activate", [False, True])

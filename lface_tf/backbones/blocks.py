@@ -11,8 +11,14 @@ def conv_norm(
     x: Any, filters: int, name: str, *, size: int = 3, stride: int = 1, activate: bool = True
 ) -> Any:
     """A convolution, BatchNorm and, if `activate`, PReLU."""
+    side, padding = x.shape[1], "same"
+    if side < size:
+        # The same sums. Left to pad so small a map, oneDNN takes 200 times longer on the gradient.
+        missing = (side - 1) // stride * stride + size - side
+        ends = (missing // 2, missing - missing // 2)
+        x, padding = layers.ZeroPadding2D((ends, ends), name=f"{name}_padding")(x), "valid"
     x = layers.Conv2D(
-        filters, size, stride, "same", use_bias=False, kernel_initializer="he_normal", name=name
+        filters, size, stride, padding, use_bias=False, kernel_initializer="he_normal", name=name
     )(x)
     return Norm(activate, name=f"{name}_norm")(x)
 
