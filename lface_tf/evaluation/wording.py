@@ -101,7 +101,7 @@ def _gap(result: dict[str, Any], rate: str) -> str:
         f"where the mean over groups is {percent(result['fairness'][f'{rate}_mean'])}. {chance}"
     )
     if thin := len(rates) - len(sound):
-        text += f" {thin} of the {len(rates)} groups have too little data to judge"
+        text += f" There is too little data to judge {thin} of the {len(rates)} groups"
         overall = result["extremes"][rate]["worst"]
         if rates[overall] > rates[worst]:
             text += (

@@ -52,8 +52,9 @@ class Plan:
 
 def make_plan(config: TrainConfig, run: RunFolder) -> Plan:
     config = _with_defaults(config, run)
-    assert config.backbone and config.image_size and config.embedding_size
-    data = open_data(config.data, run.records, config.image_size)
+    backbone, image_size, embedding_size = config.backbone, config.image_size, config.embedding_size
+    assert backbone and image_size and embedding_size
+    data = open_data(config.data, run.records, image_size)
     if data.manifest.num_classes < 2:
         raise LfaceError(f"{config.data} has only one identity; training needs at least two.")
     held = _held_out(config, data)
@@ -68,11 +69,8 @@ def make_plan(config: TrainConfig, run: RunFolder) -> Plan:
     if config.validation_data:
         validation = _other_people(Path(config.validation_data), data)
     config = dataclasses.replace(config, validation_people=len(held))
-    assert config.backbone and config.image_size and config.embedding_size
     manifest = data.manifest
-    spec = EmbedderSpec(
-        config.backbone, config.image_size, config.embedding_size, config.mirror, manifest.alignment
-    )
+    spec = EmbedderSpec(backbone, image_size, embedding_size, config.mirror, manifest.alignment)
     described = {
         "images": manifest.num_images,
         "people": manifest.num_classes,
