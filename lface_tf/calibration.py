@@ -1,8 +1,8 @@
 """Label-free score calibration: each face is judged against the cohort faces that it resembles.
 
 A model packs some kinds of face closer together than others, and so falsely matches them more
-often. A template removes what a face shares with its neighbours in a cohort, and carries an
-offset for how crowded that neighbourhood still is.
+often. A template removes some of what a face shares with its neighbours in a cohort, and carries
+an offset for how crowded that neighbourhood still is and how far it lies from everyone else.
 """
 
 import dataclasses
@@ -24,6 +24,8 @@ MIN_PEOPLE, MAX_IMAGES = 10, 50_000
 _FOLDS = 5
 # A neighbourhood larger than a minority's share of the cohort would be mostly other people.
 _NEIGHBOURHOOD_SHARE, _FEWEST_NEIGHBOURS = 0.05, 10
+# And this one must be larger, so that it reaches past a minority.
+_WIDE_SHARE = 0.3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,15 +37,23 @@ class Method:
         neighbours: how many cohort faces make that mean, at most.
         offset: the offset, as a multiple of the mean cosine to the nearest recentred faces.
         nearest: how many of those there are.
+        isolation: what the offset gains, as a multiple of how much closer the embedding is to
+            its `nearest` cohort faces than to its `wide` nearest.
+        wide: how many of those there are, at most.
     """
 
     recentre: float
     neighbours: int
     offset: float
     nearest: int
+    isolation: float = 0.0
+    wide: int = 0
 
 
 METHODS = {
+    "isolation": Method(
+        recentre=0.3, neighbours=500, offset=1.0, nearest=10, isolation=0.7, wide=15_000
+    ),
     "local": Method(recentre=0.8, neighbours=500, offset=0.5, nearest=10),
     "offset": Method(recentre=0.0, neighbours=0, offset=1.0, nearest=10),
     "none": Method(recentre=0.0, neighbours=0, offset=0.0, nearest=0),
@@ -67,6 +77,7 @@ class Cohort:
             method,
             neighbours=min(method.neighbours, local, strangers // 2),
             nearest=min(method.nearest, strangers),
+            wide=min(method.wide, max(method.nearest, round(_WIDE_SHARE * len(people))), strangers),
         )
         embeddings = unit(embeddings)
         recentred = [
@@ -77,13 +88,17 @@ class Cohort:
 
     def templates(self, embeddings: np.ndarray) -> Templates:
         """Each row's template, which depends on that row alone."""
-        vectors, offsets = unit(embeddings), np.zeros(len(embeddings))
+        method, vectors, offsets = self.method, unit(embeddings), np.zeros(len(embeddings))
         cohort, recentred = self.embeddings.astype("f8"), self.recentred.astype("f8")
         for rows in _chunks(len(vectors)):
-            vectors[rows] = _recentre(self.method, vectors[rows], cohort)
-            if self.method.offset:
-                nearest = _largest(vectors[rows] @ recentred.T, self.method.nearest)
-                offsets[rows] = self.method.offset * nearest.mean(axis=1)
+            if method.isolation:
+                wide = _largest(vectors[rows] @ cohort.T, method.wide)
+                nearest = _largest(wide, method.nearest)
+                offsets[rows] = method.isolation * (nearest.mean(axis=1) - wide.mean(axis=1))
+            vectors[rows] = _recentre(method, vectors[rows], cohort)
+            if method.offset:
+                nearest = _largest(vectors[rows] @ recentred.T, method.nearest)
+                offsets[rows] += method.offset * nearest.mean(axis=1)
         return Templates(vectors, offsets)
 
 
@@ -139,7 +154,7 @@ class Calibration:
         people: Sequence[str],
         *,
         fmr: float = 1e-3,
-        method: str = "local",
+        method: str = "isolation",
         model: str = "",
     ) -> "Calibration":
         names, ids = np.unique(people, return_inverse=True)
@@ -151,9 +166,13 @@ class Calibration:
         # The threshold comes from pairs within a fold, scored against the other folds, because
         # two cohort faces that resemble each other would lower each other's score.
         folds = np.random.default_rng(0).permutation(len(names))[ids] % _FOLDS
-        parts = []
+        # With a fold left out, the same share of the cohort is fewer faces.
+        whole, parts = Cohort.build(METHODS[method], embeddings, ids), []
+        counts = ("neighbours", "nearest", "wide")
+        fewer = {name: round(getattr(whole.method, name) * (1 - 1 / _FOLDS)) for name in counts}
+        reduced = dataclasses.replace(whole.method, **fewer)
         for held in (folds == fold for fold in range(_FOLDS)):
-            rest = Cohort.build(METHODS[method], embeddings[~held], ids[~held])
+            rest = Cohort.build(reduced, embeddings[~held], ids[~held])
             parts.append(AllPairs(rest.templates(embeddings[held]), ids[held], len(names)))
         trials = Pooled(parts)
         curve = measure_curve(trials)
@@ -163,7 +182,7 @@ class Calibration:
                 f"too few for an FMR of {fmr:g}. Add people, or raise --fmr."
             )
         return cls(
-            Cohort.build(METHODS[method], embeddings, ids),
+            whole,
             threshold_at(trials, curve, fmr),
             fmr,
             curve.allowed(fmr),

@@ -19,7 +19,7 @@ FORMAT_VERSIONS = {
     "prepared data": 1,
     "run": 1,
     "export": 1,
-    "calibration": 1,
+    "calibration": 2,
     "evaluation": 1,
     "comparison": 1,
 }

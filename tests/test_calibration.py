@@ -5,10 +5,10 @@ import json
 import naive
 import numpy as np
 import pytest
-from samples import read_metrics, save_embeddings, synthetic_faces
+from samples import ROOT, read_metrics, save_embeddings, synthetic_faces
 
 from lface_tf import Calibration, LfaceError
-from lface_tf.calibration import Cohort, Method
+from lface_tf.calibration import METHODS, Cohort, Method
 from lface_tf.metrics.audit import audit
 from lface_tf.metrics.templates import Templates
 from lface_tf.metrics.trials import AllPairs
@@ -23,7 +23,8 @@ def calibration():
     return Calibration.fit(VECTORS[COHORT], [f"p{n:03d}" for n in PEOPLE[COHORT]], fmr=0.01)
 
 
-def test_templates_match_naive_loops():
+@pytest.mark.parametrize("isolation", [0, 0.6])
+def test_templates_match_naive_loops(isolation):
     def unit(vector):
         return vector / np.sqrt(vector @ vector)
 
@@ -38,12 +39,15 @@ def test_templates_match_naive_loops():
     recentred = [
         recentre(face, cohort[people != p]) for face, p in zip(cohort, people, strict=True)
     ]
-    found = Cohort.build(Method(0.7, 5, 1.5, 3), VECTORS[:30], people).templates(VECTORS[30:40])
+    method = Method(0.7, 5, 1.5, 3, isolation, 8)
+    found = Cohort.build(method, VECTORS[:30], people).templates(VECTORS[30:40])
     for face, vector, offset in zip(VECTORS[30:40], *found, strict=True):
         expected = recentre(unit(face), cohort)
         nearest = sorted(naive.cosine(expected, other) for other in recentred)[-3:]
         np.testing.assert_allclose(vector, expected, atol=1e-5)
-        assert offset == pytest.approx(1.5 * np.mean(nearest), abs=1e-5)
+        raw = sorted(naive.cosine(face, other) for other in cohort)
+        apart = np.mean(raw[-3:]) - np.mean(raw[-8:])
+        assert offset == pytest.approx(1.5 * np.mean(nearest) + isolation * apart, abs=1e-5)
 
 
 def test_it_narrows_the_gap_and_its_threshold_holds_on_other_people(calibration):
@@ -55,6 +59,36 @@ def test_it_narrows_the_gap_and_its_threshold_holds_on_other_people(calibration)
     assert gaps[0] > 20 and gaps[1] < 3
     matches = sum((block.scores > calibration.threshold).sum() for block in pairs.impostors())
     assert matches / (pairs.impostors_per_person().sum() / 2) == pytest.approx(0.01, rel=0.3)
+
+
+def test_isolation_helps_a_small_group_that_the_offset_alone_leaves_behind():
+    generator = np.random.default_rng(0)
+    faces, people = generator.normal(size=(2400, 32)), np.arange(1200)
+    minority = np.arange(2400) % 12 == 0
+    faces[minority, 0] += 5
+    groups, gaps = {"groups": {"few": minority[1200:], "many": ~minority[1200:]}}, {}
+    for name in ("offset", "isolation"):
+        templates = Cohort.build(METHODS[name], faces[:1200], people).templates(faces[1200:])
+        found = audit(AllPairs(templates, people, 1200), groups, fmr=0.01).values
+        gaps[name] = found["fairness", "fmr_max_min"]
+    assert gaps["isolation"] < gaps["offset"] / 2
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("images", [[1] * 10, [40] + [1] * 9, [2] * 11])
+def test_the_smallest_cohorts_fit(method, images):
+    people = np.repeat([f"p{n}" for n in range(len(images))], images)
+    fitted = Calibration.fit(VECTORS[: len(people)], people, fmr=0.4, method=method)
+    assert np.isfinite([fitted.threshold, *fitted.templates(VECTORS[-3:]).offsets]).all()
+
+
+def test_a_version_1_file_scores_as_it_did():
+    """The file holds synthetic vectors. It and these figures come from the code that wrote it."""
+    stored = Calibration.load(ROOT / "tests/stored/calibration-1.npz")
+    scores = stored.templates(np.eye(8)[:3] + 0.25).pair_scores(*np.triu_indices(3, 1))
+    np.testing.assert_allclose(scores, [0.5351485, 0.46104282, 0.62257844], atol=1e-6)
+    assert stored.threshold == 0.31660908460617065
+    assert stored.overlap(["p003", "p024"]) == ["p003"]
 
 
 def test_a_template_needs_its_own_image_alone_and_survives_saving(calibration, tmp_path):

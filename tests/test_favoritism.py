@@ -61,6 +61,21 @@ def test_the_published_response():
     )
 
 
+@pytest.mark.parametrize("reading", ["margin", "plain", "base"])
+def test_only_the_published_reading_runs_away_on_a_frozen_model(reading):
+    """Two classes, nearly equally easy. Nothing learns, so any drift is the update's own."""
+    head = FairClassMargin(2, scale=16, confidence=reading)
+    head.build((None, 2))
+    head.class_weights.assign(np.eye(2))
+    x = np.array([[math.cos(0.63), math.sin(0.63)], [math.sin(0.632), math.cos(0.632)]])
+    spreads = []
+    for _ in range(6):
+        head(x, np.arange(2), training=True)
+        spreads.append(np.ptp(head.update_favoritism().d_c))
+    assert 0 < spreads[0] < 0.1
+    assert spreads[-1] > 1.9 if reading == "margin" else spreads[-1] == spreads[0]
+
+
 def test_gamma_zero_is_arcface():
     x, labels, w = data()
     fair, plain = FairClassMargin(6, margin=0.3), ArcFace(6, margin=0.3)

@@ -127,9 +127,9 @@ class CalibrateConfig(FaceOptions):
     """Fit a score calibration and a threshold on a cohort of faces, with no attributes."""
 
     method: str = option(
-        "local",
-        "local recentres and offsets each face; offset only offsets; none only sets a threshold.",
-        choices=("local", "offset", "none"),
+        "isolation",
+        "isolation narrows the false-match gap most; none only sets a threshold.",
+        choices=("isolation", "local", "offset", "none"),
     )
     fmr: float = option(1e-3, "The FMR that the threshold is set for.", above=0, below=1)
     output: str = option("", "The file to write.", required=True)

@@ -68,14 +68,23 @@ class _TemplateGraph(tf.Module):
 
     def __call__(self, vectors: tf.Tensor) -> dict[str, tf.Tensor]:
         method, offsets = self._method, tf.zeros(tf.shape(vectors)[:1])
-        if method and method.recentre and method.neighbours:
-            cosines = tf.matmul(vectors, self.cohort, transpose_b=True)
+        if not method:
+            return {"vector": vectors, "offset": offsets}
+        cosines = tf.matmul(vectors, self.cohort, transpose_b=True)
+        if method.isolation:
+            nearest, wide = (_mean_of_largest(cosines, n) for n in (method.nearest, method.wide))
+            offsets = method.isolation * (nearest - wide)
+        if method.recentre and method.neighbours:
             largest, rows = tf.math.top_k(cosines, method.neighbours + 1)
             weights = largest - largest[:, -1:]
             weights /= tf.maximum(tf.reduce_sum(weights, 1, keepdims=True), 1e-12)
             centres = tf.einsum("nk,nkd->nd", weights, tf.gather(self.cohort, rows))
             vectors = tf.math.l2_normalize(vectors - method.recentre * centres, axis=1)
-        if method and method.offset:
+        if method.offset:
             cosines = tf.matmul(vectors, self.recentred, transpose_b=True)
-            offsets = method.offset * tf.reduce_mean(tf.math.top_k(cosines, method.nearest)[0], 1)
+            offsets += method.offset * _mean_of_largest(cosines, method.nearest)
         return {"vector": vectors, "offset": offsets}
+
+
+def _mean_of_largest(values: tf.Tensor, count: int) -> tf.Tensor:
+    return tf.reduce_mean(tf.math.top_k(values, count, sorted=False)[0], 1)
