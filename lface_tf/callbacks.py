@@ -49,7 +49,7 @@ class FavoritismCallback(keras.callbacks.Callback):
         if saturated > 0.5 and not self._warned:
             self._warned = True
             _log.warning(
-                "%.0f%% of the d_c have saturated near 0 or 2, and hardly adapt any more. "
+                "%.0f%% of the d_c have saturated at their limits, and hardly adapt any more. "
                 "A lower gamma, or the confidence 'base' or 'plain', keeps them in range.",
                 100 * saturated,
             )

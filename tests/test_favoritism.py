@@ -191,6 +191,22 @@ def test_forgetting_the_labels_in_fit_says_so():
         model.fit(x, labels, verbose=0)
 
 
+@pytest.mark.parametrize(
+    ("confidences", "share"),
+    [
+        ([0.002] * 8 + [0.6] * 2, 1.0),  # The runaway: the eight stop at a d_c of 1.53.
+        ([0.05] * 8 + [0.4] * 2, 0.2),
+        ([0.0] * 9 + [0.01], 0.0),  # The start of training.
+    ],
+)
+def test_a_margin_that_can_widen_no_further_is_saturated(confidences, share):
+    head = FairClassMargin(10)
+    head.build((None, 2))
+    head.confidence_sum.assign(confidences)
+    head.images_seen.assign(np.ones(10))
+    assert head.update_favoritism().saturated == share
+
+
 def test_saturation_is_warned_of_once(caplog):
     x, labels, w = data()
     head = FairClassMargin(6, scale=8)

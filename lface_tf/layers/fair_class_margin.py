@@ -15,6 +15,8 @@ from lface_tf.layers.margin_head import Batch, MarginHead
 
 # A d_c this close to 0 or 2 hardly responds to f_c any more.
 _SATURATED_WITHIN = 0.25
+# A confidence below this share of the mean has next to no room to fall.
+_NO_CONFIDENCE = 0.1
 
 
 class Favoritism(NamedTuple):
@@ -27,8 +29,14 @@ class Favoritism(NamedTuple):
 
     @property
     def saturated(self) -> float:
-        """The share of the classes whose d_c is near 0 or 2."""
-        return float(np.mean(np.abs(self.d_c - 1) > 1 - _SATURATED_WITHIN))
+        """The share of the classes whose d_c is near 0 or 2, or as wide as it can get.
+
+        f_c cannot fall below minus the mean confidence, so d_c can stick well short of 2.
+        """
+        seen = self.confidence[self.images > 0]
+        floor = _NO_CONFIDENCE * seen.sum() / max(len(seen), 1)
+        stuck = (self.d_c > 1 + _SATURATED_WITHIN) & (self.confidence < floor)
+        return float(np.mean(stuck | (np.abs(self.d_c - 1) > 1 - _SATURATED_WITHIN)))
 
 
 def check_response(gamma: float, h: float) -> None:
