@@ -18,6 +18,7 @@ _MODULES = {
     "FairClassMargin": "layers.fair_class_margin",
     "FavoritismCallback": "callbacks",
     "LfaceError": "errors",
+    "LookalikeMargin": "layers.lookalike_margin",
     "MagFace": "layers.magface",
     "MarginHead": "layers.margin_head",
     "MixFairFace": "layers.mixfairface",

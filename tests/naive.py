@@ -36,6 +36,9 @@ def head_loss(kind, x, w, labels, scale, held, d=None, bias=None):
     extra = 0
     if kind == "FairClassMargin":
         entries = [arcface(own[i], d[labels[i]] * 0.3) for i in range(n)]
+    elif kind == "LookalikeMargin":  # `d` is the isolation.
+        entries = [arcface(value, 0.3) for value in own]
+        extra = 0.2 * scale * np.mean(lookalike_penalties(x, held[1], labels, d))
     elif kind == "ArcFace":
         entries = [arcface(value, 0.5) for value in own]
     elif kind == "CosFace":
@@ -72,6 +75,30 @@ def head_loss(kind, x, w, labels, scale, held, d=None, bias=None):
             squares = [c[i, j] ** 2 for row, j in largest if row == i and c[i, j] < own[i] - 0.35]
             entries.append(own[i] - 0.35 - bias[i] - np.mean(squares or [0]))
     return mean_loss(x, w, labels, entries, scale) + extra
+
+
+def lookalike_penalties(x, w, labels, isolation):
+    pairs = [(i, j) for i in range(len(x)) for j in range(len(x)) if labels[i] != labels[j]]
+    similar = {(i, j): cosine(w[labels[i]], w[labels[j]]) for i, j in pairs}
+    spread = math.sqrt(np.mean([value**2 for value in similar.values()]))
+    penalties = []
+    for i, label in enumerate(labels):
+        alike = {j: s / spread - 1 for (row, j), s in similar.items() if row == i and s > spread}
+        total = sum(weight * cosine(x[i], x[j]) for j, weight in alike.items())
+        penalties.append(isolation[label] * total / max(sum(alike.values()), 1))
+    return penalties
+
+
+def class_isolation(w, references, nearest, wide, neighbours):
+    def ranked(c):
+        return sorted(((cosine(w[c], w[r]), r) for r in references if r != c), reverse=True)
+
+    contrast = {}
+    for r in references:
+        values = [value for value, _ in ranked(r)]
+        contrast[r] = np.mean(values[:nearest]) - np.mean(values[:wide])
+    means = [np.mean([contrast[r] for _, r in ranked(c)[:neighbours]]) for c in range(len(w))]
+    return [min(2, max(0, (mean - np.mean(means)) / np.std(means))) for mean in means]
 
 
 def gradient(function, point, step=1e-6):

@@ -9,7 +9,8 @@ import tensorflow as tf
 import lface_tf
 from lface_tf.training.fusion import fuse
 
-HEADS = ["FairClassMargin", "ArcFace", "CosFace", "MagFace", "AdaFace", "CIFP", "MixFairFace"]
+HEADS = ["FairClassMargin", "LookalikeMargin", "ArcFace", "CosFace", "MagFace", "AdaFace", "CIFP"]
+HEADS += ["MixFairFace"]
 SCALE = 8.0
 
 
@@ -47,6 +48,8 @@ def test_loss_and_gradients_match_the_naive_head(kind, seed, path):
     head, d, bias = built(kind, w), np.linspace(0.1, 1.9, len(w)), np.linspace(-0.1, 0.1, len(x))
     if kind == "FairClassMargin":
         head.d_c.assign(d)
+    if kind == "LookalikeMargin":
+        head.isolation.assign(d)
     if path == "fused":
         fuse(head)
     inputs, offsets = tf.Variable(x, dtype="float32"), tf.constant(bias, "float32")

@@ -60,7 +60,8 @@ def test_a_stopped_and_resumed_run_equals_an_uninterrupted_one(command, tmp_path
 def test_every_head_trains_saves_and_resumes_within_an_epoch(replicas, prepared, tmp_path):
     python(ROOT / "tests/programs/every_head.py", prepared, tmp_path, replicas, *TINY)
     heads = [path.name for path in (tmp_path / "whole").iterdir()]
-    assert len(heads) == 7
+    assert len(heads) == 8
+    assert last_checkpoint(tmp_path / "parts/lookalike")["head/isolation"].any()
     for head in heads:
         assert_equal_runs(tmp_path / "whole" / head, tmp_path / "parts" / head)
 

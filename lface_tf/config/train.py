@@ -15,6 +15,8 @@ _OPERATIONAL = frozenset({
     "data", "validation_data", "run_dir", "strategy", "cpu_replicas", "threads",
     "checkpoint_steps", "stop_at_step", "deterministic", "xla",
 })  # fmt: skip
+# A recipe without one of these has this value, so that runs of every release describe it alike.
+IMPLIED = {"lookalike": 0.0}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,6 +58,13 @@ class TrainConfig(Options):
         "margin",
         "Take the confidence after the class's own margin, before any, or after the base margin.",
         choices=CONFIDENCES,
+    )
+    lookalike: float = option(
+        0.0,
+        "With labellessface or arcface, the weight of a penalty that narrows the false-match gap. "
+        "0.2 is the measured value.",
+        at_least=0,
+        at_most=1,
     )
     sample_rate: float = option(
         1.0, "The share of the classes in each step's softmax (Partial FC).", above=0, at_most=1
@@ -121,7 +130,13 @@ class TrainConfig(Options):
             raise LfaceError("Give --validation_people or --validation_data, not both.")
         if self.head == "magface" and self.margin is not None:
             raise LfaceError("--head=magface takes its margin from each embedding; drop --margin.")
+        if self.lookalike and self.head not in ("labellessface", "arcface"):
+            raise LfaceError(f"--lookalike needs --head=labellessface or arcface, not {self.head}.")
 
     def recipe(self) -> dict[str, Any]:
         """The settings that decide what is learnt."""
-        return {k: v for k, v in dataclasses.asdict(self).items() if k not in _OPERATIONAL}
+        return {
+            name: value
+            for name, value in dataclasses.asdict(self).items()
+            if name not in _OPERATIONAL and (name, value) not in IMPLIED.items()
+        }

@@ -10,6 +10,7 @@ from lface_tf.layers.adaface import AdaFace
 from lface_tf.layers.cifp import CIFP
 from lface_tf.layers.cosface import CosFace
 from lface_tf.layers.fair_class_margin import FairClassMargin
+from lface_tf.layers.lookalike_margin import LookalikeMargin
 from lface_tf.layers.magface import MagFace
 from lface_tf.layers.margin_head import MarginHead
 from lface_tf.layers.mixfairface import MixFairFace
@@ -30,7 +31,10 @@ def new_head(config: TrainConfig, num_classes: int) -> MarginHead:
         settings["margin"] = config.margin
     if config.head in _BASELINES:
         return _BASELINES[config.head](num_classes, name="head", **settings)
-    return FairClassMargin(num_classes, confidence=config.confidence, name="head", **settings)
+    settings["confidence"] = config.confidence
+    if config.lookalike:
+        return LookalikeMargin(num_classes, lookalike=config.lookalike, name="head", **settings)
+    return FairClassMargin(num_classes, name="head", **settings)
 
 
 class FaceModel(keras.Model):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lface_tf.config.train import TrainConfig
+from lface_tf.config.train import IMPLIED, TrainConfig
 from lface_tf.data.cache import DEMO, open_data
 from lface_tf.data.prepared import PreparedData, is_prepared
 from lface_tf.data.split import shuffled
@@ -147,8 +147,8 @@ def _other_people(folder: Path, training: PreparedData) -> Part:
 def check_resumable(plan: Plan, run: RunFolder) -> None:
     """Refuses a run whose data or settings differ. More epochs are allowed."""
     stored, changes = run.read_record(), []
-    for name, was in stored.recipe.items():
-        now = plan.record.recipe[name]
+    for name, was in (IMPLIED | stored.recipe).items():
+        now = (IMPLIED | plan.record.recipe)[name]
         if now != was and not (name == "epochs" and now > was):
             changes.append(f"--{name} was {was} and is now {now}")
     for name, was in stored.data.items():

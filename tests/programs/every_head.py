@@ -11,7 +11,9 @@ heads = {
 }
 heads["sampled"] = ["--sample_rate=0.5", "--batch_size=8"]
 heads["sampled_sgd"] = [*heads["sampled"], "--head=arcface", "--optimizer=sgd"]
+heads["lookalike"] = ["--lookalike=0.2", "--batch_size=36"]  # Its first epoch ends at step 2.
 for name, own in heads.items():
-    for folder, step in (("whole", 3), ("parts", 1), ("parts", 3)):
+    pause = 2 if name == "lookalike" else 1
+    for folder, step in (("whole", 3), ("parts", pause), ("parts", 3)):
         place = [f"--run_dir={output}/{folder}/{name}", f"--stop_at_step={step}"]
         assert train(*flags, *own, *place) == 0

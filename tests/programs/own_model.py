@@ -21,7 +21,8 @@ generator = np.random.default_rng(0)
 labels = np.tile(np.repeat(np.arange(8), 2), 3).astype("int32")
 x = (generator.normal(size=(8, 6))[labels] + 0.5 * generator.normal(size=(48, 6))).astype("f4")
 results = {}
-for kind in ("FairClassMargin", "MagFace") + ("AdaFace", "CIFP") * (len(sys.argv) == 2):
+by_batch = ("AdaFace", "CIFP", "LookalikeMargin")  # These differ by design under replicas.
+for kind in ("FairClassMargin", "MagFace") + by_batch * (len(sys.argv) == 2):
     with scope():
         inputs = [keras.Input((6,)), keras.Input((), dtype="int32")]
         dense, head = keras.layers.Dense(5), getattr(lface_tf, kind)(8, scale=8.0)
@@ -31,7 +32,7 @@ for kind in ("FairClassMargin", "MagFace") + ("AdaFace", "CIFP") * (len(sys.argv
     dense.kernel.assign(3 * generator.normal(size=(6, 5)).astype("f4"))
     head.class_weights.assign(generator.normal(size=(8, 5)).astype("f4"))
     fair = kind == "FairClassMargin"
-    callbacks = [lface_tf.FavoritismCallback()] * fair
+    callbacks = [lface_tf.FavoritismCallback()] * isinstance(head, lface_tf.FairClassMargin)
     model.fit(
         [x, labels], labels, batch_size=16, epochs=3, shuffle=False, verbose=0,
         validation_data=([-x, labels], labels), callbacks=callbacks,
