@@ -181,3 +181,5 @@ def test_dlibs_reference_values(evaluate, lface, reference, tmp_path):
     assert audit("offset") == pytest.approx(
         [0.0437, 0.00131, 0.0169, 0.0110, 12.8, 0.540], rel=0.006
     )
+    fnmr, *_, max_min, gini = audit("isolation")
+    assert fnmr < 0.064 and max_min < 6 and gini < 0.4
