@@ -3,7 +3,17 @@
 import json
 
 import pytest
-from samples import ROOT, TINY, finish, read_rows, start, write, write_people
+from samples import (
+    ROOT,
+    TINY,
+    finish,
+    read_rows,
+    save_embeddings,
+    start,
+    synthetic_faces,
+    write,
+    write_people,
+)
 
 
 @pytest.fixture
@@ -31,8 +41,13 @@ def study(prepared, tmp_path):
 
 
 def test_a_study_runs_resumes_and_keeps_its_settings(study, tmp_path):
+    output, images = tmp_path / "study", tmp_path / "images"
+    # The baseline has been trained and embedded already.
+    paths = [path.relative_to(images).as_posix() for path in sorted(images.glob("*/*"))]
+    (output / "runs/arcface-0").mkdir(parents=True)
+    save_embeddings(output / "runs/arcface-0/embeddings.npz", paths, synthetic_faces(60, 2)[1])
     study("--jobs=2")
-    output = tmp_path / "study"
+    assert [path.parent.name for path in output.glob("runs/*/run.json")] == ["plain-0"]
     methods = [row["Method"] for row in read_rows(output / "attributes/comparison.csv")]
     assert methods == ["arcface", "plain", "arcface+calibration", "plain+calibration"]
     assert "<svg" in (output / "attributes/comparison.svg").read_text()
