@@ -5,6 +5,7 @@ Needs: pip install tensorflow-serving-api
 
 import argparse
 import json
+import sys
 from pathlib import Path
 
 import grpc
@@ -27,7 +28,12 @@ if __name__ == "__main__":
     parser.add_argument("--server", default="127.0.0.1:8500")
     parser.add_argument("photos", nargs="+", type=Path)
     arguments = parser.parse_args()
+    if len(arguments.photos) > 2 or not all(photo.is_file() for photo in arguments.photos):
+        parser.error("give one or two photos that exist")
     with grpc.insecure_channel(arguments.server) as channel:
         stub = prediction_service_pb2_grpc.PredictionServiceStub(channel)
-        outputs = stub.Predict(request_for(arguments.photos), timeout=30).outputs
+        try:  # A server that has just started is still loading, so wait for it.
+            outputs = stub.Predict(request_for(arguments.photos), 30, wait_for_ready=True).outputs
+        except grpc.RpcError as error:
+            sys.exit(f"{arguments.server}: {error.code().name}: {error.details()}")
     print(json.dumps({name: tf.make_ndarray(value)[0].tolist() for name, value in outputs.items()}))

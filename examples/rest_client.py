@@ -4,6 +4,7 @@ import argparse
 import base64
 import json
 import sys
+import time
 import urllib.error
 import urllib.request
 from pathlib import Path
@@ -18,15 +19,27 @@ def request_for(photos: list[Path]) -> dict:
     return {"signature_name": "verify", "instances": [{"image_a": image_a, "image_b": image_b}]}
 
 
+def predict(server: str, request: dict, wait: float) -> dict:
+    """Tries for `wait` seconds, since a server that has just started is still loading."""
+    url, deadline = f"http://{server}/v1/models/lface:predict", time.monotonic() + wait
+    while True:
+        try:
+            with urllib.request.urlopen(url, json.dumps(request).encode(), timeout=30) as response:
+                return json.load(response)["predictions"][0]
+        except urllib.error.HTTPError as error:
+            sys.exit(error.read().decode())
+        except OSError as error:
+            if time.monotonic() >= deadline:
+                sys.exit(f"No TF Serving answers at {server}: {error}")
+            time.sleep(0.5)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--server", default="127.0.0.1:8501")
+    parser.add_argument("--wait", default=30.0, type=float, help="seconds to wait for the server")
     parser.add_argument("photos", nargs="+", type=Path)
     arguments = parser.parse_args()
-    url = f"http://{arguments.server}/v1/models/lface:predict"
-    body = json.dumps(request_for(arguments.photos)).encode()
-    try:
-        with urllib.request.urlopen(url, body, timeout=30) as response:
-            print(json.dumps(json.load(response)["predictions"][0]))
-    except urllib.error.HTTPError as error:
-        sys.exit(error.read().decode())
+    if len(arguments.photos) > 2 or not all(photo.is_file() for photo in arguments.photos):
+        parser.error("give one or two photos that exist")
+    print(json.dumps(predict(arguments.server, request_for(arguments.photos), arguments.wait)))
