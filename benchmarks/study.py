@@ -50,7 +50,7 @@ class Study(Options):
     fmr: float = option(1e-2, "The overall FMR that sets the threshold.", above=0, below=1)
     bootstrap: int = option(200, "Replicates for the intervals.", at_least=20)
     methods: str = option(
-        "arcface:3,margin:3,plain:3,magface:1,cifp:1,mixfairface:1",
+        "arcface:3,margin:3,plain:3,lookalike:3,magface:1,cifp:1,mixfairface:1",
         f"Each method and its number of seeds, from {', '.join(METHODS)}.",
     )
     jobs: int = option(1, "Runs at a time. They share the cores equally.", at_least=1)

@@ -61,8 +61,8 @@ class TrainConfig(Options):
     )
     lookalike: float = option(
         0.0,
-        "With labellessface or arcface, the weight of a penalty that narrows the false-match gap. "
-        "0.2 is the measured value.",
+        "With labellessface or arcface, the weight of a penalty that narrows the false-match gap "
+        "at some cost in accuracy. Try 0.2 where scores cannot be calibrated.",
         at_least=0,
         at_most=1,
     )
