@@ -40,6 +40,8 @@ class Method:
         isolation: what the offset gains, as a multiple of how much closer the embedding is to
             its `nearest` cohort faces than to its `wide` nearest.
         wide: how many of those there are, at most.
+        per_person: how many of each person's faces the cohort keeps, or 0 for all. With many, one
+            person would pass for a small group, and be offset so far that they never matched.
     """
 
     recentre: float
@@ -48,12 +50,11 @@ class Method:
     nearest: int
     isolation: float = 0.0
     wide: int = 0
+    per_person: int = 0
 
 
 METHODS = {
-    "isolation": Method(
-        recentre=0.3, neighbours=500, offset=1.0, nearest=10, isolation=0.7, wide=15_000
-    ),
+    "isolation": Method(0.3, 500, 1.0, 10, isolation=0.7, wide=15_000, per_person=2),
     "local": Method(recentre=0.8, neighbours=500, offset=0.5, nearest=10),
     "offset": Method(recentre=0.0, neighbours=0, offset=1.0, nearest=10),
     "none": Method(recentre=0.0, neighbours=0, offset=0.0, nearest=0),
@@ -71,6 +72,11 @@ class Cohort:
     @classmethod
     def build(cls, method: Method, embeddings: np.ndarray, people: np.ndarray) -> "Cohort":
         """No face is recentred on its own person, who would not be in the cohort in use."""
+        if method.per_person:
+            order = np.argsort(people, kind="stable")
+            rank = np.arange(len(people)) - np.searchsorted(people[order], people[order])
+            kept = np.sort(order[rank < method.per_person])
+            embeddings, people = embeddings[kept], people[kept]
         strangers = len(people) - int(np.bincount(people).max())
         local = max(_FEWEST_NEIGHBOURS, round(_NEIGHBOURHOOD_SHARE * len(people)))
         method = dataclasses.replace(

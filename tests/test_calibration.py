@@ -82,6 +82,16 @@ def test_the_smallest_cohorts_fit(method, images):
     assert np.isfinite([fitted.threshold, *fitted.templates(VECTORS[-3:]).offsets]).all()
 
 
+def test_a_person_with_many_photos_in_the_cohort_still_matches():
+    paths, faces = synthetic_faces(people=100, images=12, size=64, noise=0.5)
+    fitted = Calibration.fit(faces, [path[:4] for path in paths], fmr=0.01)
+    first_two = faces.reshape(100, 12, 64)[:, :2].reshape(200, 64)
+    np.testing.assert_allclose(fitted.cohort.embeddings, Templates.of(first_two).vectors, atol=1e-6)
+    rows = np.arange(len(faces))
+    scores = fitted.templates(faces).pair_scores(rows, rows ^ 1)
+    assert np.mean(scores > fitted.threshold) > 0.95
+
+
 def test_a_version_1_file_scores_as_it_did():
     """The file holds synthetic vectors. It and these figures come from the code that wrote it."""
     stored = Calibration.load(ROOT / "tests/stored/calibration-1.npz")
