@@ -21,6 +21,7 @@ from lface_tf.formats.folder import list_folder
 from lface_tf.formats.pairs import read_pairs
 from lface_tf.formats.paths import person_of
 from lface_tf.formats.subset import select_subset
+from lface_tf.runtime import THREAD_VARIABLES
 from lface_tf.storage import write_text
 
 # The flags that tell each method from the shared recipe.
@@ -178,7 +179,7 @@ def main(argv: list[str]) -> None:
     claim_output(study)
     if study.jobs > 1:
         threads = str(max(1, (os.cpu_count() or 1) // study.jobs))
-        for name in ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS"):
+        for name in THREAD_VARIABLES:
             os.environ.setdefault(name, threads)
     with ThreadPoolExecutor(study.jobs) as pool:
         list(pool.map(lambda run: one_run(study, *run), runs))

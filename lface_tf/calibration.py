@@ -17,7 +17,7 @@ from lface_tf.errors import LfaceError
 from lface_tf.formats.paths import loose_name
 from lface_tf.metrics.curve import measure_curve, threshold_at
 from lface_tf.metrics.templates import Templates, unit
-from lface_tf.metrics.trials import AllPairs, Pooled
+from lface_tf.metrics.trials import AllPairs, Pooled, first_of_each
 from lface_tf.storage import open_arrays, stamp, unstamp, write_arrays
 
 MIN_PEOPLE, MAX_IMAGES = 10, 50_000
@@ -73,9 +73,7 @@ class Cohort:
     def build(cls, method: Method, embeddings: np.ndarray, people: np.ndarray) -> "Cohort":
         """No face is recentred on its own person, who would not be in the cohort in use."""
         if method.per_person:
-            order = np.argsort(people, kind="stable")
-            rank = np.arange(len(people)) - np.searchsorted(people[order], people[order])
-            kept = np.sort(order[rank < method.per_person])
+            kept = np.sort(first_of_each(people, method.per_person))
             embeddings, people = embeddings[kept], people[kept]
         strangers = len(people) - int(np.bincount(people).max())
         local = max(_FEWEST_NEIGHBOURS, round(_NEIGHBOURHOOD_SHARE * len(people)))

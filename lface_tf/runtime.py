@@ -8,6 +8,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+THREAD_VARIABLES = ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS")
+
 
 def start_tensorflow(threads: int = 0, gpus: bool = True) -> None:
     """Imports TensorFlow. Variables that the user has set keep their values.
@@ -21,7 +23,7 @@ def start_tensorflow(threads: int = 0, gpus: bool = True) -> None:
     if not gpus:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     if threads:
-        for name in ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS"):
+        for name in THREAD_VARIABLES:
             os.environ[name] = str(threads)
     quiet = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "3"
     with native_log_hidden():

@@ -31,6 +31,13 @@ class Pairs(NamedTuple):
         return np.bincount(np.append(self.a, self.b[self.a != self.b]), minlength=num_people)
 
 
+def first_of_each(people: np.ndarray, count: int) -> np.ndarray:
+    """The places of each person's first `count` images, person by person."""
+    order = np.argsort(people, kind="stable")
+    rank = np.arange(len(people)) - np.searchsorted(people[order], people[order])
+    return order[rank < count]
+
+
 def join(parts: list[Pairs]) -> Pairs:
     empty = Pairs(np.empty(0, np.float32), np.empty(0, np.int32), np.empty(0, np.int32))
     return Pairs(*map(np.concatenate, zip(empty, *parts, strict=True)))

@@ -12,6 +12,7 @@ from lface_tf.data.cache import DEMO, open_data
 from lface_tf.data.prepared import PreparedData, is_prepared
 from lface_tf.data.split import shuffled
 from lface_tf.errors import LfaceError, some_of
+from lface_tf.metrics.trials import first_of_each
 from lface_tf.models.run_folder import EmbedderSpec, RunFolder, RunRecord
 
 _OPTIMIZER_DEFAULTS = {"adamw": (4e-3, 0.05), "sgd": (0.1, 5e-4)}
@@ -128,10 +129,8 @@ def _held_out(config: TrainConfig, data: PreparedData) -> list[int]:
 
 def _capped(data: PreparedData, rows: np.ndarray) -> Part:
     """Few enough images to verify on all their pairs every epoch."""
-    labels = data.index["label"][rows]
-    order = np.argsort(labels, kind="stable")
-    rank = np.arange(len(rows)) - np.searchsorted(labels[order], labels[order])
-    return Part(data, rows[order][rank < _MAX_IMAGES_OF_A_PERSON][:_MAX_VALIDATION_IMAGES])
+    kept = first_of_each(data.index["label"][rows], _MAX_IMAGES_OF_A_PERSON)
+    return Part(data, rows[kept][:_MAX_VALIDATION_IMAGES])
 
 
 def _other_people(folder: Path, training: PreparedData) -> Part:
