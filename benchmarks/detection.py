@@ -12,7 +12,7 @@ from lface_tf.formats.landmarks import read_landmarks
 from lface_tf.runtime import start_tensorflow
 
 start_tensorflow()
-from lface_tf.data.detection import find_landmarks  # noqa: E402
+from lface_tf.faces.detection import find_landmarks  # noqa: E402
 
 photos, landmarks, attributes = map(Path, sys.argv[1:4])
 paths = list_people(photos).paths

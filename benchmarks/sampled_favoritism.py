@@ -18,7 +18,7 @@ from lface_tf import FairClassMargin, load_model  # noqa: E402
 from lface_tf.cli.flags import parse  # noqa: E402
 from lface_tf.config.train import TrainConfig  # noqa: E402
 from lface_tf.data.pipeline import Batches  # noqa: E402
-from lface_tf.models.run_folder import RunFolder  # noqa: E402
+from lface_tf.runs.folder import RunFolder  # noqa: E402
 from lface_tf.training.plan import make_plan  # noqa: E402
 
 run = RunFolder(Path(sys.argv[1]))

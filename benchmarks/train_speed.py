@@ -19,9 +19,9 @@ from op_profile import print_profile  # noqa: E402
 
 from lface_tf import ArcFace, FairClassMargin  # noqa: E402
 from lface_tf.config.train import TrainConfig  # noqa: E402
-from lface_tf.models.face_model import FaceModel  # noqa: E402
-from lface_tf.models.run_folder import EmbedderSpec  # noqa: E402
+from lface_tf.runs.folder import EmbedderSpec  # noqa: E402
 from lface_tf.training.assembly import assemble  # noqa: E402
+from lface_tf.training.face_model import FaceModel  # noqa: E402
 from lface_tf.training.fusion import fuse  # noqa: E402
 from lface_tf.training.optimizers import MomentumSGD, new_optimizer  # noqa: E402
 

@@ -22,7 +22,17 @@ _MODULES = {
     "MagFace": "layers.magface",
     "MarginHead": "layers.margin_head",
     "MixFairFace": "layers.mixfairface",
-    "load_model": "serving.loading",
+    "load_model": "recognition.loading",
+    "audit": "commands.audit",
+    "calibrate": "commands.calibrate",
+    "compare": "commands.compare",
+    "embed": "commands.embed",
+    "evaluate": "commands.evaluate",
+    "export": "commands.export",
+    "import_model": "commands.import_model",
+    "prepare": "commands.prepare",
+    "train": "commands.train",
+    "Gallery": "recognition.gallery",
 }
 __all__ = list(_MODULES)
 

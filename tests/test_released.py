@@ -59,8 +59,8 @@ def test_runs_and_exports_embed_as_they_did(values, folder, key):
 def test_a_paused_run_resumes_to_the_same_weights(values, lface):
     flags = [flag for flag in TRAIN if flag != "--deterministic"]
     assert "Resuming at step 4" in lface(*flags, "--run_dir=paused", "--lookalike=0.2")
-    close(lf.load_model("paused").embed(values["pixels"]), values["resumed"], atol=5e-3)
-    assert np.abs(values["resumed"] - values["paused"]).max() > 0.05
+    close(lf.load_model("paused").embed(values["pixels"]), values["resumed"], atol=2e-3)
+    assert np.abs(values["resumed"] - values["paused"]).max() > 0.02
     assert "already finished" in lface(*flags, "--run_dir=finished")
     assert [path.name for path in Path("finished/export").iterdir()] == ["1"]
 
@@ -83,7 +83,9 @@ def test_keras_files_give_the_same_logits_and_loss(values, name):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_calibrations_open_and_are_fitted_as_they_were(values, lface, method):
-    lface("calibrate", "--embeddings=embeddings.npz", "--fmr=.05", f"--method={method}", "--output=c")
+    lface(
+        "calibrate", "--embeddings=embeddings.npz", "--fmr=.05", f"--method={method}", "--output=c"
+    )
     stored, fitted = (lf.Calibration.load(Path(name)) for name in (f"{method}.npz", "c"))
     close(fitted.threshold, stored.threshold)
     for calibration in (stored, fitted):

@@ -1,28 +1,33 @@
 """The `lface` command. This package alone defines flags and prints."""
 
 import importlib
+import importlib.util
 import io
+import keyword
 import logging
 import sys
 from collections.abc import Sequence
 
 from lface_tf import __version__
 from lface_tf.cli.flags import help_text, parse
-from lface_tf.config import commands
 from lface_tf.config.options import Options
-from lface_tf.config.train import TrainConfig
 from lface_tf.errors import LfaceError
+from lface_tf.progress import on_command_line
 
-# Each command's settings, and the arguments that it takes beside its flags.
+# In the order of the help. Each has a module here with SETTINGS, run and, if it takes arguments
+# beside its flags, TAKES. None of them may import a framework before it runs.
+_NAMES = (
+    "import", "prepare", "train", "evaluate", "compare", "calibrate", "export", "embed", "verify",
+    "enroll", "identify", "unenroll", "doctor",
+)  # fmt: skip
+_PLACES = {name: f"{__name__}.{name}{'_' * keyword.iskeyword(name)}" for name in _NAMES}
+_MODULES = {
+    name: importlib.import_module(place)
+    for name, place in _PLACES.items()
+    if importlib.util.find_spec(place)
+}
 COMMANDS: dict[str, tuple[type[Options], str]] = {
-    "prepare": (commands.PrepareConfig, ""),
-    "train": (TrainConfig, ""),
-    "evaluate": (commands.EvaluateConfig, ""),
-    "compare": (commands.CompareConfig, "FOLDER FOLDER [NAME=FOLDER,FOLDER ...]"),
-    "calibrate": (commands.CalibrateConfig, ""),
-    "export": (commands.ExportConfig, ""),
-    "embed": (commands.EmbedConfig, ""),
-    "verify": (commands.VerifyConfig, "PHOTO PHOTO"),
+    name: (module.SETTINGS, getattr(module, "TAKES", "")) for name, module in _MODULES.items()
 }
 _HELP = {"-h", "--help", "--helpfull", "--helpshort"}
 
@@ -35,6 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     handler.setFormatter(_Formatter())
     log.handlers, log.propagate = [handler], False
     log.setLevel(logging.INFO)
+    token = on_command_line.set(True)
     try:
         return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except LfaceError as error:
@@ -46,6 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("Interrupted.", file=sys.stderr)
         return 130
     finally:
+        on_command_line.reset(token)
         log.handlers, log.propagate = [], True
     return 1
 
@@ -67,8 +74,7 @@ def _dispatch(argv: list[str]) -> int:
         print(help_text(f"lface {name} [flags] {takes}", settings))
         return 0
     config, arguments = parse(settings, rest, takes_arguments=bool(takes))
-    # Imported only now, since some commands need TensorFlow and the others must not load it.
-    return importlib.import_module(f"{__name__}.{name}").run(config, *arguments) or 0
+    return _MODULES[name].run(config, *arguments) or 0
 
 
 class _Formatter(logging.Formatter):

@@ -4,17 +4,18 @@ import logging
 from pathlib import Path
 
 from lface_tf.calibration import Calibration
-from lface_tf.cli.embed import embed_subset, open_photos
-from lface_tf.config.commands import CalibrateConfig
-from lface_tf.evaluation.gallery import stored_gallery
+from lface_tf.config.calibrate import CalibrateConfig
 from lface_tf.evaluation.results import MIN_ERRORS
 from lface_tf.formats.paths import person_of
+from lface_tf.recognition.image_sets import embed_subset, open_photos, stored_set
 
 _log = logging.getLogger(__name__)
 
+SETTINGS = CalibrateConfig
+
 
 def run(config: CalibrateConfig) -> None:
-    gallery = open_photos(config) if config.model else stored_gallery(Path(config.embeddings))
+    gallery = open_photos(config) if config.model else stored_set(Path(config.embeddings))
     cohort = embed_subset(gallery, config.subset)
     # An image outside any folder is taken as a person of its own.
     people = [person_of(path) or path for path in cohort.paths]

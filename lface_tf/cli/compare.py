@@ -3,9 +3,12 @@
 from pathlib import Path
 
 from lface_tf.cli.terminal import paragraphs, printable, table
-from lface_tf.config.commands import CompareConfig
-from lface_tf.evaluation import comparison_report as report
+from lface_tf.config.compare import CompareConfig
 from lface_tf.evaluation.compare import compare, gather_entries
+from lface_tf.reporting import comparison_report as report
+
+SETTINGS = CompareConfig
+TAKES = "FOLDER FOLDER [NAME=FOLDER,FOLDER ...]"
 
 
 def run(config: CompareConfig, *folders: str) -> None:

@@ -1,15 +1,13 @@
 """`lface embed`."""
 
-import logging
 from pathlib import Path
 
-from lface_tf.config.commands import EmbedConfig, PhotoOptions
-from lface_tf.errors import LfaceError, some_of
-from lface_tf.evaluation.gallery import Gallery, photo_gallery
-from lface_tf.evaluation.photos import open_model
-from lface_tf.formats.embeddings import Embeddings, write_embeddings
+from lface_tf.config.embed import EmbedConfig
+from lface_tf.errors import LfaceError
+from lface_tf.formats.embeddings import write_embeddings
+from lface_tf.recognition.image_sets import embed_subset, open_photos
 
-_log = logging.getLogger(__name__)
+SETTINGS = EmbedConfig
 
 
 def run(config: EmbedConfig) -> None:
@@ -18,17 +16,3 @@ def run(config: EmbedConfig) -> None:
     embedded = embed_subset(open_photos(config), config.subset)
     write_embeddings(Path(config.output), embedded)
     print(f"Wrote {len(embedded.paths):,} embeddings to {config.output}.")
-
-
-def open_photos(config: PhotoOptions) -> Gallery:
-    if not config.images:
-        raise LfaceError("--model needs --images, a folder of <person>/<photo>.")
-    return photo_gallery(open_model(config.model), Path(config.images), config)
-
-
-def embed_subset(gallery: Gallery, subset: str) -> Embeddings:
-    embedded = gallery.embed(gallery.subset(subset))
-    if embedded.failed:
-        reasons = some_of([f"{path!r} ({reason})" for path, reason in embedded.failed.items()])
-        _log.warning("%d images have no embedding: %s.", len(embedded.failed), reasons)
-    return embedded

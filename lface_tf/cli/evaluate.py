@@ -5,13 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from lface_tf.cli.terminal import headline, paragraphs, table
-from lface_tf.config.commands import EvaluateConfig
-from lface_tf.evaluation.evaluate import evaluate
-from lface_tf.evaluation.plots import by_fmr
+from lface_tf.commands.evaluate import evaluate
+from lface_tf.config.evaluate import EvaluateConfig
 from lface_tf.evaluation.stored import METRICS, REPORT
-from lface_tf.evaluation.wording import cautions, figure, finding, number
+from lface_tf.reporting.plots import by_fmr
+from lface_tf.reporting.wording import cautions, figure, finding, number
 
 _GROUPS_SHOWN = 12
+
+SETTINGS = EvaluateConfig
 
 
 def run(config: EvaluateConfig) -> None:

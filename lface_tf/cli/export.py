@@ -3,10 +3,12 @@
 import logging
 from pathlib import Path
 
-from lface_tf.config.commands import ExportConfig
-from lface_tf.evaluation.photos import open_model
+from lface_tf.config.export import ExportConfig
+from lface_tf.recognition.photos import open_model
 
 _log = logging.getLogger(__name__)
+
+SETTINGS = ExportConfig
 
 
 def run(config: ExportConfig) -> None:

@@ -3,13 +3,12 @@
 import dataclasses
 import difflib
 import textwrap
-import typing
 from pathlib import Path
 from typing import Any, TypeVar
 
 from absl import flags
 
-from lface_tf.config.options import Options, check_option
+from lface_tf.config.options import Options, check_option, kind_of
 from lface_tf.errors import LfaceError
 from lface_tf.formats.flagfile import Setting, read_flagfile
 from lface_tf.formats.text import line_error
@@ -23,10 +22,6 @@ _KINDS = {
 }
 
 
-def _kind(field: dataclasses.Field[Any]) -> type:
-    return typing.cast(type, next(iter(typing.get_args(field.type)), field.type))
-
-
 class _Flags:
     """One command's flags, in a registry of their own."""
 
@@ -34,11 +29,11 @@ class _Flags:
         self.fields = {field.name: field for field in dataclasses.fields(settings)}
         self.values = flags.FlagValues()
         for name, field in self.fields.items():
-            define: Any = _KINDS[_kind(field)][0]
+            define: Any = _KINDS[kind_of(field)][0]
             define(name, field.default, field.metadata["help"], flag_values=self.values)
 
     def is_switch(self, name: str) -> bool:
-        return name in self.fields and _kind(self.fields[name]) is bool
+        return name in self.fields and kind_of(self.fields[name]) is bool
 
     def canonical(self, name: str, value: str | None) -> tuple[str, str | None]:
         """`--nomirror` as `--mirror=false`, and `--run-dir` as `--run_dir`."""
@@ -55,7 +50,7 @@ class _Flags:
             hint = f"Did you mean --{close[0]}?" if close else "--help lists the flags."
             raise LfaceError(f"Unknown flag --{name}. {hint}")
         field = self.fields[name]
-        wanted = f"--{name} needs {_KINDS[_kind(field)][1]}"
+        wanted = f"--{name} needs {_KINDS[kind_of(field)][1]}"
         if value is None:
             raise LfaceError(f"{wanted}, as in --{name}=...")
         if field.metadata["choices"]:

@@ -3,13 +3,15 @@
 from collections import Counter
 from pathlib import Path
 
-from lface_tf.config.commands import PrepareConfig
-from lface_tf.data.prepare import prepare
+from lface_tf.commands.prepare import prepare
+from lface_tf.config.prepare import PrepareConfig
 from lface_tf.errors import some_of
+
+SETTINGS = PrepareConfig
 
 
 def run(config: PrepareConfig) -> None:
-    summary, output = prepare(config), Path(config.output)
+    summary, output = prepare(**vars(config)), Path(config.output)
     manifest, size = summary.manifest, summary.manifest.image_size
     print(
         f"Packed {manifest.num_images:,} images of {manifest.num_classes:,} people into {output} "

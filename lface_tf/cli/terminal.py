@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from lface_tf.evaluation.wording import figure, percent
+from lface_tf.reporting.wording import figure, percent
 
 
 def printable(text: str) -> str:

@@ -6,6 +6,8 @@ from lface_tf.cli.terminal import headline
 from lface_tf.config.train import TrainConfig
 from lface_tf.runtime import start_tensorflow
 
+SETTINGS = TrainConfig
+
 
 def run(config: TrainConfig) -> int:
     start_tensorflow(config.threads)

@@ -4,10 +4,13 @@ from pathlib import Path
 
 import numpy as np
 
-from lface_tf.config.commands import VerifyConfig
-from lface_tf.data.faces import Face
+from lface_tf.config.verify import VerifyConfig
 from lface_tf.errors import LfaceError
-from lface_tf.evaluation.photos import embed_faces, open_model
+from lface_tf.faces.face import Face
+from lface_tf.recognition.photos import embed_faces, open_model
+
+SETTINGS = VerifyConfig
+TAKES = "PHOTO PHOTO"
 
 
 def run(config: VerifyConfig, *photos: str) -> None:

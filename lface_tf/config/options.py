@@ -2,12 +2,26 @@
 
 import dataclasses
 import math
+import numbers
 import operator
+import os
+import typing
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from lface_tf.errors import LfaceError
 
+# A setting of this type holds a string once its settings are made.
+PathLike = str | Path
+_ACCEPTED: dict[type, tuple[Any, str]] = {
+    bool: (bool | np.bool_, "True or False"),
+    int: (numbers.Integral, "a whole number"),
+    float: (numbers.Real, "a number"),
+    str: (str | os.PathLike, "a string or a path"),
+}
 _BOUNDS = {
     "at_least": operator.ge,
     "above": operator.gt,
@@ -22,6 +36,37 @@ def option(
     """A dataclass field. `bounds` are any of at_least, above, at_most and below."""
     metadata = {"help": text, "choices": choices, "required": required, "bounds": bounds}
     return dataclasses.field(default=default, metadata=metadata)
+
+
+def reads(text: str, *, required: bool = False) -> Any:
+    """A field that names a file or a folder that the command reads."""
+    return _path("", text, required, "reads")
+
+
+def writes(text: str, *, required: bool = False, default: str = "") -> Any:
+    """A field that names a file or a folder that the command writes."""
+    return _path(default, text, required, "writes")
+
+
+def _path(default: str, text: str, required: bool, role: str) -> Any:
+    metadata = option(default, text, required=required).metadata
+    return dataclasses.field(default=default, metadata={**metadata, "role": role})
+
+
+def kind_of(field: dataclasses.Field[Any]) -> type:
+    """bool, int, float or str."""
+    return typing.cast(type, next(iter(typing.get_args(field.type)), field.type))
+
+
+def _plain(field: dataclasses.Field[Any], value: Any) -> Any:
+    """A path or a NumPy number as the field's own type. None stands for the default."""
+    if value is None:
+        return field.default
+    kind = kind_of(field)
+    accepted, wanted = _ACCEPTED[kind]
+    if not isinstance(value, accepted) or (isinstance(value, bool) and kind is not bool):
+        raise LfaceError(f"--{field.name} must be {wanted}; got {value!r:.80}.")
+    return os.fspath(value) if kind is str else kind(value)
 
 
 def check_option(field: dataclasses.Field[Any], value: Any) -> None:
@@ -48,6 +93,7 @@ class Options:
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
+            object.__setattr__(self, field.name, _plain(field, getattr(self, field.name)))
             check_option(field, getattr(self, field.name))
 
     def _exactly_one(self, *names: str) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from lface_tf.config.options import Options, option
+from lface_tf.config.options import Options, PathLike, option, reads, writes
 from lface_tf.errors import LfaceError
 
 HEADS = ("labellessface", "arcface", "cosface", "magface", "adaface", "cifp", "mixfairface")
@@ -23,9 +23,9 @@ IMPLIED = {"lookalike": 0.0}
 class TrainConfig(Options):
     """Train an embedder, verify it on held-out people and export it."""
 
-    data: str = option("", "A prepared folder, a folder of aligned faces, or demo.", required=True)
-    run_dir: str = option("", "The folder for this run. An existing run resumes.", required=True)
-    init_from: str = option("", "Fine-tune: start from this earlier run's embedder.")
+    data: PathLike = reads("A prepared folder, a folder of aligned faces, or demo.", required=True)
+    run_dir: PathLike = writes("The folder for this run. An existing run resumes.", required=True)
+    init_from: PathLike = reads("Fine-tune: start from this earlier run's embedder.")
 
     backbone: str | None = option(
         None, "The network. Default: small, or that of --init_from.", choices=BACKBONES
@@ -98,8 +98,8 @@ class TrainConfig(Options):
         "People held out of training and verified on each epoch. Default: a tenth, up to 200.",
         at_least=0,
     )
-    validation_data: str = option(
-        "", "Verify on this prepared folder of other people, and hold nobody out."
+    validation_data: PathLike = reads(
+        "Verify on this prepared folder of other people, and hold nobody out."
     )
 
     strategy: str = option(

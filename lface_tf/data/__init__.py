@@ -1,1 +1,1 @@
-"""From photos to training batches: sources, alignment, TFRecords and the input pipeline."""
+"""From a source of faces to training batches: TFRecords and the input pipeline."""

@@ -7,7 +7,7 @@ import tempfile
 from importlib import resources
 from pathlib import Path
 
-from lface_tf.config.commands import PrepareConfig
+from lface_tf.config.prepare import PrepareConfig
 from lface_tf.data.prepare import prepare
 from lface_tf.data.prepared import PreparedData, is_prepared
 from lface_tf.errors import LfaceError, some_of

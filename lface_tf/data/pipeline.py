@@ -11,18 +11,14 @@ import tensorflow as tf
 
 from lface_tf.data.prepared import PreparedData
 from lface_tf.data.records import parse, untuned
-from lface_tf.data.resizing import resize
 from lface_tf.errors import LfaceError
+from lface_tf.faces.decoding import decode_pixels
+from lface_tf.faces.resizing import resize
 
 _MAX_SHIFT = 1 / 32  # Of the side.
 _MAX_CONTRAST, _MAX_BRIGHTNESS = 0.2, 20.0
 _MAX_BATCHES_AT_ONCE = 16
 _DRAWS = 5  # Flip, two shifts, contrast and brightness.
-
-
-def decode_pixels(encoded: tf.Tensor) -> tf.Tensor:
-    """A JPEG or PNG as uint8 RGB. The accurate transform is the one that Pillow uses."""
-    return tf.io.decode_jpeg(encoded, channels=3, dct_method="INTEGER_ACCURATE")
 
 
 @dataclasses.dataclass(frozen=True)

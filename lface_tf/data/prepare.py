@@ -11,13 +11,13 @@ from urllib.parse import quote
 
 import numpy as np
 
-from lface_tf.config.commands import PrepareConfig
-from lface_tf.data.cropping import Cropper
-from lface_tf.data.faces import Face, with_landmarks
+from lface_tf.config.prepare import PrepareConfig
 from lface_tf.data.prepared import Manifest, is_prepared, write_manifest, write_shard
 from lface_tf.data.sources import read_source
 from lface_tf.data.split import shuffled, split_people
 from lface_tf.errors import LfaceError, some_of
+from lface_tf.faces.cropping import Cropper
+from lface_tf.faces.face import Face, with_landmarks
 from lface_tf.formats import images
 from lface_tf.formats.paths import person_of
 from lface_tf.formats.subset import select_subset

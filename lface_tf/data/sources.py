@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from lface_tf.data.faces import Face
 from lface_tf.errors import LfaceError
+from lface_tf.faces.face import Face
 from lface_tf.formats.folder import list_people
 from lface_tf.formats.paths import person_of
 from lface_tf.formats.recordio import scan_recordio

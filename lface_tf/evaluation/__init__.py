@@ -1,1 +1,1 @@
-"""From photos, embeddings or scores to figures, comparisons and reports."""
+"""From embeddings or scores to figures and comparisons."""

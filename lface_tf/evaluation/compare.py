@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from lface_tf.errors import LfaceError
-from lface_tf.evaluation.results import finite, get
+from lface_tf.evaluation.results import RATIOS, finite, get
 from lface_tf.evaluation.stored import Evaluation, read_evaluation
-from lface_tf.evaluation.wording import RATIOS
 from lface_tf.metrics.audit import Key
 from lface_tf.metrics.difference import Runs, paired_difference
 from lface_tf.metrics.resampling import LEVEL, interval

@@ -12,6 +12,9 @@ from lface_tf.metrics.resampling import LEVEL, interval
 
 # Below these, a group or a rate is marked. It is still shown, and still counts in the summaries.
 MIN_PEOPLE, MIN_GENUINE, MIN_ERRORS = 20, 100, 10
+RATIOS = frozenset(
+    {"ser", "ir", "fmr_max_min", "fnmr_max_min", "fmr_max_geomean", "fnmr_max_geomean"}
+)
 _WORST_SHOWN = 10
 _COUNTS = ("people", "genuine", "impostor", "false_matches", "false_non_matches")
 

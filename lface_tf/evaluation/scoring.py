@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from lface_tf.calibration import Calibration
-from lface_tf.config.commands import EvaluateConfig
+from lface_tf.config.evaluate import EvaluateConfig
 from lface_tf.data.split import shuffled
 from lface_tf.errors import LfaceError, some_of
-from lface_tf.evaluation.gallery import Gallery
 from lface_tf.evaluation.protocol import (
     Protocol,
     digest_of,
@@ -30,6 +29,7 @@ from lface_tf.formats.text import line_error
 from lface_tf.metrics.clusters import cluster_people
 from lface_tf.metrics.templates import Templates
 from lface_tf.metrics.trials import AllPairs, ListedPairs, Pairs
+from lface_tf.recognition.image_sets import ImageSet
 
 _MISSING = "missing"
 
@@ -39,7 +39,7 @@ class Scorer:
     config: EvaluateConfig
     calibration: Calibration | None = None
 
-    def all_pairs(self, gallery: Gallery) -> Protocol:
+    def all_pairs(self, gallery: ImageSet) -> Protocol:
         wanted = gallery.subset(self.config.subset)
         loose = dict.fromkeys((p for p in wanted if "/" not in p), "not in a person's folder")
         wanted = self._capped([path for path in wanted if path not in loose])
@@ -61,7 +61,7 @@ class Scorer:
         trials = AllPairs(templates, people, len(names))
         return Protocol(trials, names, families, images_digest(embedded.paths), None, details)
 
-    def listed(self, gallery: Gallery, pairs: PairList) -> Protocol:
+    def listed(self, gallery: ImageSet, pairs: PairList) -> Protocol:
         """Scores the pairs of a protocol."""
         index, found = PathIndex(gallery.paths), dict[str, str | None]()
         for name in dict.fromkeys(pairs.first + pairs.second):

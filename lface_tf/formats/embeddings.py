@@ -16,19 +16,27 @@ class Embeddings:
     Attributes:
         failed: the images that have no embedding, with the reasons.
         model: the fingerprint of the model, if it is one of ours.
+        features: each image's last feature map, averaged over its positions, if it is known.
+        features_model: the fingerprint of the network that gave them.
     """
 
     paths: list[str]
     vectors: np.ndarray
     failed: dict[str, str] = dataclasses.field(default_factory=dict)
     model: str = ""
+    features: np.ndarray | None = None
+    features_model: str = ""
 
     def only(self, wanted: list[str]) -> "Embeddings":
         """The images of `wanted`, in that order."""
         rows = {path: row for row, path in enumerate(self.paths)}
         paths = [path for path in wanted if path in rows]
         failed = {path: self.failed[path] for path in wanted if path not in rows}
-        return Embeddings(paths, self.vectors[[rows[path] for path in paths]], failed, self.model)
+        kept = [rows[path] for path in paths]
+        features = None if self.features is None else self.features[kept]
+        return dataclasses.replace(
+            self, paths=paths, vectors=self.vectors[kept], failed=failed, features=features
+        )
 
 
 def write_embeddings(path: Path, embeddings: Embeddings) -> None:
@@ -39,6 +47,9 @@ def write_embeddings(path: Path, embeddings: Embeddings) -> None:
         "failed_reasons": np.array(list(embeddings.failed.values()), str),
         "model": np.array([embeddings.model]),
     }
+    if embeddings.features is not None:
+        arrays["features"] = embeddings.features
+        arrays["features_model"] = np.array([embeddings.features_model])
     write_arrays(path, arrays)
 
 
@@ -47,8 +58,9 @@ def read_embeddings(path: Path) -> Embeddings:
         paths, vectors = [*map(clean_path, _strings(arrays, "paths"))], arrays["embeddings"]
         extra = {
             name: _strings(arrays, name) if name in arrays.names else []
-            for name in ("failed_paths", "failed_reasons", "model")
+            for name in ("failed_paths", "failed_reasons", "model", "features_model")
         }
+        features = arrays["features"] if "features" in arrays.names else None
     if vectors.dtype.kind not in "fiu" or vectors.ndim != 2 or not 0 < len(paths) == len(vectors):
         raise LfaceError(
             f"{path}: expected one row of numbers for each of the {len(paths):,} paths; "
@@ -66,7 +78,8 @@ def read_embeddings(path: Path) -> Embeddings:
         if rows.setdefault(name, row) != row:
             raise LfaceError(f"{path}, row {row}: {name} is a duplicate of row {rows[name]}.")
     failed = dict(zip(extra["failed_paths"], extra["failed_reasons"], strict=False))
-    return Embeddings(paths, vectors, failed, "".join(extra["model"]))
+    model, features_model = ("".join(extra[name]) for name in ("model", "features_model"))
+    return Embeddings(paths, vectors, failed, model, features, features_model)
 
 
 def _strings(arrays: Arrays, name: str) -> list[str]:

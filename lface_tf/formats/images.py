@@ -58,7 +58,7 @@ def _rgb(image: Image.Image) -> Image.Image:
 
 
 def resize(image: Image.Image, size: int) -> Image.Image:
-    """Stretches to a square. `data.resizing` does the same inside a graph, bit for bit."""
+    """Stretches to a square. `faces.resizing` does the same inside a graph, bit for bit."""
     # Width first. In one call, the order and so the rounding would depend on Pillow's version.
     narrowed = image.resize((size, image.height), Image.Resampling.BILINEAR)
     return narrowed.resize((size, size), Image.Resampling.BILINEAR)

@@ -1,1 +1,1 @@
-"""Exports, their signatures, and loading a run or an export for use."""
+"""Writes exports."""

@@ -7,8 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from lface_tf.errors import LfaceError
-from lface_tf.serving.loading import LoadedModel
-from lface_tf.serving.metadata import CALIBRATION, versions, write_info
+from lface_tf.recognition.metadata import CALIBRATION, versions, write_info
+from lface_tf.recognition.model import LoadedModel
 from lface_tf.serving.probes import check_agreement, probe_images
 from lface_tf.serving.signatures import serving_module
 from lface_tf.serving.warmup import write_warmup

@@ -5,8 +5,8 @@ from typing import Any
 import tensorflow as tf
 
 from lface_tf.calibration import Cohort
-from lface_tf.serving.decoding import decode_image
-from lface_tf.serving.loading import LoadedModel
+from lface_tf.faces.decoding import decode_image
+from lface_tf.recognition.model import LoadedModel
 
 
 def serving_module(model: LoadedModel) -> tuple[tf.Module, dict[str, Any]]:

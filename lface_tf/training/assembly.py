@@ -8,9 +8,9 @@ import keras
 from lface_tf.backbones.norm import Norm
 from lface_tf.callbacks import nested_layers
 from lface_tf.config.train import TrainConfig
-from lface_tf.models.embedder import new_backbone
-from lface_tf.models.face_model import FaceModel, new_head
-from lface_tf.models.run_folder import EmbedderSpec
+from lface_tf.recognition.embedder import new_backbone
+from lface_tf.runs.spec import EmbedderSpec
+from lface_tf.training.face_model import FaceModel, new_head
 from lface_tf.training.fusion import fuse
 from lface_tf.training.optimizers import new_optimizer
 

@@ -9,10 +9,10 @@ import numpy as np
 import tensorflow as tf
 
 from lface_tf.errors import LfaceError
-from lface_tf.models.embedder import named_variables
-from lface_tf.models.face_model import FaceModel
-from lface_tf.models.run_folder import Progress, RunFolder, read_progress
+from lface_tf.recognition.embedder import named_variables
+from lface_tf.runs.folder import Progress, RunFolder, read_progress
 from lface_tf.storage import open_arrays, stamp, write_arrays
+from lface_tf.training.face_model import FaceModel
 from lface_tf.training.strategy import Replicas
 
 _KEPT = 2

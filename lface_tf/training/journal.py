@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from lface_tf.formats.table import csv_text
 from lface_tf.layers.fair_class_margin import Favoritism
-from lface_tf.models.run_folder import Progress, RunFolder
+from lface_tf.runs.folder import Progress, RunFolder
 from lface_tf.storage import write_text
 
 _COLUMNS = ("epoch", "class_name", "images_seen", "confidence", "f_c", "d_c")

@@ -10,11 +10,11 @@ import numpy as np
 from lface_tf.callbacks import FavoritismCallback
 from lface_tf.data.pipeline import Batches
 from lface_tf.layers.fair_class_margin import FairClassMargin
-from lface_tf.models.embedder import Embedder, embed_pixels, new_backbone
-from lface_tf.models.face_model import FaceModel
-from lface_tf.models.run_folder import Progress, RunFolder
+from lface_tf.recognition.embedder import Embedder, embed_pixels, new_backbone
+from lface_tf.runs.folder import Progress, RunFolder
 from lface_tf.training.autotuner import untuned_device_iterators
 from lface_tf.training.checkpoints import Checkpoints, diverged
+from lface_tf.training.face_model import FaceModel
 from lface_tf.training.journal import Journal
 from lface_tf.training.plan import Plan
 from lface_tf.training.strategy import Replicas

@@ -13,7 +13,8 @@ from lface_tf.data.prepared import PreparedData, is_prepared
 from lface_tf.data.split import shuffled
 from lface_tf.errors import LfaceError, some_of
 from lface_tf.metrics.trials import first_of_each
-from lface_tf.models.run_folder import EmbedderSpec, RunFolder, RunRecord
+from lface_tf.runs.folder import RunFolder, RunRecord
+from lface_tf.runs.spec import EmbedderSpec
 
 _OPTIMIZER_DEFAULTS = {"adamw": (4e-3, 0.05), "sgd": (0.1, 5e-4)}
 _MAX_DEFAULT_HELD_OUT = 200
@@ -55,7 +56,7 @@ def make_plan(config: TrainConfig, run: RunFolder) -> Plan:
     config = _with_defaults(config, run)
     backbone, image_size, embedding_size = config.backbone, config.image_size, config.embedding_size
     assert backbone and image_size and embedding_size
-    data = open_data(config.data, run.records, image_size)
+    data = open_data(str(config.data), run.records, image_size)
     if data.manifest.num_classes < 2:
         raise LfaceError(f"{config.data} has only one identity; training needs at least two.")
     held = _held_out(config, data)

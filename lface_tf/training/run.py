@@ -16,11 +16,12 @@ from lface_tf.data.cache import DEMO
 from lface_tf.data.prepared import is_prepared
 from lface_tf.errors import LfaceError
 from lface_tf.formats.flagfile import flagfile_text
-from lface_tf.models.embedder import load_backbone_weights
-from lface_tf.models.run_folder import Progress, RunFolder, read_progress
+from lface_tf.recognition.embedder import load_backbone_weights
+from lface_tf.recognition.loading import load_model
+from lface_tf.recognition.metadata import read_info, versions
+from lface_tf.recognition.model import LoadedModel
+from lface_tf.runs.folder import Progress, RunFolder, read_progress
 from lface_tf.serving.export import export_saved_model
-from lface_tf.serving.loading import LoadedModel, load_model
-from lface_tf.serving.metadata import read_info, versions
 from lface_tf.storage import PARTIAL, write_text
 from lface_tf.training.assembly import assemble
 from lface_tf.training.checkpoints import Checkpoints

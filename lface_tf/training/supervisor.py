@@ -9,8 +9,8 @@ from typing import Any
 
 import keras
 
-from lface_tf.models.run_folder import Progress, RunFolder
 from lface_tf.progress import progress_bar
+from lface_tf.runs.folder import Progress, RunFolder
 from lface_tf.training.checkpoints import Checkpoints, diverged
 from lface_tf.training.plan import Plan
 from lface_tf.training.strategy import Replicas

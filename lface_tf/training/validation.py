@@ -5,19 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from lface_tf.config.commands import EvaluateConfig
-from lface_tf.data.pipeline import decode_pixels
+from lface_tf.config.evaluate import EvaluateConfig
 from lface_tf.data.records import parse
-from lface_tf.data.resizing import resize
-from lface_tf.evaluation.evaluate import report_on_model
-from lface_tf.evaluation.gallery import Gallery
 from lface_tf.evaluation.scoring import Scorer
+from lface_tf.faces.decoding import decode_pixels
+from lface_tf.faces.resizing import resize
 from lface_tf.formats.embeddings import Embeddings
 from lface_tf.metrics.curve import measure_curve, threshold_at
 from lface_tf.metrics.templates import Templates
 from lface_tf.metrics.trials import AllPairs
-from lface_tf.models.run_folder import RunFolder
-from lface_tf.serving.loading import LoadedModel
+from lface_tf.recognition.image_sets import ImageSet
+from lface_tf.recognition.model import LoadedModel
+from lface_tf.reporting.publish import report_on_model
+from lface_tf.runs.folder import RunFolder
 from lface_tf.training.plan import Part
 
 
@@ -55,5 +55,5 @@ class Validation:
             for person, row in zip(self.people, self._part.rows, strict=True)
         ]
         embedded = Embeddings(paths, model.embed(self.pixels), {}, model.info.fingerprint)
-        gallery = Gallery(self._part.data.folder, sorted(paths), embedded.only)
+        gallery = ImageSet(self._part.data.folder, sorted(paths), embedded.only)
         return report_on_model(Scorer(config).all_pairs(gallery), config, model)

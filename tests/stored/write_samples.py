@@ -108,7 +108,10 @@ def write_heads():
 
 def parameters(function):
     listed = inspect.signature(function).parameters.values()
-    return [" ".join([p.kind.name, p.name, *[repr(p.default)] * (p.default is not p.empty)]) for p in listed]
+    return [
+        " ".join([p.kind.name, p.name, *[repr(p.default)] * (p.default is not p.empty)])
+        for p in listed
+    ]
 
 
 def interface():

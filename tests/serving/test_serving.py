@@ -22,11 +22,11 @@ from tensorflow_serving.apis import prediction_log_pb2
 from lface_tf import load_model
 from lface_tf.cli import main
 from lface_tf.data.cache import open_data
-from lface_tf.data.cropping import Cropper
-from lface_tf.data.faces import Face
 from lface_tf.data.pipeline import Batches
-from lface_tf.evaluation.photos import embed_faces
+from lface_tf.faces.cropping import Cropper
+from lface_tf.faces.face import Face
 from lface_tf.formats.images import decode
+from lface_tf.recognition.photos import embed_faces
 from lface_tf.serving import probes
 from lface_tf.serving.signatures import serving_module
 

@@ -5,11 +5,11 @@ from typing import Any
 
 from markupsafe import Markup
 
-from lface_tf.evaluation import plots
 from lface_tf.evaluation.compare import NO_DIFFERENCE
-from lface_tf.evaluation.report import render_page
-from lface_tf.evaluation.wording import number
 from lface_tf.formats.table import csv_text
+from lface_tf.reporting import plots
+from lface_tf.reporting.report import render_page
+from lface_tf.reporting.wording import number
 from lface_tf.storage import stamp, write_text
 
 # The paper's five columns, then the rates at the shared threshold.

@@ -13,9 +13,9 @@ import joblib
 import numpy as np
 from PIL import Image
 
-from lface_tf.data.alignment import align
-from lface_tf.data.faces import Face
 from lface_tf.errors import missing_extra
+from lface_tf.faces.alignment import align
+from lface_tf.faces.face import Face
 from lface_tf.formats import images
 from lface_tf.progress import progress_bar
 from lface_tf.runtime import start_tensorflow
@@ -40,7 +40,7 @@ class Cropper:
     def crop(self, image: Image.Image, landmarks: np.ndarray | None = None) -> Image.Image:
         if self.alignment == "detect":
             start_tensorflow()
-            from lface_tf.data.detection import find_landmarks
+            from lface_tf.faces.detection import find_landmarks
 
             landmarks = find_landmarks(image)
         if landmarks is None:

@@ -3,12 +3,9 @@
 from typing import Any
 
 from lface_tf.errors import some_of
-from lface_tf.evaluation.results import MIN_ERRORS, get
+from lface_tf.evaluation.results import MIN_ERRORS, RATIOS, get
 from lface_tf.metrics.audit import Key
 
-RATIOS = frozenset(
-    {"ser", "ir", "fmr_max_min", "fnmr_max_min", "fmr_max_geomean", "fnmr_max_geomean"}
-)
 _PLAIN = frozenset({"auc", "threshold", "std", "gini", "fmr_gini", "fnmr_gini", "fdr", "garbe"})
 _VERBS = {
     "fmr": "falsely matched",

@@ -12,7 +12,7 @@ from samples import ROOT, python
 from lface_tf.backbones import build_backbone
 from lface_tf.backbones.blocks import conv_norm
 from lface_tf.backbones.norm import Norm
-from lface_tf.models.embedder import named_variables
+from lface_tf.recognition.embedder import named_variables
 from lface_tf.training.autotuner import untuned_device_iterators
 from lface_tf.training.fusion import fuse
 from lface_tf.training.optimizers import AdamW, MomentumSGD

@@ -11,12 +11,12 @@ import tensorflow as tf
 from PIL import Image
 from samples import encoded, pattern
 
-from lface_tf.data import alignment, resizing
 from lface_tf.data.cache import unpack_demo
-from lface_tf.data.detection import find_landmarks, main_face
+from lface_tf.faces import alignment, resizing
+from lface_tf.faces.decoding import decode_image
+from lface_tf.faces.detection import find_landmarks, main_face
 from lface_tf.formats import images
 from lface_tf.formats.landmarks import read_landmarks
-from lface_tf.serving.decoding import decode_image
 
 RGB = pattern(0, (40, 56))
 GREY = RGB.convert("L")

@@ -2,27 +2,28 @@
 
 import logging
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lface_tf.data.cropping import Cropper
-from lface_tf.data.faces import Face
 from lface_tf.errors import LfaceError
+from lface_tf.faces.cropping import Cropper
+from lface_tf.faces.face import Face
 from lface_tf.formats import images
 from lface_tf.formats.embeddings import Embeddings
 from lface_tf.runtime import start_tensorflow
 
 if TYPE_CHECKING:
-    from lface_tf.serving.loading import LoadedModel
+    from lface_tf.recognition.model import LoadedModel
 
 _log = logging.getLogger(__name__)
 _CHUNK = 512
 
 
-def open_model(path: str) -> "LoadedModel":
+def open_model(path: str | Path) -> "LoadedModel":
     start_tensorflow()
-    from lface_tf.serving.loading import load_model
+    from lface_tf.recognition.loading import load_model
 
     return load_model(path)
 

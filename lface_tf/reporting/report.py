@@ -7,14 +7,14 @@ import jinja2
 import numpy as np
 from markupsafe import Markup
 
-from lface_tf.evaluation import plots, wording
 from lface_tf.evaluation.results import get, person_rates
 from lface_tf.metrics.audit import Audit
+from lface_tf.reporting import plots, wording
 
 
 def render_page(template: str, **content: Any) -> str:
     pages = jinja2.Environment(
-        loader=jinja2.PackageLoader("lface_tf.evaluation"), autoescape=True, trim_blocks=True
+        loader=jinja2.PackageLoader("lface_tf.reporting"), autoescape=True, trim_blocks=True
     )
     pages.filters["count"] = lambda value: "n/a" if value is None else f"{value:,}"
     return pages.get_template(template).render(content)

@@ -4,7 +4,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from lface_tf.models.run_folder import EmbedderSpec
+from lface_tf.runs.spec import EmbedderSpec
 from lface_tf.storage import read_stamped, stamp, write_text
 
 METADATA = Path("assets.extra/lface.json")

@@ -2,13 +2,17 @@
 
 import tensorflow as tf
 
-from lface_tf.data.pipeline import decode_pixels
-from lface_tf.data.resizing import resize
+from lface_tf.faces.resizing import resize
 
 MAX_SERVED_PIXELS = 16_000_000
 MAX_SERVED_SIDE = 8192
 _EXIF_WITHIN = 1 << 17
 _ORIENTATION_TAG = 0x0112
+
+
+def decode_pixels(encoded: tf.Tensor) -> tf.Tensor:
+    """A JPEG or PNG as uint8 RGB. The accurate transform is the one that Pillow uses."""
+    return tf.io.decode_jpeg(encoded, channels=3, dct_method="INTEGER_ACCURATE")
 
 
 def decode_image(encoded: tf.Tensor, size: int) -> tf.Tensor:

@@ -5,18 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from lface_tf.errors import LfaceError
+from lface_tf.runs.spec import EmbedderSpec
 from lface_tf.storage import open_arrays, read_stamped, stamp, unstamp, write_text
-
-
-@dataclasses.dataclass(frozen=True)
-class EmbedderSpec:
-    """All that is needed to rebuild an embedder and to feed it as it was trained."""
-
-    backbone: str
-    image_size: int
-    embedding_size: int
-    mirror: bool = False
-    alignment: str = "none"
 
 
 @dataclasses.dataclass(frozen=True)

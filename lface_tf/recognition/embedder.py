@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from lface_tf.backbones import build_backbone
 from lface_tf.errors import LfaceError
-from lface_tf.models.run_folder import EmbedderSpec
+from lface_tf.runs.spec import EmbedderSpec
 from lface_tf.runtime import at_least_two
 from lface_tf.storage import open_arrays
 

@@ -1,0 +1,66 @@
+"""What every function of the Python interface does around its own work."""
+
+import contextlib
+import dataclasses
+import difflib
+import functools
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ParamSpec, TypeVar, cast
+
+from lface_tf.config.options import Options
+from lface_tf.errors import LfaceError
+from lface_tf.progress import on_command_line
+
+Arguments = ParamSpec("Arguments")
+Settings = TypeVar("Settings", bound=Options)
+Made = TypeVar("Made")
+
+
+@contextlib.contextmanager
+def in_python_terms() -> Iterator[None]:
+    """A program gets an `LfaceError` for all that it can put right, with `fmr` for `--fmr`."""
+    try:
+        yield
+    except LfaceError as error:
+        if not on_command_line.get():
+            error.args = (re.sub(r"(?<![^\s(])--(?=[a-z])", "", str(error)),)
+        raise
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        raise LfaceError(f"{where}{error.strerror or error}.") from error
+
+
+@contextlib.contextmanager
+def running(settings: type[Settings], *arguments: Any, **keywords: Any) -> Iterator[Settings]:
+    """The checked settings, for the length of a command's work."""
+    with in_python_terms():
+        _check_names(settings, keywords)
+        yield settings(*arguments, **keywords)
+
+
+def _check_names(settings: type[Options], keywords: Mapping[str, Any]) -> None:
+    known = [field.name for field in dataclasses.fields(settings)]
+    for name in sorted(keywords.keys() - set(known)):
+        close = difflib.get_close_matches(name, known, 1)
+        hint = f"Did you mean {close[0]}?" if close else f"The arguments are {', '.join(known)}."
+        raise LfaceError(f"Unknown argument {name}. {hint}")
+
+
+def command(
+    settings: Callable[Arguments, Settings],
+) -> Callable[[Callable[[Settings], Made]], Callable[Arguments, Made]]:
+    """Turns a function of a settings object into one that takes its fields as arguments."""
+
+    def decorate(work: Callable[[Settings], Made]) -> Callable[Arguments, Made]:
+        @functools.wraps(work)
+        def run(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Made:
+            with running(cast(type[Settings], settings), *arguments, **keywords) as config:
+                return work(config)
+
+        made = inspect.signature(work).return_annotation
+        vars(run)["__signature__"] = inspect.signature(settings).replace(return_annotation=made)
+        return run
+
+    return decorate

@@ -1,0 +1,18 @@
+"""The settings of `embed`."""
+
+import dataclasses
+
+from lface_tf.config.options import PathLike, reads, writes
+from lface_tf.config.photos import (
+    MODEL,
+    PhotoOptions,
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EmbedConfig(PhotoOptions):
+    """Write the embeddings of a folder of photos."""
+
+    model: PathLike = reads(MODEL, required=True)
+    images: PathLike = reads("A folder of photos.", required=True)
+    output: PathLike = writes("The .npz file to write.", required=True)

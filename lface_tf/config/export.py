@@ -1,0 +1,27 @@
+"""The settings of `export`."""
+
+import dataclasses
+
+from lface_tf.config.options import PathLike, option, writes
+from lface_tf.config.photos import (
+    DecisionOptions,
+)
+from lface_tf.errors import LfaceError
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ExportConfig(DecisionOptions):
+    """Publish a model for TF Serving, ONNX Runtime or LiteRT."""
+
+    output: PathLike = writes(
+        "The folder of numbered versions, or the .onnx or .tflite file.", required=True
+    )
+    format: str = option("savedmodel", "What to write.", choices=("savedmodel", "onnx", "litert"))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.format != "savedmodel" and (self.calibration or self.threshold is not None):
+            raise LfaceError(
+                f"--format={self.format} holds the embedder alone; "
+                "--calibration and --threshold need --format=savedmodel."
+            )

@@ -1,0 +1,50 @@
+"""The settings that the commands over a model and photos share."""
+
+import dataclasses
+
+from lface_tf.config.options import Options, PathLike, option, reads
+from lface_tf.errors import LfaceError
+
+SUBSET = "Use only these images: a list of paths, or an LFW people file."
+LANDMARKS = "Align by this file: a path and five points on each line."
+MODEL = "A run folder or an export."
+ALIGN = "auto aligns as the model's training images were aligned."
+ALIGNS = ("auto", "none", "detect")
+PERSON_DEPTH = "The person is the Nth folder under the root. 0 takes the folder that holds a photo."
+CALIBRATION = "A file from `lface calibrate`."
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PhotoOptions(Options):
+    """A model, and a folder of photos for it to embed."""
+
+    model: PathLike = reads(MODEL)
+    images: PathLike = reads("A folder of <person>/<photo>, for --model.")
+    align: str = option("auto", ALIGN, choices=ALIGNS)
+    landmarks: PathLike = reads(LANDMARKS)
+    subset: PathLike = reads(SUBSET)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._only_with("model", "images", "align", "landmarks")
+        if self.landmarks and self.align != "auto":
+            raise LfaceError("Give --landmarks or --align, not both.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FaceOptions(PhotoOptions):
+    """Faces, as photos or as stored embeddings."""
+
+    embeddings: PathLike = reads("An .npz file with paths and embeddings, from any model.")
+    person_depth: int = option(0, PERSON_DEPTH, at_least=0)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DecisionOptions(Options):
+    """A model, and how its scores become decisions."""
+
+    model: PathLike = reads(MODEL, required=True)
+    calibration: PathLike = reads(CALIBRATION)
+    threshold: float | None = option(
+        None, "Default: the calibration's, else the one set on the run's held-out people."
+    )

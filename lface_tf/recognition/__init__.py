@@ -1,0 +1,1 @@
+"""The loaded model, whatever runs it, and what it says of photos."""
