@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import keras
 
 from lface_tf.backbones.norm import Norm
-from lface_tf.callbacks import nested_layers
 from lface_tf.config.train import TrainConfig
+from lface_tf.internals import nested_layers
 from lface_tf.recognition.embedder import new_backbone
 from lface_tf.runs.spec import EmbedderSpec
 from lface_tf.training.face_model import FaceModel, new_head

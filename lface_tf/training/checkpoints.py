@@ -82,7 +82,7 @@ def _optimizer_variables(optimizer: Any, weights: dict[str, Any]) -> dict[str, k
     named["iterations"] = optimizer.iterations
     for name, variable in weights.items():
         if variable.trainable:
-            slots = optimizer.slots_of(variable)
+            slots = optimizer.slots_of(variable.value)
             named |= {f"{kind}/{name}": slot for kind, slot in slots.items()}
     return {f"optimizer/{name}": variable for name, variable in named.items()}
 

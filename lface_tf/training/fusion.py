@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 
 from lface_tf.backbones.norm import Norm
-from lface_tf.callbacks import nested_layers
+from lface_tf.internals import nested_layers
 from lface_tf.layers import geometry
 from lface_tf.layers.margin_head import MarginHead
 

@@ -9,10 +9,11 @@ import numpy as np
 
 from lface_tf.callbacks import FavoritismCallback
 from lface_tf.data.pipeline import Batches
+from lface_tf.data.records import untuned
+from lface_tf.internals import changed_device_datasets
 from lface_tf.layers.fair_class_margin import FairClassMargin
 from lface_tf.recognition.embedder import Embedder, embed_pixels, new_backbone
 from lface_tf.runs.folder import Progress, RunFolder
-from lface_tf.training.autotuner import untuned_device_iterators
 from lface_tf.training.checkpoints import Checkpoints, diverged
 from lface_tf.training.face_model import FaceModel
 from lface_tf.training.journal import Journal
@@ -75,7 +76,9 @@ class Loop:
         dataset = self._replicas.strategy.distribute_datasets_from_function(
             lambda context: self._batches.epoch(epoch, first_step, context).map(_as_inputs)
         )
-        with self._batches.reporting_damage(), untuned_device_iterators():
+        # When an iterator is dropped, tf.data's tuner thread can miss the signal to stop and sleep
+        # out its period, which grows to a minute. About half of all epochs would end on that wait.
+        with self._batches.reporting_damage(), changed_device_datasets(untuned):
             logs = self._model.fit(
                 dataset,
                 initial_epoch=epoch,

@@ -29,17 +29,20 @@ class _RowOptimizer(keras.optimizers.Optimizer):
             [self.add_variable_from_reference(variable, name) for name in self.slot_names]
             for variable in variables
         ]
+        self.places = {id(variable.value): place for place, variable in enumerate(variables)}
+        self.strategy = tf.distribute.get_strategy()
 
-    def slots_of(self, variable: Any) -> dict[str, keras.Variable]:
-        slots = self.slots[self._get_variable_index(variable)]
-        return dict(zip(self.slot_names, slots, strict=True))
+    def slots_of(self, variable: tf.Variable) -> dict[str, keras.Variable]:
+        """`variable` may be one replica's copy."""
+        place = self.places[id(self.strategy.extended.value_container(variable))]
+        return dict(zip(self.slot_names, self.slots[place], strict=True))
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
         slots = [slot.value for slot in self.slots_of(variable).values()]
         rate, rows = tf.cast(learning_rate, tf.float32), None
         if isinstance(gradient, tf.IndexedSlices):
             rows, gradient = gradient.indices, gradient.values
-            if self._distribution_strategy.num_replicas_in_sync > 1:  # They may share classes.
+            if self.strategy.num_replicas_in_sync > 1:  # They may share classes.
                 rows, places = tf.unique(rows)
                 gradient = tf.math.unsorted_segment_sum(gradient, places, tf.size(rows))
         self.update(gradient, rows, variable, slots, rate)

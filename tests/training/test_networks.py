@@ -13,7 +13,6 @@ from lface_tf.backbones import build_backbone
 from lface_tf.backbones.blocks import conv_norm
 from lface_tf.backbones.norm import Norm
 from lface_tf.recognition.embedder import named_variables
-from lface_tf.training.autotuner import untuned_device_iterators
 from lface_tf.training.fusion import fuse
 from lface_tf.training.optimizers import AdamW, MomentumSGD
 from lface_tf.training.schedule import WarmupDecay
@@ -120,21 +119,3 @@ def test_an_overflow_on_one_replica_skips_the_step_on_all():
         "after 1.0 4.0",
         "after 0.5 4.0",
     ]
-
-
-def test_device_iterators_are_made_without_the_autotuner(monkeypatch):
-    tuned, iterate = [], tf.data.Dataset.__iter__
-
-    def spy(dataset):
-        tuned.append(dataset.options().autotune.enabled)
-        return iterate(dataset)
-
-    monkeypatch.setattr(tf.data.Dataset, "__iter__", spy)
-    strategy = tf.distribute.MirroredStrategy(["CPU:0"])
-    dataset = strategy.distribute_datasets_from_function(
-        lambda _: tf.data.Dataset.range(2).batch(1)
-    )
-    with untuned_device_iterators():
-        iter(dataset)
-    iter(dataset)
-    assert tuned == [False, None]
