@@ -1,22 +1,11 @@
 """Face networks. Each is a trunk that makes a feature map, and a neck that embeds it."""
 
-import functools
-from collections.abc import Callable
-from typing import Any
+import importlib
 
 import keras
 
-from lface_tf.backbones import iresnet, mobilefacenet, small
-from lface_tf.backbones.blocks import dense_neck
-
-_PARTS: dict[str, tuple[Callable[[Any], Any], Callable[[Any, int], Any]]] = {
-    "small": (small.trunk, dense_neck),
-    "mobilefacenet": (mobilefacenet.trunk, mobilefacenet.neck),
-    **{
-        f"iresnet{depth}": (functools.partial(iresnet.trunk, blocks=blocks), dense_neck)
-        for depth, blocks in iresnet.BLOCKS.items()
-    },
-}
+from lface_tf.backbones.blocks import joined
+from lface_tf.config.backbones import BACKBONES
 
 
 def build_backbone(name: str, image_size: int, embedding_size: int) -> keras.Model:
@@ -25,12 +14,10 @@ def build_backbone(name: str, image_size: int, embedding_size: int) -> keras.Mod
     Its layers are named `scaling`, `trunk` and `neck`. Weights are stored by the names of the
     layers within, so those names must not change.
     """
-    make_trunk, make_neck = _PARTS[name]
-    shape = (image_size, image_size, 3)
-    scaled = keras.Input(shape)
-    trunk = keras.Model(scaled, make_trunk(scaled), name="trunk")
+    entry = BACKBONES[name]
+    parts, scaled = importlib.import_module(entry.module), keras.Input((image_size, image_size, 3))
+    trunk = keras.Model(scaled, parts.trunk(scaled, **entry.arguments), name="trunk")
     features = keras.Input(trunk.output.shape[1:], dtype=trunk.output.dtype)
-    neck = keras.Model(features, make_neck(features, embedding_size), name="neck")
-    pixels = keras.Input(shape, name="pixels")
+    neck = keras.Model(features, parts.neck(features, embedding_size), name="neck")
     scaling = keras.layers.Rescaling(1 / 127.5, -1.0, name="scaling", dtype="float32")
-    return keras.Model(pixels, neck(trunk(scaling(pixels))), name=name)
+    return joined(name, scaling, trunk, neck)

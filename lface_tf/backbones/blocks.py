@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import keras
 from keras import layers
 
 from lface_tf.backbones.norm import Norm
@@ -28,3 +29,8 @@ def dense_neck(features: Any, embedding_size: int) -> Any:
     x = layers.Flatten(name="flatten")(Norm(name="features_norm")(features))
     x = layers.Dense(embedding_size, use_bias=False, name="embedding")(x)
     return Norm(name="embedding_norm", dtype="float32")(x)
+
+
+def joined(name: str, scaling: keras.Layer, trunk: keras.Model, neck: keras.Model) -> keras.Model:
+    pixels = keras.Input(trunk.inputs[0].shape[1:], name="pixels")
+    return keras.Model(pixels, neck(trunk(scaling(pixels))), name=name)

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from lface_tf.backbones.blocks import conv_norm
+from lface_tf.backbones.blocks import conv_norm, dense_neck
 from lface_tf.backbones.norm import Norm
 
-BLOCKS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 14, 3), 100: (3, 13, 30, 3)}
+neck = dense_neck
 
 
 def trunk(x: Any, blocks: tuple[int, ...]) -> Any:

@@ -46,3 +46,14 @@ class Norm(keras.layers.BatchNormalization):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "activate": self.activate}
+
+
+@keras.saving.register_keras_serializable(package="lface_tf")
+class Slope(keras.layers.Layer):
+    """A PReLU with one slope a channel, for a network that has its BatchNorms folded away."""
+
+    def build(self, input_shape: Any) -> None:
+        self.slope = self.add_weight(name="slope", shape=(input_shape[-1],), initializer="zeros")
+
+    def call(self, inputs: Any) -> Any:
+        return ops.where(inputs > 0, inputs, inputs * self.slope)

@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from lface_tf.backbones.blocks import conv_norm
+from lface_tf.backbones.blocks import conv_norm, dense_neck
+
+neck = dense_neck
 
 
 def trunk(x: Any) -> Any:
