@@ -1,11 +1,28 @@
-"""The settings of `calibrate`."""
+"""The settings of `calibrate`, and the registry of its methods."""
 
 import dataclasses
+from typing import NamedTuple
 
 from lface_tf.config.options import PathLike, option, writes
-from lface_tf.config.photos import (
-    FaceOptions,
-)
+from lface_tf.config.photos import FaceOptions
+
+
+class Registered(NamedTuple):
+    """A method's module, which has `fit` and `load`, and what the method does, for the help."""
+
+    module: str
+    does: str
+
+
+METHODS = {
+    name: Registered(f"lface_tf.calibration.methods.{name}", does)
+    for name, does in {
+        "isolation": "suits models whose embeddings still show broad appearance, such as dlib's",
+        "local": "recentres each embedding on its neighbours",
+        "offset": "evens out how often each face matches",
+        "none": "only sets a threshold",
+    }.items()
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -14,8 +31,8 @@ class CalibrateConfig(FaceOptions):
 
     method: str = option(
         "isolation",
-        "isolation narrows the false-match gap most; none only sets a threshold.",
-        choices=("isolation", "local", "offset", "none"),
+        "; ".join(f"{name} {method.does}" for name, method in METHODS.items()) + ".",
+        choices=METHODS,  # type: ignore[arg-type]
     )
     fmr: float = option(1e-3, "The FMR that the threshold is set for.", above=0, below=1)
     output: PathLike = writes("The file to write.", required=True)

@@ -8,7 +8,8 @@ import pytest
 from samples import ROOT, read_metrics, save_embeddings, synthetic_faces
 
 from lface_tf import Calibration, LfaceError
-from lface_tf.calibration import METHODS, Cohort, Method
+from lface_tf.calibration import Cohort, Method
+from lface_tf.config.calibrate import METHODS
 from lface_tf.metrics.audit import audit
 from lface_tf.metrics.templates import Templates
 from lface_tf.metrics.trials import AllPairs
@@ -68,7 +69,7 @@ def test_isolation_helps_a_small_group_that_the_offset_alone_leaves_behind():
     faces[minority, 0] += 5
     groups, gaps = {"groups": {"few": minority[1200:], "many": ~minority[1200:]}}, {}
     for name in ("offset", "isolation"):
-        templates = Cohort.build(METHODS[name], faces[:1200], people).templates(faces[1200:])
+        templates = Calibration.fit(faces[:1200], people, method=name).templates(faces[1200:])
         found = audit(AllPairs(templates, people, 1200), groups, fmr=0.01).values
         gaps[name] = found["fairness", "fmr_max_min"]
     assert gaps["isolation"] < gaps["offset"] / 2

@@ -1,0 +1,248 @@
+"""A fitted method with its threshold, and the file that holds them."""
+
+import dataclasses
+import hashlib
+import importlib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from lface_tf.calibration.formula import Faces, Formula
+from lface_tf.calibration.inputs import checked_names, checked_rows
+from lface_tf.calibration.threshold import measure
+from lface_tf.config.calibrate import METHODS
+from lface_tf.errors import LfaceError
+from lface_tf.formats.paths import loose_name
+from lface_tf.metrics.templates import Templates, unit
+from lface_tf.storage import open_arrays, stamp, unstamp, write_arrays
+
+MIN_PEOPLE, MAX_IMAGES = 10, 50_000
+# A threshold whose FMR is this many times the target, or this many times less, is doubted.
+_FAR = 3
+
+
+def _method(name: str) -> ModuleType:
+    if name not in METHODS:
+        raise LfaceError(f"method must be one of {', '.join(METHODS)}; got {name!r}.")
+    return importlib.import_module(METHODS[name].module)
+
+
+def _name_digest(person: object) -> str:
+    name = loose_name(str(person).rpartition("/")[2])
+    return hashlib.sha256(name.encode(errors="replace")).hexdigest()[:16]
+
+
+@dataclasses.dataclass(frozen=True)
+class Calibration:
+    """A cohort, and the threshold that gave `fmr` on faces that were not in it.
+
+    >>> faces = np.random.default_rng(0).normal(size=(400, 32))
+    >>> calibration = lf.Calibration.fit(faces, np.arange(400) // 2, fmr=0.01, method="offset")
+    >>> calibration.save("calibration.npz")
+    >>> vectors, offsets = lf.Calibration.load("calibration.npz").templates(faces[:3])
+    >>> vectors.shape, offsets.shape
+    ((3, 32), (3,))
+
+    Attributes:
+        cohort: the method, fitted to the cohort.
+        false_matches: how many impostor pairs were above the threshold when it was set.
+        model: the fingerprint of the model that made the embeddings, if known.
+        people: digests of the cohort's names, one a person, to notice them in a test set.
+        name: the method's name. Files before format 3 do not hold it.
+        images: how many images the cohort had, or 0 in those files.
+        impostors: how many impostor pairs the threshold was set on.
+        features_model: the fingerprint of the network whose features it needs, if known.
+        features_path: where that network is, or "" if it is the model itself.
+        curve: rising thresholds, and the FMR at each. Files before format 3 do not hold it.
+    """
+
+    cohort: Formula
+    threshold: float
+    fmr: float
+    false_matches: int
+    model: str
+    people: list[str]
+    name: str = ""
+    images: int = 0
+    impostors: int = 0
+    features_model: str = ""
+    features_path: str = ""
+    curve: np.ndarray | None = dataclasses.field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if not self.impostors:
+            object.__setattr__(self, "impostors", round(self.false_matches / self.fmr))
+
+    @classmethod
+    def fit(
+        cls,
+        embeddings: np.ndarray,
+        people: Sequence[str] | Sequence[int] | np.ndarray,
+        *,
+        fmr: float = 1e-3,
+        method: str = "isolation",
+        model: str = "",
+        features: np.ndarray | None = None,
+        features_model: str = "",
+        features_path: str | Path = "",
+    ) -> "Calibration":
+        """Fits `method` to a cohort. Prefer "auto", which `lf.calibrate` defaults to."""
+        fit = _method(method).fit
+        if not 0 < fmr < 1:
+            raise LfaceError(f"fmr must be above 0 and below 1; got {fmr}.")
+        names, ids = np.unique(checked_names(people), return_inverse=True)
+        check_size(len(names), len(ids))
+        embeddings = checked_rows("embeddings", embeddings, len(ids))
+        if (blank := ~embeddings.any(axis=1)).any():
+            raise LfaceError(f"embeddings: row {blank.argmax()} is all zeros.")
+        if features is not None:
+            features = checked_rows("features", features, len(ids))
+        faces = Faces(unit(embeddings), ids, features)
+        formula = fit(faces)
+        return cls(
+            formula,
+            fmr=float(fmr),
+            model=model,
+            people=sorted(map(_name_digest, names)),
+            name=method,
+            images=len(ids),
+            features_model=features_model if formula.feature_size else "",
+            features_path=str(features_path) if formula.feature_size else "",
+            **vars(measure(formula, faces, fmr)),
+        )
+
+    @property
+    def needs_features(self) -> bool:
+        """Whether a template is made from the network's features as well as its embedding."""
+        return bool(self.cohort.feature_size)
+
+    @property
+    def reason(self) -> str:
+        """What the method chose for this cohort and why, if it had a choice."""
+        return self.cohort.reason
+
+    def templates(self, embeddings: np.ndarray, features: np.ndarray | None = None) -> Templates:
+        """Each row's template, which depends on that row alone."""
+        if not len(embeddings):
+            return Templates.of(self.cohort.embeddings[:0])
+        embeddings = checked_rows("embeddings", embeddings)
+        self.check_model("", embeddings.shape[1])
+        if not self.needs_features:
+            return self.cohort.templates(embeddings)
+        if features is not None:
+            features = checked_rows("features", features, len(embeddings))
+        self.check_features("", 0 if features is None else features.shape[1])
+        return self.cohort.templates(embeddings, features)
+
+    def fmr_at(self, threshold: float) -> float | None:
+        """The FMR that `threshold` gave on the cohort, or None in a file before format 3."""
+        return None if self.curve is None else float(np.interp(threshold, *self.curve))
+
+    def threshold_at(self, fmr: float) -> float | None:
+        """The threshold that gave `fmr` on the cohort, or None if it has too few pairs to say."""
+        if self.curve is None or fmr * self.impostors < 1:
+            return self.threshold if fmr == self.fmr else None
+        return float(np.interp(fmr, *self.curve[::-1, ::-1]))
+
+    def doubt(self, threshold: float) -> str:
+        """A warning if `threshold` seems to be meant for other scores than these, or ""."""
+        found = self.fmr_at(threshold)
+        if found is None or self.fmr / _FAR <= found <= self.fmr * _FAR:
+            return ""
+        gives = f"an FMR of {found:.2g}" if found else "no false match at all"
+        return (
+            f"A threshold of {threshold:g} gives {gives} on the calibration's cohort, where its "
+            f"own, {self.threshold:.4f}, gives {self.fmr:g}. Each calibration has its own scale: "
+            "was this threshold set for another?"
+        )
+
+    def check_model(self, fingerprint: str, size: int) -> None:
+        """Refuses embeddings that are known to come from another model."""
+        own = self.cohort.embeddings.shape[1]
+        if size != own:
+            raise LfaceError(
+                f"The calibration was made for another model: its embeddings have {own} "
+                f"dimensions, and these have {size}."
+            )
+        if fingerprint and self.model and fingerprint != self.model:
+            raise LfaceError(
+                f"The calibration was made for another model ({self.model}, not {fingerprint}). "
+                "Run `lface calibrate` with this one."
+            )
+
+    def check_features(self, fingerprint: str, size: int) -> None:
+        """Refuses features that it needs and lacks (`size` 0), or that are another network's."""
+        if not self.needs_features:
+            return
+        own, known = self.cohort.feature_size, fingerprint and self.features_model
+        source = f" --appearance_from={self.features_path}" if self.features_path else ""
+        if not size:
+            problem = "there are none"
+        elif size != own:
+            problem = f"these have {size} channels, not {own}"
+        elif known and fingerprint != self.features_model:
+            problem = f"these are from network {fingerprint}, not {self.features_model}"
+        else:
+            return
+        raise LfaceError(
+            f"The calibration needs each image's features beside its embedding, and {problem}. "
+            f"`lface embed{source}` writes them."
+        )
+
+    def looks_foreign(self, embeddings: np.ndarray) -> bool:
+        """Whether the faces avoid the directions that the cohort fills, as another model's do.
+
+        The measure is the mean squared cosine to the cohort, whose own faces show what to expect.
+        Each face's highest 15% are left out: in the cohort, they hold its own person's photos.
+        Unrelated directions then give 0.52 over the dimension.
+        """
+        cohort, faces = (
+            unit(rows[:: 1 + len(rows) // 1000]) for rows in (self.cohort.embeddings, embeddings)
+        )
+        expected, found = (
+            np.sort((rows @ cohort.T) ** 2)[:, : int(0.85 * len(cohort))].mean()
+            for rows in (cohort, faces)
+        )
+        chance = 0.52 / cohort.shape[1]
+        return bool(expected > 1.5 * chance and found < (expected + 2 * chance) / 3)
+
+    def overlap(self, people: Iterable[str]) -> list[str]:
+        """Those of `people` whose name is in the cohort."""
+        known = set(self.people)
+        return [person for person in sorted(set(people)) if _name_digest(person) in known]
+
+    def summary(self) -> dict[str, Any]:
+        """Everything but the arrays and the names, for JSON."""
+        left_out = ("cohort", "people", "curve")
+        fields = [field.name for field in dataclasses.fields(self) if field.name not in left_out]
+        method = dataclasses.asdict(self.cohort.method)
+        return {"method": method, **{name: getattr(self, name) for name in fields}}
+
+    def save(self, path: str | Path) -> None:
+        header = stamp("calibration", {**self.summary(), "people": self.people})
+        arrays = {"header": np.frombuffer(header.encode(), np.uint8), **self.cohort.arrays()}
+        write_arrays(Path(path), arrays if self.curve is None else {**arrays, "curve": self.curve})
+
+    @classmethod
+    def load(cls, path: str | Path) -> "Calibration":
+        path = Path(path)
+        with open_arrays(path) as arrays:
+            if "header" not in arrays.names:
+                raise LfaceError(f"{path} is not a calibration. Make one with `lface calibrate`.")
+            header = unstamp("calibration", arrays["header"].tobytes(), path)
+            # The methods of formats 1 and 2 share one formula, and differ in their settings.
+            formula = _method(header.get("name") or "none").load(header.pop("method"), arrays)
+            return cls(
+                formula, **header, curve=arrays["curve"] if "curve" in arrays.names else None
+            )
+
+
+def check_size(people: int, images: int) -> None:
+    if people < MIN_PEOPLE or images > MAX_IMAGES:
+        raise LfaceError(
+            f"A cohort needs at least {MIN_PEOPLE} people and at most {MAX_IMAGES:,} images; "
+            f"this has {people:,} people and {images:,} images."
+        )

@@ -1,0 +1,82 @@
+"""What every method takes, and what it makes."""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from lface_tf.calibration.ops import NUMPY, Ops, Tensor
+from lface_tf.metrics.templates import Templates, unit
+
+FOLDS = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class Faces:
+    """A cohort's unit embeddings, each one's person as a number, and any features."""
+
+    embeddings: np.ndarray
+    people: np.ndarray
+    features: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.people)
+
+    def take(self, rows: np.ndarray | slice) -> "Faces":
+        features = None if self.features is None else self.features[rows]
+        return Faces(self.embeddings[rows], self.people[rows], features)
+
+
+class Formula(abc.ABC):
+    """A method fitted to a cohort: it makes each face's template from that face alone.
+
+    Attributes:
+        method: a dataclass of the settings, which are stored as JSON.
+        embeddings: the unit embeddings of the cohort's faces that were kept.
+    """
+
+    method: Any
+    embeddings: np.ndarray
+
+    @abc.abstractmethod
+    def arrays(self) -> dict[str, np.ndarray]:
+        """The float32 arrays that are stored, and that `apply` reads."""
+
+    @abc.abstractmethod
+    def apply(
+        self, ops: Ops, arrays: Mapping[str, Tensor], embeddings: Tensor, features: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The vectors and the offsets of unit embeddings. `arrays` are of the kind of `ops`."""
+
+    @abc.abstractmethod
+    def refit(self, faces: Faces) -> "Formula":
+        """The same formula on the cohort less one of its `FOLDS`, to score that fold."""
+
+    @property
+    def feature_size(self) -> int:
+        """How many features a face must bring."""
+        return 0
+
+    @property
+    def reason(self) -> str:
+        """What the method chose for this cohort and why, if it had a choice."""
+        return ""
+
+    def templates(self, embeddings: np.ndarray, features: np.ndarray | None = None) -> Templates:
+        vectors, offsets = unit(embeddings), np.zeros(len(embeddings))
+        for rows in chunks(len(vectors)):
+            own = None if features is None else features[rows]
+            vectors[rows], offsets[rows] = self.apply(NUMPY, self._exact, vectors[rows], own)
+        return Templates(vectors, offsets)
+
+    @functools.cached_property
+    def _exact(self) -> dict[str, np.ndarray]:
+        """In float64, a template does not depend on the batch that it is made in."""
+        return {name: values.astype("f8") for name, values in self.arrays().items()}
+
+
+def chunks(count: int) -> Iterator[slice]:
+    return (slice(start, start + 256) for start in range(0, count, 256))
