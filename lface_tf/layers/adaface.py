@@ -18,6 +18,12 @@ class AdaFace(MarginHead):
 
     The target logit is s · (cos(θ − m·q) − m·(1 + q)). As with BatchNorm, each replica uses its
     own batch, and the running statistics are averaged. The arguments are those of `MarginHead`.
+
+    >>> head = lf.AdaFace(num_classes=2, scale=10)
+    >>> head.build((None, 2))
+    >>> _ = head.class_weights.assign(np.eye(2))
+    >>> np.round(head(np.array([[40.0, 30.0]]), np.array([0])), 1)  # The cosines are 0.8 and 0.6.
+    array([[3.8, 6. ]], dtype=float32)
     """
 
     def __init__(
@@ -25,8 +31,7 @@ class AdaFace(MarginHead):
     ) -> None:
         super().__init__(num_classes, scale, margin, **kwargs)
 
-    def build(self, embeddings_shape: Any) -> None:
-        super().build(embeddings_shape)
+    def build_state(self) -> None:
         self.norm_mean, self.norm_std = (
             self.add_weight(
                 name=name,
@@ -42,10 +47,13 @@ class AdaFace(MarginHead):
         norms = ops.stop_gradient(norm(batch.embeddings))
         mean, std = ops.convert_to_tensor(self.norm_mean), ops.convert_to_tensor(self.norm_std)
         if batch.training:
-            count = ops.cast(ops.shape(norms)[0], "float32")
-            batch_std = ops.sqrt(ops.var(norms) * count / ops.maximum(count - 1.0, 1.0))
-            mean = mean + _RATE * (ops.mean(norms) - mean)
-            std = std + _RATE * (batch_std - std)
+            count = ops.sum(ops.where(batch.finite, ops.ones_like(norms), 0.0))
+            batch_mean = ops.sum(ops.where(batch.finite, norms, 0.0)) / ops.maximum(count, 1.0)
+            squares = ops.sum(ops.where(batch.finite, ops.square(norms - batch_mean), 0.0))
+            batch_std = ops.sqrt(squares / ops.maximum(count - 1.0, 1.0))
+            rate = _RATE * ops.minimum(count, 1.0)
+            mean = mean + rate * (batch_mean - mean)
+            std = std + rate * (batch_std - std)
             self.norm_mean.assign(mean)
             self.norm_std.assign(std)
         quality = ops.clip(_CONCENTRATION * (norms - mean) / (std + 1e-3), -1.0, 1.0)

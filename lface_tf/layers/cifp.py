@@ -16,6 +16,12 @@ class CIFP(MarginHead):
     The target logit is s · (c − m − (1 + c) · r), where r is the mean square of the false
     positives of the row, at a threshold that allows about one a row. Each replica sets that
     threshold on its own batch. The arguments are those of `MarginHead`.
+
+    >>> head = lf.CIFP(num_classes=2, scale=10)
+    >>> head.build((None, 2))
+    >>> _ = head.class_weights.assign(np.eye(2))
+    >>> np.round(head(np.array([[40.0, 30.0]]), np.array([0])), 1)  # The cosines are 0.8 and 0.6.
+    array([[4.5, 6. ]], dtype=float32)
     """
 
     def __init__(
@@ -36,7 +42,9 @@ class CIFP(MarginHead):
 
         rows, others = ops.shape(cosines)[0], ops.shape(cosines)[1] - 1
         k = (ops.sum(ops.cast(rest, "int32")) + others - 1) // others
-        largest = ops.top_k(ops.reshape(candidates, (-1,)), rows)[0]
+        # One more entry, so that an empty batch has a threshold too.
+        flat = ops.pad(ops.reshape(candidates, (-1,)), [[0, 1]], constant_values=geometry.EXCLUDED)
+        largest = ops.top_k(flat, rows + 1)[0]
         false_positive = candidates > ops.take(largest, ops.maximum(k - 1, 0))
 
         values = ops.where(cosines >= (target - self.margin)[:, None], held, cosines)

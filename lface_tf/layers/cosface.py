@@ -9,7 +9,14 @@ from lface_tf.layers.margin_head import Batch, MarginHead
 
 @keras.saving.register_keras_serializable(package="lface_tf")
 class CosFace(MarginHead):
-    """The target logit is s · (cos θ − m). The arguments are those of `MarginHead`."""
+    """The target logit is s · (cos θ − m). The arguments are those of `MarginHead`.
+
+    >>> head = lf.CosFace(num_classes=2, scale=10)
+    >>> head.build((None, 2))
+    >>> _ = head.class_weights.assign(np.eye(2))
+    >>> np.round(head(np.array([[40.0, 30.0]]), np.array([0])), 1)  # The cosines are 0.8 and 0.6.
+    array([[4.5, 6. ]], dtype=float32)
+    """
 
     def __init__(
         self, num_classes: int, scale: float = 64.0, margin: float = 0.35, **kwargs: Any

@@ -18,6 +18,12 @@ class MagFace(MarginHead):
     """An angular margin that grows with the length of the embedding, from m to m + 0.35.
 
     The layer adds a loss that rewards length. The arguments are those of `MarginHead`.
+
+    >>> head = lf.MagFace(num_classes=2, scale=10)
+    >>> head.build((None, 2))
+    >>> _ = head.class_weights.assign(np.eye(2))
+    >>> np.round(head(np.array([[40.0, 30.0]]), np.array([0])), 1)  # The cosines are 0.8 and 0.6.
+    array([[3.3, 6. ]], dtype=float32)
     """
 
     def __init__(

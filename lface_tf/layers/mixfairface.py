@@ -15,13 +15,16 @@ class MixFairFace(MarginHead):
     """CosFace, with a margin that evens out how much each identity dominates a mixture.
 
     The target logit is s · (c − m − ε − r), where r is the mean square of the hard negatives of
-    the row. ε needs the last feature map and the neck that turns it into an embedding:
+    the row. ε needs the last feature map and the neck that turns it into an embedding. The
+    arguments are those of `MarginHead`.
 
-        embeddings = neck(features)
-        bias = head.identity_bias(features, embeddings, neck)
-        logits = head(embeddings, labels, bias=bias)
-
-    The arguments are those of `MarginHead`.
+    >>> import keras
+    >>> head, neck = lf.MixFairFace(num_classes=10), keras.layers.Dense(8)
+    >>> features, labels = np.eye(4, 16, dtype="float32"), np.arange(4)
+    >>> embeddings = neck(features)
+    >>> bias = head.identity_bias(features, embeddings, neck)
+    >>> tuple(head(embeddings, labels, bias=bias, training=True).shape)
+    (4, 10)
     """
 
     def __init__(
@@ -43,6 +46,9 @@ class MixFairFace(MarginHead):
         own = geometry.unit(ops.cast(embeddings, "float32"))
         to_partner = ops.sum(mixed * ops.take(own, partners, axis=0), axis=1)
         return ops.square(to_partner) - ops.square(ops.sum(mixed * own, axis=1))
+
+    def feature_offsets(self, features: Any, embeddings: Any, neck: Callable[[Any], Any]) -> Any:
+        return self.identity_bias(features, embeddings, neck)
 
     def call(
         self, embeddings: Any, labels: Any = None, training: bool = False, bias: Any = None

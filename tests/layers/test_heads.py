@@ -7,10 +7,13 @@ import pytest
 import tensorflow as tf
 
 import lface_tf
+from lface_tf.config import heads
 from lface_tf.training.fusion import fuse
 
-HEADS = ["FairClassMargin", "LookalikeMargin", "ArcFace", "CosFace", "MagFace", "AdaFace", "CIFP"]
-HEADS += ["MixFairFace"]
+REGISTERED = [
+    head.layer.split(":")[1] for head in heads.HEADS.values() if isinstance(head.layer, str)
+]
+HEADS = list(dict.fromkeys([*REGISTERED, "ArcFace", "LookalikeMargin"]))
 SCALE = 8.0
 
 
@@ -110,6 +113,95 @@ def test_trains_in_mixed_precision_and_reloads(kind, tmp_path):
     logits = keras.models.load_model(tmp_path / "m.keras")([x, labels])
     assert logits.dtype == tf.float32
     np.testing.assert_array_equal(logits, model([x, labels]))
+
+
+@pytest.mark.parametrize("kind", [kind for kind in HEADS if kind != "LookalikeMargin"])
+def test_the_look_alike_penalty_adds_to_any_head(kind):
+    x, w, labels = problem(0)
+    isolation, bias = np.linspace(0.1, 1.9, len(w)), np.zeros(len(x), "f4")
+    expected = 0.3 * SCALE * np.array(naive.lookalike_penalties(x, w, labels, isolation))
+    assert np.abs(expected).max() > 0.1
+    without = built(kind, w).training_loss(x, labels)[0]
+    heads = [built(kind, w, lookalike=0.3) for _ in range(2)]
+    for head in heads:
+        head.isolation.assign(isolation)
+    np.testing.assert_allclose(heads[0].training_loss(x, labels)[0] - without, expected, atol=1e-4)
+    total = logits_loss(heads[1], x, labels, bias)
+    assert float(total) == pytest.approx(np.mean(without + expected), rel=1e-5)
+    assert type(head).from_config(head.get_config()).lookalike == 0.3
+
+
+def penalised(kind, w):
+    head = built(kind, w, lookalike=0.2)
+    head.isolation.assign(np.ones(len(w)))
+    return head
+
+
+def state(head):
+    return [v.numpy() for v in head.weights if v is not head.class_weights]
+
+
+def stepped(head, x, labels, path):
+    """The loss and gradients of one traced step whose batch size is not known."""
+
+    @tf.function(input_signature=[tf.TensorSpec((None, 5)), tf.TensorSpec((None,), tf.int32)])
+    def step(x, labels):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            bias = head.feature_offsets(x, x, lambda mixed: mixed)
+            if path == "logits":
+                extra = {"bias": bias} if isinstance(head, lface_tf.MixFairFace) else {}
+                logits = head(x, labels, training=True, **extra)
+                loss = keras.losses.SparseCategoricalCrossentropy(True)(labels, logits)
+                loss += sum(head.losses)
+            else:
+                loss = tf.reduce_sum(head.training_loss(x, labels, tf.stop_gradient(bias))[0])
+        return loss, tape.gradient(loss, head.class_weights.value)
+
+    return lambda x=x, labels=labels: [v.numpy() for v in step(x.astype("f4"), labels.astype("i4"))]
+
+
+@pytest.mark.parametrize("path", ["logits", "training_loss"])
+@pytest.mark.parametrize("kind", HEADS)
+def test_an_empty_batch_and_an_infinite_embedding_do_no_harm(kind, path):
+    x, w, labels = problem(0)
+    head = penalised(kind, w)
+    step, before = stepped(head, x, labels, path), state(head)
+    for value in step(x[:0], labels[:0]):
+        assert not value.any()
+    np.testing.assert_equal(state(head), before)
+
+    for overflow in (np.inf, np.nan, 1e30):
+        x[3, 1] = overflow
+        loss, gradient = step()
+        assert np.isfinite(loss) and np.isfinite(gradient).all() and gradient.any()
+    clean = penalised(kind, w)
+    for _ in range(3):
+        clean.training_loss(np.delete(x, 3, 0), np.delete(labels, 3))
+    for value, expected in zip(state(head), state(clean), strict=True):
+        np.testing.assert_allclose(value, expected, rtol=1e-4, atol=1e-6)
+
+    assert np.isnan(step(x * np.nan)[0]), "a network that has diverged must show it"
+    assert all(np.isfinite(value).all() for value in state(head))
+
+
+@pytest.mark.parametrize("kind", HEADS)
+def test_a_head_that_is_not_trainable_keeps_its_state(kind, recwarn):
+    x, w, labels = problem(0, classes=20)
+    head = penalised(kind, w)
+    head.trainable, before = False, state(head)
+    logits_loss(head, x, labels, np.zeros(len(x), "f4"))
+    head.training_loss(x, labels)
+    model = keras.Model()
+    model.head, callback = head, lface_tf.FavoritismCallback()
+    callback.set_model(model)
+    callback.on_epoch_end(0)
+    np.testing.assert_equal(state(head), before)
+    assert not head.trainable_weights and not recwarn.list
+    head.trainable = True
+    head.training_loss(x, labels)
+    callback.on_epoch_end(1)
+    assert np.ptp(head.isolation.numpy()) > 0
 
 
 def test_mixfairface_bias_matches_its_definition():

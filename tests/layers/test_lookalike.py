@@ -8,15 +8,15 @@ from samples import TINY
 
 from lface_tf import FairClassMargin, FavoritismCallback, LookalikeMargin
 from lface_tf.config.train import TrainConfig
-from lface_tf.layers import lookalike_margin
-from lface_tf.layers.lookalike_margin import class_isolation
+from lface_tf.layers import lookalike
+from lface_tf.layers.lookalike import class_isolation
 
 
 @pytest.mark.parametrize(
     ("most", "stride", "counts"), [(4096, 1, (10, 36, 3)), (60, 2, (6, 18, 2))]
 )
 def test_isolation_matches_naive_loops(monkeypatch, most, stride, counts):
-    monkeypatch.setattr(lookalike_margin, "_MAX_REFERENCES", most)
+    monkeypatch.setattr(lookalike, "_MAX_REFERENCES", most)
     w = np.random.default_rng(0).normal(size=(120, 8))
     expected = naive.class_isolation(w, range(0, 120, stride), *counts)
     np.testing.assert_allclose(class_isolation(w), expected, atol=1e-4)
@@ -65,4 +65,3 @@ def test_a_run_without_it_keeps_its_recipe_and_cannot_resume_with_it(
     assert "lookalike" not in TrainConfig(data="-", run_dir="-").recipe()
     command = ("train", f"--data={prepared}", f"--run_dir={trained_copy}", *TINY, "--epochs=4")
     assert "--lookalike was 0.0 and is now 0.2" in refused(*command, "--lookalike=0.2")
-    assert "not cifp" in refused(*command, "--lookalike=0.2", "--head=cifp")

@@ -1,0 +1,73 @@
+"""The registry of heads, and the settings that read it."""
+
+import pytest
+from samples import python
+
+import lface_tf as lf
+from lface_tf.config.heads import HEADS, HeadOptions, register_head
+
+
+class Powered(lf.MarginHead):
+    def __init__(self, num_classes, power=1, **kwargs):
+        super().__init__(num_classes, **kwargs)
+        self.power = power
+
+    def target_entries(self, batch):
+        return batch.target - 0.2 * batch.target**self.power
+
+
+@pytest.fixture
+def powered():
+    register_head("powered", Powered, ["power"])
+    yield
+    del HEADS["powered"]
+
+
+def test_reading_it_loads_no_framework():
+    program = """
+import sys
+from lface_tf.config.heads import HeadOptions
+assert HeadOptions(head="cosface", gamma=3).head_warnings()
+assert not {"keras", "tensorflow"} & set(sys.modules)
+"""
+    python("-c", program)
+
+
+@pytest.mark.parametrize("name", list(HEADS))
+@pytest.mark.parametrize(("option", "value"), [("gamma", 3.0), ("h", 0.5), ("confidence", "base")])
+def test_an_option_takes_effect_or_draws_a_warning(name, option, value):
+    def effect(settings):
+        return settings.new_head(4).get_config(), settings.response()
+
+    default, changed = HeadOptions(head=name), HeadOptions(head=name, **{option: value})
+    assert not default.head_warnings()
+    expected = [f"--{option} has no effect with --head={name}."] * (
+        effect(changed) == effect(default)
+    )
+    assert changed.head_warnings() == expected
+
+
+@pytest.mark.parametrize("name", list(HEADS))
+def test_every_head_takes_the_shared_settings(name):
+    head = HeadOptions(head=name, scale=7, sample_rate=0.5, lookalike=0.1).new_head(4)
+    assert (head.scale, head.sample_rate, head.lookalike) == (7, 0.5, 0.1)
+
+
+def test_a_head_from_outside_has_options_of_its_own(powered):
+    settings = HeadOptions(head="powered", margin=0.1, head_options=" power = 2, depth=1E-1,")
+    assert settings.new_head(4).power == 2
+    assert [warning.split()[0] for warning in settings.head_warnings()] == ["--margin", "depth"]
+
+
+@pytest.mark.parametrize(
+    "text", ["power", "power=two", "power=nan", "power=1,power=2", "margin=.1"]
+)
+def test_an_own_option_that_cannot_be_read_is_refused(powered, text):
+    with pytest.raises(lf.LfaceError, match="--head_options"):
+        HeadOptions(head="powered", head_options=text)
+
+
+@pytest.mark.parametrize("name", ["arcface", "", "My Head"])
+def test_a_name_that_is_taken_or_cannot_be_typed_is_refused(name):
+    with pytest.raises(lf.LfaceError, match="name"):
+        register_head(name, Powered)
