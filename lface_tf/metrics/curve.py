@@ -1,16 +1,25 @@
 """The exact ROC of any number of pairs. A pair is accepted when its score is above a threshold.
 
 Between two neighbouring genuine scores the ROC is a straight line. So it is enough to count the
-impostors on each side of every genuine score, and no impostor score needs to be kept.
+impostors on each side of every genuine score, and no impostor score needs to be kept. Past two
+million genuine pairs, evenly spaced ones stand for them, which moves no rate by more than 1e-6.
 """
 
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from lface_tf.metrics.trials import Pooled, Trials
+
+_EDGES = 2_000_000
+
+
+def allowed_errors(fmr: float, impostors: float) -> int:
+    """The most false matches within `fmr`."""
+    return math.floor(fmr * impostors * (1 + 1e-12))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,8 +64,7 @@ class Curve:
         return float(1 - np.diff(self.fmr) @ (self.fnmr[1:] + self.fnmr[:-1]) / 2)
 
     def allowed(self, fmr: float) -> int:
-        """The most false matches within `fmr`."""
-        return math.floor(fmr * self.impostors * (1 + 1e-12))
+        return allowed_errors(fmr, self.impostors)
 
     def tar_at(self, fmr: float) -> float:
         """The share of genuine pairs accepted at the lowest threshold within `fmr`."""
@@ -72,7 +80,7 @@ def tally(scores: np.ndarray, edges: np.ndarray) -> np.ndarray:
 
 def measure_curve(trials: Trials | Pooled) -> Curve:
     genuine = np.sort(trials.genuine.scores)
-    edges = np.unique(np.append(genuine, trials.probes()))[::-1]
+    edges = np.unique(np.append(genuine[:: 1 + len(genuine) // _EDGES], trials.probes()))[::-1]
     impostors = np.zeros(2 * len(edges) + 2, np.int64)
     for block in trials.impostors():
         scores = np.sort(block.scores, axis=None)
@@ -82,12 +90,23 @@ def measure_curve(trials: Trials | Pooled) -> Curve:
 
 def threshold_at(trials: Trials | Pooled, curve: Curve, fmr: float) -> float:
     """The lowest threshold whose FMR is within `fmr`: an impostor's exact score."""
-    allowed = min(curve.allowed(fmr), int(curve.impostors) - 1)
-    entry = int(np.searchsorted(curve.impostors_accepted, allowed, side="right"))
+    return thresholds_at(trials, curve, [fmr])[0]
+
+
+def thresholds_at(trials: Trials | Pooled, curve: Curve, fmrs: Sequence[float]) -> list[float]:
+    """`threshold_at` for each of `fmrs`, in one pass over the pairs."""
+    allowed = np.minimum([curve.allowed(fmr) for fmr in fmrs], int(curve.impostors) - 1)
+    entries = np.searchsorted(curve.impostors_accepted, allowed, side="right")
     edges = np.concatenate([[np.inf], curve.edges, [-np.inf]]).astype(curve.edges.dtype)
-    if entry % 2 == 0:
-        return float(edges[entry // 2])
-    high, low = edges[entry // 2], edges[entry // 2 + 1]
-    between = [b.scores[(b.scores > low) & (b.scores < high)] for b in trials.impostors()]
-    rank = allowed - curve.impostors_accepted[entry - 1]
-    return float(np.sort(np.concatenate(between))[-1 - rank])
+    # An even entry is the scores at an edge. An odd one is those between two, which are gathered.
+    between: dict[int, list[np.ndarray]] = {entry: [] for entry in entries if entry % 2}
+    for block in trials.impostors() if between else ():
+        scores = block.scores
+        for entry in sorted(between, reverse=True):
+            scores = scores[scores > edges[entry // 2 + 1]]
+            between[entry].append(scores[scores < edges[entry // 2]])
+    ranks = allowed - curve.impostors_accepted[entries - 1]
+    return [
+        float(np.sort(np.concatenate(between[at]))[-1 - rank] if at % 2 else edges[at // 2])
+        for at, rank in zip(entries, ranks, strict=True)
+    ]

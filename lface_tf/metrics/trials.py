@@ -11,7 +11,7 @@ from lface_tf.errors import LfaceError
 from lface_tf.metrics.templates import Templates
 
 MAX_GENUINE = 20_000_000
-_BLOCK = 4_000_000
+_BLOCK, _ROWS = 4_000_000, 512
 _PROBES = 32_768
 
 
@@ -28,7 +28,8 @@ class Pairs(NamedTuple):
 
     def per_person(self, num_people: int) -> np.ndarray:
         """How many of these flat pairs each person is in."""
-        return np.bincount(np.append(self.a, self.b[self.a != self.b]), minlength=num_people)
+        sides = self.a, self.b[self.a != self.b]
+        return np.add(*(np.bincount(side, minlength=num_people) for side in sides))
 
 
 def first_of_each(people: np.ndarray, count: int) -> np.ndarray:
@@ -61,6 +62,10 @@ class ListedPairs:
     def impostors(self) -> Iterator[Pairs]:
         yield self.pairs.where(~self.same)
 
+    @property
+    def num_impostors(self) -> int:
+        return int(np.count_nonzero(~self.same))
+
     def impostors_per_person(self) -> np.ndarray:
         return next(self.impostors()).per_person(self.num_people)
 
@@ -70,16 +75,23 @@ class ListedPairs:
 
 
 class AllPairs:
-    """Every pair of some images, never all in memory. `within` takes a mask over images."""
+    """Every pair of some images, never all in memory. `within` takes a mask over images.
+
+    Attributes:
+        templates, people: the images, person by person.
+        keys: a number from each image's vector, which orders images however they were listed.
+        images: how many each person has.
+    """
 
     def __init__(self, templates: Templates, people: np.ndarray, num_people: int) -> None:
-        self._order = np.argsort(people, kind="stable")
-        self._templates = templates.take(self._order)
-        self._people = people[self._order].astype(np.int32)
+        keys = templates.vectors @ np.sin(np.arange(1, templates.vectors.shape[1] + 1))
+        self._order = np.lexsort((keys, people))
+        self.templates, self.keys = templates.take(self._order), keys[self._order]
+        self.people = people[self._order].astype(np.int32)
         self.num_people = num_people
-        self._images = np.bincount(self._people, minlength=num_people)
-        genuine = int((self._images * (self._images - 1) // 2).sum())
-        if genuine > MAX_GENUINE:
+        self.images = np.bincount(self.people, minlength=num_people)
+        self._genuine = self.images * (self.images - 1) // 2
+        if (genuine := int(self._genuine.sum())) > MAX_GENUINE:
             raise LfaceError(
                 f"All pairs would hold {genuine:,} genuine pairs, past the limit of "
                 f"{MAX_GENUINE:,}. Use fewer images of each person, as --max_per_person does."
@@ -87,25 +99,40 @@ class AllPairs:
 
     def within(self, mask: np.ndarray) -> "AllPairs":
         mask = mask[self._order]
-        return AllPairs(self._templates.take(mask), self._people[mask], self.num_people)
+        return AllPairs(self.templates.take(mask), self.people[mask], self.num_people)
+
+    def rows_of(self, people: np.ndarray) -> list[slice]:
+        ends = np.cumsum(self.images)
+        return [slice(ends[person] - self.images[person], ends[person]) for person in people]
+
+    def own_scores(self, rows: slice) -> Iterator[tuple[slice, np.ndarray]]:
+        """Some of one person's images against all of them. Each pair is there once; others NaN."""
+        own = self.templates.take(rows)
+        columns = np.arange(len(own.offsets))
+        for start in range(0, len(columns), _ROWS):
+            some = slice(start, start + _ROWS)
+            scores = own.take(some).against(own)
+            scores[columns <= columns[some, None]] = np.nan
+            yield some, scores
 
     @functools.cached_property
     def genuine(self) -> Pairs:
-        parts, ends = [], np.cumsum(self._images)
-        for person in np.flatnonzero(self._images > 1):
-            own = self._templates.take(slice(ends[person] - self._images[person], ends[person]))
-            scores = own.against(own)[np.triu_indices(self._images[person], 1)]
-            who = np.full(len(scores), person, np.int32)
-            parts.append(Pairs(scores, who, who))
-        return join(parts)
+        parts = [
+            scores[~np.isnan(scores)]
+            for rows in self.rows_of(np.flatnonzero(self._genuine))
+            for _, scores in self.own_scores(rows)
+        ]
+        who = np.repeat(np.arange(self.num_people, dtype=np.int32), self._genuine)
+        return Pairs(np.concatenate([np.empty(0, np.float32), *parts]), who, who)
 
     def impostors(self) -> Iterator[Pairs]:
-        start, count = 0, len(self._people)
+        """Each block is the next few images, against themselves and all that follow."""
+        start, count = 0, len(self.people)
         while start < count:
-            end = min(count, start + max(64, min(512, _BLOCK // (count - start))))
-            a, b = self._people[start:end, None], self._people[None, start:]
-            scores = self._templates.take(slice(start, end)).against(
-                self._templates.take(slice(start, None))
+            end = min(count, start + max(64, min(_ROWS, _BLOCK // (count - start))))
+            a, b = self.people[start:end, None], self.people[None, start:]
+            scores = self.templates.take(slice(start, end)).against(
+                self.templates.take(slice(start, None))
             )
             # Images are sorted by person, so repeats and genuine pairs are all at the left.
             near = np.searchsorted(b[0], a[-1, 0], side="right")
@@ -113,14 +140,18 @@ class AllPairs:
             yield Pairs(scores, a, b)
             start = end
 
+    @property
+    def num_impostors(self) -> int:
+        return int(self.impostors_per_person().sum()) // 2
+
     def impostors_per_person(self) -> np.ndarray:
-        return self._images * (len(self._people) - self._images)
+        return self.images * (len(self.people) - self.images)
 
     def probes(self) -> np.ndarray:
         """Scores spread over the range of all the scores."""
-        count = len(self._people)
+        count = len(self.people)
         rows = np.random.default_rng(0).integers(count, size=(2, min(_PROBES, count**2)))
-        return self._templates.pair_scores(*rows)
+        return self.templates.pair_scores(*rows)
 
 
 @dataclasses.dataclass(frozen=True)
