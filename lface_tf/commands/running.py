@@ -6,12 +6,15 @@ import difflib
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, cast
 
-from lface_tf.config.options import Options
+from lface_tf.config.options import Options, PathLike
 from lface_tf.errors import LfaceError
 from lface_tf.progress import on_command_line
+from lface_tf.storage import check_replaceable, settle
+from lface_tf.storage.overlap import check_apart
 
 Arguments = ParamSpec("Arguments")
 Settings = TypeVar("Settings", bound=Options)
@@ -30,6 +33,8 @@ def in_python_terms() -> Iterator[None]:
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         raise LfaceError(f"{where}{error.strerror or error}.") from error
+    except MemoryError as error:
+        raise LfaceError(f"Out of memory. {error}".strip()) from error
 
 
 @contextlib.contextmanager
@@ -37,7 +42,34 @@ def running(settings: type[Settings], *arguments: Any, **keywords: Any) -> Itera
     """The checked settings, for the length of a command's work."""
     with in_python_terms():
         _check_names(settings, keywords)
-        yield settings(*arguments, **keywords)
+        config = settings(*arguments, **keywords)
+        _check_outputs(config)
+        yield config
+
+
+def check_inputs(config: Options, inputs: Iterable[PathLike], name: str) -> None:
+    """Refuses an output that is, holds or lies in one of `inputs`, which messages call `name`.
+
+    `running` does this for the settings. A command does it for its other arguments.
+    """
+    for source in map(Path, inputs):
+        settle(source)
+        for field, output in _paths(config, "writes"):
+            check_apart(output, f"--{field.name}", source, name, field.metadata["kind"])
+
+
+def _paths(config: Options, role: str) -> Iterator[tuple[dataclasses.Field[Any], Path]]:
+    for field in dataclasses.fields(config):
+        value, rules = getattr(config, field.name), field.metadata
+        if rules.get("role") == role and value and value not in rules.get("names", ()):
+            yield field, Path(value)
+
+
+def _check_outputs(config: Options) -> None:
+    for field, source in _paths(config, "reads"):
+        check_inputs(config, [source], f"--{field.name}")
+    for field, output in _paths(config, "writes"):
+        check_replaceable(output, field.metadata["kind"])
 
 
 def _check_names(settings: type[Options], keywords: Mapping[str, Any]) -> None:

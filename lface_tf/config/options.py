@@ -6,7 +6,7 @@ import numbers
 import operator
 import os
 import typing
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,26 +31,31 @@ _BOUNDS = {
 
 
 def option(
-    default: Any, text: str, *, choices: Sequence[str] = (), required: bool = False, **bounds: float
+    default: Any,
+    text: str,
+    *,
+    choices: Collection[str] = (),
+    required: bool = False,
+    **bounds: float,
 ) -> Any:
     """A dataclass field. `bounds` are any of at_least, above, at_most and below."""
     metadata = {"help": text, "choices": choices, "required": required, "bounds": bounds}
     return dataclasses.field(default=default, metadata=metadata)
 
 
-def reads(text: str, *, required: bool = False) -> Any:
-    """A field that names a file or a folder that the command reads."""
-    return _path("", text, required, "reads")
+def reads(text: str, *, required: bool = False, names: Sequence[str] = ()) -> Any:
+    """A field that names a file or a folder that the command reads. `names` are not paths."""
+    return _path("", text, required, role="reads", names=names)
 
 
-def writes(text: str, *, required: bool = False, default: str = "") -> Any:
-    """A field that names a file or a folder that the command writes."""
-    return _path(default, text, required, "writes")
+def writes(text: str, *, required: bool = False, default: str = "", kind: str = "") -> Any:
+    """A field that names a file or a folder that the command writes. `kind` is `storage`'s."""
+    return _path(default, text, required, role="writes", kind=kind)
 
 
-def _path(default: str, text: str, required: bool, role: str) -> Any:
+def _path(default: str, text: str, required: bool, **more: object) -> Any:
     metadata = option(default, text, required=required).metadata
-    return dataclasses.field(default=default, metadata={**metadata, "role": role})
+    return dataclasses.field(default=default, metadata={**metadata, **more})
 
 
 def kind_of(field: dataclasses.Field[Any]) -> type:
@@ -75,7 +80,11 @@ def check_option(field: dataclasses.Field[Any], value: Any) -> None:
     if value is None or value == "":
         if rules["required"]:
             raise LfaceError(f"--{field.name} is required. {rules['help']}")
+        if value == "" and field.default not in ("", None):
+            raise LfaceError(f"--{field.name} is empty. Leave it out for {field.default}.")
         return
+    if isinstance(value, str) and "\0" in value:
+        raise LfaceError(f"--{field.name} holds a null character.")
     if rules["choices"] and value not in rules["choices"]:
         raise LfaceError(
             f"--{field.name} must be one of {', '.join(rules['choices'])}; got {value!r}."

@@ -71,7 +71,7 @@ class PreparedData:
     """Reads any record of a prepared folder directly, so an epoch can take any order."""
 
     def __init__(self, folder: Path) -> None:
-        if PARTIAL in folder.resolve().name or not (folder / MANIFEST).is_file():
+        if PARTIAL in str(folder.resolve()) or not (folder / MANIFEST).is_file():
             raise LfaceError(f"{folder} is not complete prepared data. Run `lface prepare`.")
         self.folder = folder
         try:

@@ -28,14 +28,18 @@ class Attributes:
     described: np.ndarray
 
 
-def read_attributes(path: Path, images: Sequence[str], chosen: Sequence[str] = ()) -> Attributes:
+def read_attributes(
+    path: Path, images: Sequence[str], chosen: Sequence[str] = (), people: Sequence[str] = ()
+) -> Attributes:
+    """`people` has each image's person, where that is not the folder that holds it."""
     table = read_table(path, ["path"], ["person"])
     last = table.cells["path" if "path" in table.cells else "person"][-1]
     if label_key(last) in ("total", "totals", "sum") and len(table.lines) > 1:
         cells = {key: column[:-1] for key, column in table.cells.items()}
         table = dataclasses.replace(table, cells=cells, lines=table.lines[:-1])
     by_path = table.cells.keys() & {"path", "imagenum"}
-    rows = (_rows_by_path if by_path else _rows_by_person)(table, images)
+    people = people or [*map(person_of, images)]
+    rows = _rows_by_path(table, images) if by_path else _rows_by_person(table, people)
     if (rows < 0).all():
         example = table.cells["path" if "path" in table.cells else "person"][0]
         raise table.error(0, f"no row matches an image: compare {example!r} with {images[0]!r}.")
@@ -128,17 +132,16 @@ def _rows_by_path(table: Table, images: Sequence[str]) -> np.ndarray:
     return rows
 
 
-def _rows_by_person(table: Table, images: Sequence[str]) -> np.ndarray:
+def _rows_by_person(table: Table, people: Sequence[str]) -> np.ndarray:
     exact, loose = defaultdict(list), defaultdict(list)
-    for image, path in enumerate(images):
-        person = person_of(path)
+    for image, person in enumerate(people):
         exact[person].append(image)
         for name in {person, person.rpartition("/")[2]}:
             loose[_person_key(name)].append(image)
-    rows = np.full(len(images), -1)
+    rows = np.full(len(people), -1)
     for row, person in enumerate(table.filled("person")):
         found = exact.get(clean_path(person)) or loose.get(_person_key(clean_path(person)), [])
-        if len(folders := sorted({person_of(images[image]) for image in found})) > 1:
+        if len(folders := sorted({people[image] for image in found})) > 1:
             raise table.error(row, f"{person!r} could be any of {some_of(folders)}.")
         _claim(table, rows, found, row, person)
     return rows

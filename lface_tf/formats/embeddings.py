@@ -50,7 +50,7 @@ def write_embeddings(path: Path, embeddings: Embeddings) -> None:
     if embeddings.features is not None:
         arrays["features"] = embeddings.features
         arrays["features_model"] = np.array([embeddings.features_model])
-    write_arrays(path, arrays)
+    write_arrays(path, arrays, "embeddings")
 
 
 def read_embeddings(path: Path) -> Embeddings:

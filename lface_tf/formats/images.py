@@ -1,7 +1,10 @@
 """Turns an image file of any common kind into upright RGB."""
 
+import contextlib
+import importlib.util
 import io
 import warnings
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -10,16 +13,23 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from lface_tf.errors import LfaceError
 
 MAX_PIXELS = 80_000_000
+MAX_SIDE = 32_768
 MAX_BYTES = 256 * 2**20
 # Named, because some of Pillow's other readers start external programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
-_TOO_LARGE = f"more than {MAX_PIXELS:,} pixels"
+_HEIC = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
+_TOO_MANY_PIXELS = f"more than {MAX_PIXELS:,} pixels"
+_START_OF_SCAN, _END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
 # How the reasons begin that blame the finding of the face, and not the file.
 NO_FACE = "no face"
 
 
 class BadImage(LfaceError):
     """An image that cannot be used. The message is the reason alone."""
+
+
+class TooLarge(BadImage):
+    """An image past a limit on its size."""
 
 
 class Decoded(NamedTuple):
@@ -32,29 +42,79 @@ class Decoded(NamedTuple):
 def decode(data: bytes) -> Decoded:
     if not data:
         raise BadImage("empty file")
+    with _as_bad_image():
+        is_heic = data[4:12] in _HEIC
+        image = _open_heic(data) if is_heic else Image.open(io.BytesIO(data), formats=_FORMATS)
+        rgb = upright_rgb(image)
+        # Pillow can do without the last marker, and TensorFlow cannot.
+        plain = (
+            image.format == "JPEG"
+            and image.mode in ("RGB", "L")
+            and _is_upright(image)
+            and data.rfind(_END_OF_IMAGE) > data.rfind(_START_OF_SCAN)
+        )
+        return Decoded(rgb, plain)
+
+
+def upright_rgb(image: Image.Image) -> Image.Image:
+    """The image as 8-bit RGB, turned by its EXIF orientation. It is itself if it is so already."""
+    _check_size(*image.size)
+    with _as_bad_image():
+        image.load()
+        _check_depth(image)
+        if not _is_upright(image):
+            image = ImageOps.exif_transpose(image) or image
+        if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white.
+            image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+        return image if image.mode == "RGB" else image.convert("RGB")
+
+
+@contextlib.contextmanager
+def _as_bad_image() -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore"):
-            image = Image.open(io.BytesIO(data), formats=_FORMATS)
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            image.load()
-            upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
-            plain = upright and image.format == "JPEG" and image.mode in ("RGB", "L")
-            if not upright:
-                ImageOps.exif_transpose(image, in_place=True)
-            return Decoded(_rgb(image), plain)
+            yield
+    except BadImage:
+        raise
     except Image.DecompressionBombError:
-        raise BadImage(_TOO_LARGE) from None
+        raise TooLarge(_TOO_MANY_PIXELS) from None
+    except MemoryError:
+        raise TooLarge("too large for the memory that is free") from None
     except UnidentifiedImageError:
-        raise BadImage(f"not an image that can be read ({', '.join(_FORMATS)})") from None
+        raise BadImage(f"not an image that can be read ({', '.join(_FORMATS)}, HEIC)") from None
     except Exception as error:  # Pillow's decoders raise many types on damaged files.
         raise BadImage("truncated or damaged image") from error
 
 
-def _rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white.
-        image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
-    return image if image.mode == "RGB" else image.convert("RGB")
+def _open_heic(data: bytes) -> Image.Image:
+    if not importlib.util.find_spec("pillow_heif"):
+        raise BadImage("a HEIC image, which needs the 'heic' extra: pip install '.[heic]'")
+    import pillow_heif
+
+    file = pillow_heif.open_heif(data)
+    _check_size(*file.size)
+    return file.to_pillow()
+
+
+def _check_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise TooLarge(_TOO_MANY_PIXELS)
+    if max(width, height) > MAX_SIDE:
+        raise TooLarge(f"more than {MAX_SIDE:,} pixels on a side")
+    if not width * height:
+        raise BadImage("an image with no pixels")
+
+
+def _check_depth(image: Image.Image) -> None:
+    """Refuses samples whose white is unknown: they would come out black."""
+    if image.mode == "F" or (image.mode == "I" and image.format not in ("PNG", "PPM")):
+        raise BadImage("float, signed or 32-bit samples; save it with 8 or 16 bits")
+    if image.mode.startswith("I") and 0 < np.asarray(image).max() < 2**12:
+        raise BadImage("16-bit samples that use 12 bits or fewer; save it with 8 bits")
+
+
+def _is_upright(image: Image.Image) -> bool:
+    return image.getexif().get(ExifTags.Base.Orientation, 1) == 1
 
 
 def resize(image: Image.Image, size: int) -> Image.Image:

@@ -10,12 +10,13 @@ import tensorflow as tf
 from PIL import Image
 from samples import encoded, pattern, read_rows, write, write_people
 
-from lface_tf.data import alignment, cropping, records
+from lface_tf.data import records
 from lface_tf.data.cache import open_data
 from lface_tf.data.pipeline import Batches
 from lface_tf.data.prepared import PreparedData
 from lface_tf.data.sources import read_source
 from lface_tf.errors import LfaceError
+from lface_tf.faces import alignment, cropping
 from lface_tf.formats import images
 
 MAGIC = b"\x0a\x23\xd7\xce"

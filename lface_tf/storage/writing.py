@@ -1,0 +1,98 @@
+"""Files and folders that appear whole or not at all."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from lface_tf.errors import LfaceError
+from lface_tf.storage.drafts import PARTIAL, clear_partials, drafting, home_of, real
+from lface_tf.storage.ownership import check_replaceable, marker_of, not_ours, own_files
+from lface_tf.storage.swapping import NEW, files_in, swap
+
+
+@contextlib.contextmanager
+def atomic_file(path: Path, kind: str = "", *, replace: bool = True) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` only once it is completely on disk.
+
+    With a `kind`, only an earlier file of that kind is replaced. Leave it out only for a file
+    within a draft or a run folder.
+    """
+    if path.is_dir():
+        raise LfaceError(f"{path} is a folder; give the name of a file to write.")
+    target = real(path)
+    with _naming(path), drafting(target.parent, target.name) as draft:
+        if not replace and path.exists():
+            raise LfaceError(f"{path} already exists. Remove it, or choose another --output.")
+        check_replaceable(path, kind)
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_file(path) as file:
+        file.write(text.encode(errors="backslashreplace"))
+
+
+@contextlib.contextmanager
+def replacing_files(folder: Path, kind: str, *, replace: bool = True) -> Iterator[Path]:
+    """An empty folder, whose files replace all of an earlier output of this kind in `folder`.
+
+    The folder's other files stay. Without `replace`, an earlier output is refused.
+    """
+    target = real(folder)
+    with _naming(folder), drafting(home_of(target), target.name) as draft:
+        if own_files(folder, kind) and not replace:
+            raise LfaceError(f"{folder} already exists. Pass --overwrite to replace it.")
+        (draft / NEW).mkdir(parents=True)
+        yield draft / NEW
+        old = set(own_files(folder, kind))
+        for name in files_in(draft / NEW) if target.exists() else ():
+            if name not in old and os.path.lexists(folder / name):
+                raise not_ours(folder / name, kind)
+        swap(draft, target, old, marker_of(kind))
+
+
+@contextlib.contextmanager
+def atomic_folder(path: Path, *, replace: bool = False) -> Iterator[Path]:
+    """A folder that appears at `path` only if the block finishes.
+
+    `replace` discards all that is there, so it is only for a folder within a run folder.
+    """
+    target = real(path)
+    with _naming(path), drafting(home_of(target), target.name) as draft:
+        old = files_in(target) if replace and target.exists() else []
+        if not replace and target.exists() and any(target.iterdir()):
+            raise LfaceError(f"{path} already exists. Remove it, or choose another --output.")
+        (draft / NEW).mkdir(parents=True)
+        yield draft / NEW
+        swap(draft, target, old)
+
+
+@contextlib.contextmanager
+def next_version(base: Path) -> Iterator[tuple[Path, Path]]:
+    """An empty folder, and the numbered folder under `base` that it becomes. Writers take turns."""
+    if base.is_file():
+        raise LfaceError(f"{base} is a file; give a folder.")
+    with _naming(base), drafting(base, "version") as draft:
+        clear_partials(base)
+        taken = (int(path.name) for path in base.iterdir() if path.name.isdecimal())
+        version = base / str(max(taken, default=0) + 1)
+        draft.mkdir()
+        yield draft, version
+        draft.rename(version)
+
+
+@contextlib.contextmanager
+def _naming(output: Path) -> Iterator[None]:
+    """A failed write is reported under the output's name, and not a draft's."""
+    try:
+        yield
+    except OSError as error:
+        if not error.filename or PARTIAL in str(error.filename):
+            error.filename = str(output)
+        raise
