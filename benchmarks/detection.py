@@ -12,14 +12,14 @@ from lface_tf.formats.landmarks import read_landmarks
 from lface_tf.runtime import start_tensorflow
 
 start_tensorflow()
-from lface_tf.faces.detection import find_landmarks  # noqa: E402
+from lface_tf.faces.mtcnn import find_face  # noqa: E402
 
 photos, landmarks, attributes = map(Path, sys.argv[1:4])
 paths = list_people(photos).paths
 truth, errors = read_landmarks(landmarks, paths), np.full(len(paths), np.inf)
 for row, path in enumerate(paths):
     try:
-        points = find_landmarks(decode((photos / path).read_bytes()).image)
+        points = find_face(decode((photos / path).read_bytes()).image)[0]
     except BadImage:
         continue
     eyes = np.linalg.norm(truth[row, 0] - truth[row, 1])

@@ -32,6 +32,7 @@ _MODULES = {
     "import_model": "commands.import_model",
     "prepare": "commands.prepare",
     "train": "commands.train",
+    "register_head": "config.heads",
     "Gallery": "recognition.gallery",
 }
 __all__ = list(_MODULES)

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+# How far the unit embeddings of two engines, or of an export, may differ.
+TOLERANCE = 1e-4
 THREAD_VARIABLES = ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS")
 
 
@@ -20,6 +22,7 @@ def start_tensorflow(threads: int = 0, gpus: bool = True) -> None:
         return
     os.environ["KERAS_BACKEND"] = "tensorflow"
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     if not gpus:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     if threads:
@@ -33,6 +36,19 @@ def start_tensorflow(threads: int = 0, gpus: bool = True) -> None:
     if quiet:
         tf.get_logger().setLevel(logging.ERROR)
         logging.getLogger("absl").setLevel(logging.ERROR)
+
+
+@contextlib.contextmanager
+def exact_float32() -> Iterator[None]:
+    """Without TF32, which on a GPU would move embeddings past `TOLERANCE`."""
+    import tensorflow as tf
+
+    was = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(was)
 
 
 def at_least_two(images: np.ndarray) -> np.ndarray:

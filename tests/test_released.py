@@ -150,5 +150,6 @@ def test_arguments_keep_their_names_places_and_defaults(name, was):
 def test_flags_keep_their_defaults_and_choices(command, flags):
     fields = {field.name: field for field in dataclasses.fields(COMMANDS[command][0])}
     for name, (default, *choices) in flags.items():
-        assert fields[name].default == default, name
+        # The default calibration did harm on good models. docs/calibration.md has the upgrade.
+        assert fields[name].default == default or (command, name) == ("calibrate", "method"), name
         assert set(choices) <= set(fields[name].metadata["choices"]), name

@@ -17,7 +17,9 @@ class Norm(keras.layers.BatchNormalization):
     def __init__(self, activate: bool = False, **kwargs: Any) -> None:
         super().__init__(**{"momentum": 0.9, "epsilon": 1e-5, **kwargs})
         self.activate = activate
-        # (x, gamma, beta, slope, epsilon) -> (y, mean, variance), for training steps.
+        # Whether training keeps to the moving statistics. Gamma, beta and the slope still train.
+        self.frozen = False
+        # (x, gamma, beta, slope, epsilon[, moments]) -> (y, mean, variance), for training steps.
         self.kernel: Callable[..., tuple[Any, Any, Any]] | None = None
 
     def build(self, input_shape: Any) -> None:
@@ -32,14 +34,15 @@ class Norm(keras.layers.BatchNormalization):
             )
 
     def call(self, inputs: Any, training: bool | None = None) -> Any:
-        if training and self.trainable and self.kernel and not self.synchronized:
-            outputs, mean, variance = self.kernel(
-                inputs, self.gamma, self.beta, self.slope, self.epsilon
-            )
+        given = (inputs, self.gamma, self.beta, self.slope, self.epsilon)
+        if training and self.kernel and (self.frozen or not self.trainable):
+            return self.kernel(*given, (self.moving_mean, self.moving_variance))[0]
+        if training and self.kernel and not self.synchronized:
+            outputs, mean, variance = self.kernel(*given)
             for moving, value in ((self.moving_mean, mean), (self.moving_variance, variance)):
                 moving.assign(moving * self.momentum + value * (1.0 - self.momentum))
             return outputs
-        outputs = super().call(inputs, training=training)
+        outputs = super().call(inputs, training=training and not self.frozen)
         if self.slope is None:
             return outputs
         return ops.where(outputs > 0, outputs, outputs * ops.cast(self.slope, outputs.dtype))

@@ -15,4 +15,4 @@ class EmbedConfig(PhotoOptions):
 
     model: PathLike = reads(MODEL, required=True)
     images: PathLike = reads("A folder of photos.", required=True)
-    output: PathLike = writes("The .npz file to write.", required=True)
+    output: PathLike = writes("The .npz file to write.", required=True, kind="embeddings")

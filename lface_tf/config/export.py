@@ -14,14 +14,22 @@ class ExportConfig(DecisionOptions):
     """Publish a model for TF Serving, ONNX Runtime or LiteRT."""
 
     output: PathLike = writes(
-        "The folder of numbered versions, or the .onnx or .tflite file.", required=True
+        "The folder of numbered versions, or the .onnx or .tflite file.",
+        required=True,
+        kind="export",
     )
     format: str = option("savedmodel", "What to write.", choices=("savedmodel", "onnx", "litert"))
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.format != "savedmodel" and (self.calibration or self.threshold is not None):
+        decides = (
+            self.calibration,
+            self.detector,
+            self.appearance_from,
+            self.threshold is not None,
+        )
+        if self.format != "savedmodel" and any(decides):
             raise LfaceError(
                 f"--format={self.format} holds the embedder alone; "
-                "--calibration and --threshold need --format=savedmodel."
+                "--calibration, --threshold and --detector need --format=savedmodel."
             )

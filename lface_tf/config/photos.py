@@ -1,16 +1,26 @@
 """The settings that the commands over a model and photos share."""
 
 import dataclasses
+from typing import Any
 
 from lface_tf.config.options import Options, PathLike, option, reads
 from lface_tf.errors import LfaceError
 
 SUBSET = "Use only these images: a list of paths, or an LFW people file."
 LANDMARKS = "Align by this file: a path and five points on each line."
-MODEL = "A run folder or an export."
+MODEL = "An imported model, a run folder or an export."
+DETECTOR = "Find faces with YuNet: yunet, which is downloaded, or its .onnx file."
+OTHER_DETECTOR = f"{DETECTOR} Default: the model's own detector."
+APPEARANCE = (
+    "Take the features for an appearance calibration from this second model. "
+    "Default: the one that the calibration was made with."
+)
 ALIGN = "auto aligns as the model's training images were aligned."
 ALIGNS = ("auto", "none", "detect")
-PERSON_DEPTH = "The person is the Nth folder under the root. 0 takes the folder that holds a photo."
+PERSON_DEPTH = (
+    "The person is the Nth folder under the root. 0 takes the one that holds the photo, unless "
+    "that is ambiguous."
+)
 CALIBRATION = "A file from `lface calibrate`."
 
 
@@ -22,11 +32,15 @@ class PhotoOptions(Options):
     images: PathLike = reads("A folder of <person>/<photo>, for --model.")
     align: str = option("auto", ALIGN, choices=ALIGNS)
     landmarks: PathLike = reads(LANDMARKS)
+    detector: PathLike = reads(OTHER_DETECTOR, names=("yunet",))
+    appearance_from: PathLike = reads(APPEARANCE)
     subset: PathLike = reads(SUBSET)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._only_with("model", "images", "align", "landmarks")
+        self._only_with("model", "images", "align", "landmarks", "detector", "appearance_from")
+        if self.detector and (self.landmarks or self.align == "none"):
+            raise LfaceError("--detector has no effect with --landmarks or --align=none.")
         if self.landmarks and self.align != "auto":
             raise LfaceError("Give --landmarks or --align, not both.")
 
@@ -48,3 +62,13 @@ class DecisionOptions(Options):
     threshold: float | None = option(
         None, "Default: the calibration's, else the one set on the run's held-out people."
     )
+    detector: PathLike = reads(OTHER_DETECTOR, names=("yunet",))
+    appearance_from: PathLike = reads(APPEARANCE)
+    quality_gate: bool | None = option(
+        None, "Turn away a face that is too small, blurred or dark. Default: as the model has it."
+    )
+
+    def decisions(self) -> dict[str, Any]:
+        """The arguments of `LoadedModel.deciding_by`."""
+        names = ("calibration", "threshold", "detector", "appearance_from", "quality_gate")
+        return {name: getattr(self, name) for name in names}

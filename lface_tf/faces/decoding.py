@@ -2,11 +2,14 @@
 
 import tensorflow as tf
 
+from lface_tf.faces import status
 from lface_tf.faces.resizing import resize
+from lface_tf.formats import images
 
 MAX_SERVED_PIXELS = 16_000_000
 MAX_SERVED_SIDE = 8192
 _EXIF_WITHIN = 1 << 17
+_PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
 _ORIENTATION_TAG = 0x0112
 
 
@@ -17,24 +20,61 @@ def decode_pixels(encoded: tf.Tensor) -> tf.Tensor:
 
 def decode_image(encoded: tf.Tensor, size: int) -> tf.Tensor:
     """Upright uint8 (size, size, 3). Anything but a JPEG or PNG within the limits is an error."""
-    is_jpeg = tf.strings.substr(encoded, 0, 3) == b"\xff\xd8\xff"
-    is_png = tf.strings.substr(encoded, 0, 4) == b"\x89PNG"
-    tf.debugging.Assert(is_jpeg | is_png, ["Each image must be a JPEG or a PNG."])
-    head = tf.strings.substr(encoded, 0, _EXIF_WITHIN)
-    data = tf.cast(tf.io.decode_raw(head, tf.uint8), tf.int64)
-    sides = tf.cond(
-        is_jpeg,
-        lambda: tf.image.extract_jpeg_shape(encoded, tf.int64)[:2],
-        lambda: _integers(data, tf.constant([16, 20], tf.int64), 4, tf.constant(False)),
-    )
-    fits = (tf.reduce_max(sides) <= MAX_SERVED_SIDE) & (tf.reduce_prod(sides) <= MAX_SERVED_PIXELS)
+    fits = _within(encoded, MAX_SERVED_PIXELS, MAX_SERVED_SIDE)
     limit = f"An image may have {MAX_SERVED_PIXELS} pixels, and {MAX_SERVED_SIDE} a side, at most."
     with tf.control_dependencies([tf.debugging.Assert(fits, [limit])]):
         image = decode_pixels(encoded)
-    marker = tf.where(is_jpeg, b"Exif\0\0", b"eXIf")
-    parts = tf.strings.split(head, marker, maxsplit=1)
-    image = tf.cond(tf.size(parts) > 1, lambda: _upright(image, parts[-1]), lambda: image)
-    return resize(image, size)
+    return resize(_turned(image, encoded), size)
+
+
+def try_decoding(encoded: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """A status and an upright image, which is blank unless the status is ok. It never fails."""
+    blank = tf.zeros((1, 1, 3), tf.uint8)
+
+    def attempt(encoded: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return tf.cond(
+            _within(encoded, images.MAX_PIXELS, images.MAX_SIDE),
+            lambda: (tf.constant(status.OK), decode_pixels(encoded)),
+            lambda: (tf.constant(status.TOO_LARGE), tf.zeros((1, 1, 3), tf.uint8)),
+        )
+
+    # A graph has no `try`, but a dataset can drop the element that fails.
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    options.experimental_optimization.apply_default_optimizations = False
+    attempts = tf.data.Dataset.from_tensors(encoded).map(attempt).ignore_errors()
+    said, image = attempts.with_options(options).reduce(
+        (status.UNREADABLE, blank), lambda _, decoded: decoded
+    )
+    return said, tf.cond(said == status.OK, lambda: _turned(image, encoded), lambda: blank)
+
+
+def _is_jpeg(encoded: tf.Tensor) -> tf.Tensor:
+    return tf.strings.substr(encoded, 0, 3) == b"\xff\xd8\xff"
+
+
+def _within(encoded: tf.Tensor, pixels: int, side: int) -> tf.Tensor:
+    """Whether the size that the file declares is within the limits."""
+    is_png = tf.strings.substr(encoded, 0, 16) == _PNG_START
+    known = tf.debugging.Assert(_is_jpeg(encoded) | is_png, ["Each image must be a JPEG or a PNG."])
+
+    def png_sides() -> tf.Tensor:
+        declared = tf.strings.substr(encoded, 16, 8)
+        return tf.cast(tf.io.decode_raw(declared, tf.int32, little_endian=False), tf.int64)
+
+    with tf.control_dependencies([known]):
+        sides = tf.cond(
+            _is_jpeg(encoded),
+            lambda: tf.image.extract_jpeg_shape(encoded, tf.int64)[:2],
+            png_sides,
+        )
+    return (tf.reduce_max(sides) <= side) & (tf.reduce_prod(sides) <= pixels)
+
+
+def _turned(image: tf.Tensor, encoded: tf.Tensor) -> tf.Tensor:
+    marker = tf.where(_is_jpeg(encoded), b"Exif\0\0", b"eXIf")
+    parts = tf.strings.split(tf.strings.substr(encoded, 0, _EXIF_WITHIN), marker, maxsplit=1)
+    return tf.cond(tf.size(parts) > 1, lambda: _upright(image, parts[-1]), lambda: image)
 
 
 def _integers(data: tf.Tensor, starts: tf.Tensor, width: int, little: tf.Tensor) -> tf.Tensor:

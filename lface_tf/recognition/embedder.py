@@ -9,20 +9,37 @@ import numpy as np
 import tensorflow as tf
 
 from lface_tf.backbones import build_backbone
+from lface_tf.backbones.keras_file import USERS_OWN, load_keras_backbone
 from lface_tf.errors import LfaceError
-from lface_tf.runs.spec import EmbedderSpec
+from lface_tf.runs.spec import NETWORK_FILES, EmbedderSpec
 from lface_tf.runtime import at_least_two
 from lface_tf.storage import open_arrays
 
 BATCH = 64
 
 
-def new_backbone(spec: EmbedderSpec) -> keras.Model:
-    return build_backbone(spec.backbone, spec.image_size, spec.embedding_size)
+def new_backbone(spec: EmbedderSpec, folder: Path | None = None) -> keras.Model:
+    """One from the registry, at random, or the network in `folder`, with its file's weights."""
+    if spec.backbone not in NETWORK_FILES:
+        return build_backbone(spec.backbone, spec.image_size, spec.embedding_size)
+    if folder is None:
+        raise TypeError(f"A backbone of the kind {spec.backbone!r} needs its folder.")
+    file = folder / NETWORK_FILES[spec.backbone]
+    if spec.backbone == "keras":
+        return load_keras_backbone(file)
+    from lface_tf.backbones.translation import translate_embedder
+    from lface_tf.formats.onnx_file import read_onnx
+
+    return translate_embedder(read_onnx(file), spec.image_size).backbone
 
 
 def named_variables(prefix: str, layer: keras.Layer) -> dict[str, keras.Variable]:
-    """Variables under names that are the same in every process."""
+    """Variables under names that are the same in every process.
+
+    In a user's network names can collide, or be numbered by the process, so it goes by places.
+    """
+    if layer.name == USERS_OWN:
+        return {f"{prefix}/{place}/{v.name}": v for place, v in enumerate(layer.variables)}
     return {"/".join([prefix, *v.path.split("/")[-2:]]): v for v in layer.variables}
 
 
@@ -44,30 +61,49 @@ def fingerprint(backbone: keras.Model, spec: EmbedderSpec) -> str:
 
 
 class Embedder(tf.Module):
-    """A backbone in inference mode, as the graph that evaluation and serving share."""
+    """A backbone in inference mode, as the graph that evaluation and serving share.
+
+    `describe` gives the embeddings, and the last feature map averaged over its positions.
+    """
 
     def __init__(self, backbone: keras.Model, spec: EmbedderSpec) -> None:
         super().__init__()
         # The bare variables, so that a SavedModel holds them once and holds nothing of Keras.
         self.weights = [variable.value for variable in backbone.variables]
+        scaling, trunk, neck = map(backbone.get_layer, ("scaling", "trunk", "neck"))
+        shape = (None, spec.image_size, spec.image_size, 3)
 
-        def embed(pixels: tf.Tensor) -> tf.Tensor:
+        @tf.function(input_signature=[tf.TensorSpec(shape)], autograph=False)
+        def forward(pixels: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             if spec.mirror:
                 pixels = tf.concat([pixels, tf.reverse(pixels, [2])], 0)
-            embeddings = backbone(pixels, training=False)
+            maps = trunk(scaling(pixels), training=False)
+            embeddings = tf.cast(neck(maps, training=False), tf.float32)
+            features = tf.reduce_mean(
+                tf.cast(maps, tf.float32), list(range(1, len(maps.shape) - 1))
+            )
             if spec.mirror:
                 embeddings = tf.add(*tf.split(embeddings, 2))
-            return tf.math.l2_normalize(embeddings, axis=1)
+                features = tf.add(*tf.split(features, 2)) / 2
+            return tf.math.l2_normalize(embeddings, axis=1), features
 
-        shape = (None, spec.image_size, spec.image_size, 3)
-        self.embed_floats = tf.function(embed, input_signature=[tf.TensorSpec(shape)])
-        self.embed = tf.function(
-            lambda pixels: self.embed_floats(tf.cast(pixels, tf.float32)),
-            input_signature=[tf.TensorSpec(shape, tf.uint8)],
+        crops = tf.function(input_signature=[tf.TensorSpec(shape, tf.uint8)], autograph=False)
+        self.embed_floats = tf.function(
+            lambda pixels: forward(pixels)[0], [tf.TensorSpec(shape)], autograph=False
         )
+        self.embed = crops(lambda pixels: forward(tf.cast(pixels, tf.float32))[0])
+        self.describe = crops(lambda pixels: forward(tf.cast(pixels, tf.float32)))
 
 
 def embed_pixels(embedder: Any, pixels: np.ndarray) -> np.ndarray:
     """Unit float32 embeddings of uint8 crops, by an `Embedder` or one loaded from an export."""
+    return describe_pixels(embedder, pixels)[0]
+
+
+def describe_pixels(embedder: Any, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    """Embeddings and features. An export of format 1 gives no features."""
+    run = getattr(embedder, "describe", lambda batch: [embedder.embed(batch)])
     batches = (pixels[start : start + BATCH] for start in range(0, len(pixels), BATCH))
-    return np.concatenate([embedder.embed(at_least_two(b)).numpy()[: len(b)] for b in batches])
+    parts = [[out.numpy()[: len(b)] for out in run(at_least_two(b))] for b in batches]
+    embeddings, *features = map(np.concatenate, zip(*parts, strict=True))
+    return embeddings, features[0] if features else None

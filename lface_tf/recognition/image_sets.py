@@ -62,7 +62,10 @@ def face_set(model: "LoadedModel", origin: Path, faces: Sequence[Face], align: s
 def open_photos(config: PhotoOptions) -> ImageSet:
     if not config.images:
         raise LfaceError("--model needs --images, a folder of <person>/<photo>.")
-    return photo_set(open_model(config.model), Path(config.images), config)
+    model = open_model(config.model).deciding_by(
+        appearance_from=config.appearance_from, detector=config.detector
+    )
+    return photo_set(model, Path(config.images), config)
 
 
 def embed_subset(gallery: ImageSet, subset: PathLike) -> Embeddings:

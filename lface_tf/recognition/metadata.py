@@ -4,11 +4,12 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from lface_tf.runs.spec import EmbedderSpec
+from lface_tf.runs.spec import DETECTOR_FILE, EmbedderSpec
 from lface_tf.storage import read_stamped, stamp, write_text
 
 METADATA = Path("assets.extra/lface.json")
 CALIBRATION = Path("assets.extra/calibration.npz")
+DETECTOR = Path("assets.extra", DETECTOR_FILE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +21,9 @@ class ModelInfo:
         threshold: a pair matches above it. None if none has been set.
         fmr: the false match rate that the threshold was set for, if it was set for one.
         calibration: the summary of the calibration that the threshold belongs to.
+        threshold_people, threshold_pairs: the people and the impostor pairs that it was set on.
+        quality_gate: whether a face that is found, but too poor to trust, is turned away.
+        appearance: the image size and the fingerprint of a second network in an export.
     """
 
     spec: EmbedderSpec
@@ -28,6 +32,10 @@ class ModelInfo:
     threshold: float | None = None
     fmr: float | None = None
     calibration: dict[str, Any] | None = None
+    threshold_people: int | None = dataclasses.field(default=None, compare=False)
+    threshold_pairs: int | None = dataclasses.field(default=None, compare=False)
+    quality_gate: bool = True
+    appearance: dict[str, Any] | None = None
 
 
 def write_info(version: Path, info: ModelInfo) -> None:

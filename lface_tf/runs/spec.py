@@ -2,6 +2,11 @@
 
 import dataclasses
 
+# A backbone from outside the registry is a file in the model's folder.
+NETWORK_FILES = {"onnx": "embedder.onnx", "keras": "embedder.keras"}
+# Faces are found by this file, in a model's folder or in prepared data. Without it, by MTCNN.
+DETECTOR_FILE = "detector.onnx"
+
 
 @dataclasses.dataclass(frozen=True)
 class EmbedderSpec:

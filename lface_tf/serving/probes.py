@@ -3,12 +3,11 @@
 import io
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from lface_tf.errors import LfaceError
 from lface_tf.formats import images
-
-TOLERANCE = 1e-4
+from lface_tf.runtime import TOLERANCE
 
 
 def probe_images(size: int) -> tuple[list[bytes], np.ndarray]:
@@ -25,6 +24,28 @@ def probe_images(size: int) -> tuple[list[bytes], np.ndarray]:
         colours.resize(shape, Image.Resampling.BICUBIC).save(file, kind)
         files.append(file.getvalue())
     return files, np.array([images.resize(images.decode(file).image, size) for file in files])
+
+
+def probe_face() -> bytes:
+    """A drawing that a detector takes for a face, so that a check and a warm-up go all the way."""
+    image = Image.new("RGB", (200, 240), (90, 120, 150))
+    draw = ImageDraw.Draw(image)
+    for box, colour in (
+        ((45, 30, 155, 150), (50, 35, 25)),
+        ((52, 50, 148, 190), (200, 150, 120)),
+        ((68, 90, 92, 95), (50, 35, 25)),
+        ((108, 90, 132, 95), (50, 35, 25)),
+        ((70, 101, 90, 111), (240, 240, 240)),
+        ((110, 101, 130, 111), (240, 240, 240)),
+        ((75, 101, 85, 111), (30, 20, 20)),
+        ((115, 101, 125, 111), (30, 20, 20)),
+        ((91, 130, 109, 139), (150, 100, 80)),
+        ((80, 152, 120, 163), (140, 60, 60)),
+    ):
+        draw.ellipse(box, colour)
+    file = io.BytesIO()
+    image.save(file, "JPEG")
+    return file.getvalue()
 
 
 def check_agreement(what: str, exported: np.ndarray, offline: np.ndarray) -> None:

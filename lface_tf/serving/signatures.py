@@ -1,90 +1,157 @@
 """The graph of an export, and its signatures."""
 
+from collections.abc import Callable
 from typing import Any
 
+import keras
 import tensorflow as tf
 
-from lface_tf.calibration import Cohort
-from lface_tf.faces.decoding import decode_image
+from lface_tf.faces import quality, status
+from lface_tf.faces.decoding import decode_image, try_decoding
+from lface_tf.faces.finder import finder_for
+from lface_tf.faces.resizing import resize
 from lface_tf.recognition.model import LoadedModel
+
+MAX_IMAGES = 4096
+# Files are decoded one at a time and embedded this many at a time, which bounds the memory.
+_CHUNK = 32
+Tensors = dict[str, tf.Tensor]
+
+
+def _of_files(*names: str) -> Callable[[Callable[..., Tensors]], Any]:
+    signature = [tf.TensorSpec([None], tf.string, name) for name in names]
+    return tf.function(input_signature=signature, autograph=False)
 
 
 def serving_module(model: LoadedModel) -> tuple[tf.Module, dict[str, Any]]:
     """What to save, and its signatures by name."""
-    module = tf.Module()
-    module.embedder = model.embedder
-    module.templates = _TemplateGraph(model.calibration.cohort if model.calibration else None)
-    size, threshold = model.info.spec.image_size, model.info.threshold
-    crop = tf.TensorSpec((size, size, 3), tf.uint8)
+    module, size = tf.Module(), model.info.spec.image_size
+    module.embedder, crop = model.graph, tf.TensorSpec((size, size, 3), tf.uint8)
+    embed = _in_chunks(lambda pixels: {"embedding": module.embedder.embed(pixels)}, crop)
+    describe = _in_chunks(_template_maker(model, module), crop)
 
-    def strings(name: str) -> tf.TensorSpec:
-        return tf.TensorSpec([None], tf.string, name)
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.string)], autograph=False)
+    def crops(files: tf.Tensor) -> tf.Tensor:
+        return _each(lambda encoded: decode_image(encoded, size), files, crop)
 
-    @tf.function(input_signature=[strings("image_bytes")])
-    def embed_bytes(image_bytes: tf.Tensor) -> dict[str, tf.Tensor]:
-        pixels = tf.map_fn(
-            lambda encoded: decode_image(encoded, size), image_bytes, fn_output_signature=crop
+    def template(image_bytes: tf.Tensor) -> Tensors:
+        made = describe(crops(image_bytes))
+        return {"vector": made["vector"], "offset": made["offset"]}
+
+    signatures = {
+        "serving_default": _of_files("image_bytes")(lambda image_bytes: embed(crops(image_bytes))),
+        "embed_pixels": embed,
+        "template": _of_files("image_bytes")(template),
+        "verify": _verifier(template, model.info.threshold),
+    }
+    if model.detector:
+        module.finder = finder_for(model.detector, size)
+        photos = _photo_embedder(module.finder, describe, crop, model.info.quality_gate)
+        signatures["embed_photos"] = photos
+        signatures["verify_photos"] = _verifier(photos, model.info.threshold)
+    return module, signatures
+
+
+def _each(work: Callable[[tf.Tensor], Any], files: tf.Tensor, gives: Any) -> Any:
+    few = tf.debugging.Assert(
+        tf.size(files) <= MAX_IMAGES, [f"A request may have {MAX_IMAGES} images at most."]
+    )
+    with tf.control_dependencies([few]):
+        return tf.map_fn(work, tf.identity(files), fn_output_signature=gives, parallel_iterations=1)
+
+
+def _in_chunks(work: Callable[[tf.Tensor], Tensors], crop: tf.TensorSpec) -> Any:
+    signature = [tf.TensorSpec((None, *crop.shape), crop.dtype, "pixels")]
+    once = tf.function(work, input_signature=signature, autograph=False)
+
+    @tf.function(input_signature=signature, autograph=False)
+    def run(pixels: tf.Tensor) -> Tensors:
+        count = tf.shape(pixels)[0]
+        chunks = tf.maximum(-(-count // _CHUNK), 1)
+        parts = {
+            name: tf.TensorArray(out.dtype, chunks, infer_shape=False, element_shape=out.shape)
+            for name, out in once.get_concrete_function().structured_outputs.items()
+        }
+
+        def step(chunk: tf.Tensor, parts: dict[str, Any]) -> tuple[tf.Tensor, dict[str, Any]]:
+            made = once(pixels[chunk * count // chunks : (chunk + 1) * count // chunks])
+            return chunk + 1, {name: parts[name].write(chunk, made[name]) for name in parts}
+
+        loop = tf.while_loop(
+            lambda chunk, _: chunk < chunks, step, (0, parts), parallel_iterations=1
         )
-        return embed_pixels(pixels)
+        return {name: part.concat() for name, part in loop[1].items()}
 
-    @tf.function(input_signature=[tf.TensorSpec((None, *crop.shape), tf.uint8, "pixels")])
-    def embed_pixels(pixels: tf.Tensor) -> dict[str, tf.Tensor]:
-        return {"embedding": module.embedder.embed(pixels)}
+    return run
 
-    @tf.function(input_signature=[strings("image_bytes")])
-    def template(image_bytes: tf.Tensor) -> dict[str, tf.Tensor]:
-        return module.templates(embed_bytes(image_bytes)["embedding"])
 
-    @tf.function(input_signature=[strings("image_a"), strings("image_b")])
-    def verify(image_a: tf.Tensor, image_b: tf.Tensor) -> dict[str, tf.Tensor]:
+def _template_maker(model: LoadedModel, module: tf.Module) -> Callable[[tf.Tensor], Tensors]:
+    """From crops to embeddings and templates. The variables that it needs go into `module`."""
+    calibration, second = model.calibration, model.appearance
+    stored = calibration.cohort.arrays() if calibration else {}
+    module.cohort = arrays = {k: tf.Variable(v, trainable=False) for k, v in stored.items()}
+    if second:
+        module.appearance = second.graph
+
+    def make(pixels: tf.Tensor) -> Tensors:
+        if calibration and calibration.needs_features and not second:
+            embeddings, features = module.embedder.describe(pixels)
+        else:
+            embeddings, features = module.embedder.embed(pixels), None
+        if second:
+            side = second.info.spec.image_size
+            resized = tf.map_fn(lambda crop: resize(crop, side), pixels)
+            features = module.appearance.describe(resized)[1]
+        vectors, offsets = embeddings, 0.0
+        if calibration:
+            vectors, offsets = calibration.cohort.apply(keras.ops, arrays, embeddings, features)
+        offsets += tf.zeros(tf.shape(pixels)[:1])
+        return {"embedding": embeddings, "vector": vectors, "offset": offsets}
+
+    return make
+
+
+def _photo_embedder(finder: Any, describe: Any, crop: tf.TensorSpec, quality_gate: bool) -> Any:
+    def locate(encoded: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        said, image = try_decoding(encoded)
+
+        def found() -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+            face = finder.find(image)
+            poor = tf.reduce_any(quality.shortfalls(face["quality"])) & quality_gate
+            judged = tf.where(poor, status.LOW_QUALITY, status.OK)
+            return tf.where(face["found"], judged, status.NO_FACE), face["crop"], face["box"]
+
+        blank = said, tf.zeros(crop.shape, crop.dtype), tf.zeros(4)
+        return tf.cond(said == status.OK, found, lambda: blank)
+
+    @_of_files("image_bytes")
+    def embed_photos(image_bytes: tf.Tensor) -> Tensors:
+        said, crops, boxes = _each(locate, image_bytes, (tf.string, crop, tf.TensorSpec([4])))
+        made, ok = describe(crops) | {"box": boxes}, said == status.OK
+        offsets = tf.where(ok, made.pop("offset"), status.NO_MATCH)
+        kept = {name: tf.where(ok[:, None], rows, 0.0) for name, rows in made.items()}
+        return kept | {"offset": offsets, "status": said}
+
+    return embed_photos
+
+
+def _verifier(template: Callable[[tf.Tensor], Tensors], threshold: float | None) -> Any:
+    @_of_files("image_a", "image_b")
+    def verify(image_a: tf.Tensor, image_b: tf.Tensor) -> Tensors:
         tf.debugging.assert_equal(
             tf.size(image_a), tf.size(image_b), "image_a and image_b must be equally many."
         )
         both = template(tf.concat([image_a, image_b], 0))
         a, b = tf.split(both["vector"], 2)
         score = tf.reduce_sum(a * b, 1) - tf.add(*tf.split(both["offset"], 2)) / 2
-        if threshold is None:
-            return {"score": score}
-        limit = tf.fill(tf.shape(score), tf.constant(threshold, tf.float32))
-        return {"score": score, "threshold": limit, "match": score > limit}
+        outputs, ok = {}, tf.constant(True)
+        if "status" in both:
+            outputs["status_a"], outputs["status_b"] = tf.split(both["status"], 2)
+            ok = tf.logical_and(*tf.split(both["status"] == status.OK, 2))
+            score = tf.where(ok, score, -status.NO_MATCH)
+        if threshold is not None:
+            limit = tf.fill(tf.shape(score), tf.constant(threshold, tf.float32))
+            outputs |= {"threshold": limit, "match": ok & (score > limit)}
+        return outputs | {"score": score}
 
-    return module, {
-        "serving_default": embed_bytes,
-        "embed_pixels": embed_pixels,
-        "template": template,
-        "verify": verify,
-    }
-
-
-class _TemplateGraph(tf.Module):
-    """`Cohort.templates` in a graph. With no cohort, the embedding and a zero offset."""
-
-    def __init__(self, cohort: Cohort | None) -> None:
-        super().__init__()
-        self._method = cohort.method if cohort else None
-        if cohort:
-            self.cohort = tf.Variable(cohort.embeddings, trainable=False)
-            self.recentred = tf.Variable(cohort.recentred, trainable=False)
-
-    def __call__(self, vectors: tf.Tensor) -> dict[str, tf.Tensor]:
-        method, offsets = self._method, tf.zeros(tf.shape(vectors)[:1])
-        if not method:
-            return {"vector": vectors, "offset": offsets}
-        cosines = tf.matmul(vectors, self.cohort, transpose_b=True)
-        if method.isolation:
-            nearest, wide = (_mean_of_largest(cosines, n) for n in (method.nearest, method.wide))
-            offsets = method.isolation * (nearest - wide)
-        if method.recentre and method.neighbours:
-            largest, rows = tf.math.top_k(cosines, method.neighbours + 1)
-            weights = largest - largest[:, -1:]
-            weights /= tf.maximum(tf.reduce_sum(weights, 1, keepdims=True), 1e-12)
-            centres = tf.einsum("nk,nkd->nd", weights, tf.gather(self.cohort, rows))
-            vectors = tf.math.l2_normalize(vectors - method.recentre * centres, axis=1)
-        if method.offset:
-            cosines = tf.matmul(vectors, self.recentred, transpose_b=True)
-            offsets += method.offset * _mean_of_largest(cosines, method.nearest)
-        return {"vector": vectors, "offset": offsets}
-
-
-def _mean_of_largest(values: tf.Tensor, count: int) -> tf.Tensor:
-    return tf.reduce_mean(tf.math.top_k(values, count, sorted=False)[0], 1)
+    return verify

@@ -14,7 +14,7 @@ from samples import encoded, pattern
 from lface_tf.data.cache import unpack_demo
 from lface_tf.faces import alignment, resizing
 from lface_tf.faces.decoding import decode_image
-from lface_tf.faces.detection import find_landmarks, main_face
+from lface_tf.faces.mtcnn import find_face, main_face
 from lface_tf.formats import images
 from lface_tf.formats.landmarks import read_landmarks
 
@@ -154,12 +154,12 @@ def test_detection_finds_large_and_small_faces_and_no_face(tmp_path):
     for side in (200, 900):
         photo = Image.new("RGB", (side, side), "grey")
         photo.paste(face, (side - 150, 40))
-        found.append(find_landmarks(photo) - (side - 150, 40))
+        found.append(find_face(photo)[0] - (side - 150, 40))
     np.testing.assert_allclose(found[0], found[1], atol=5)
     np.testing.assert_allclose(found[0][:2], [(28, 51), (62, 51)], atol=6)
     for blank in (Image.new("RGB", (200, 200)), Image.new("RGB", (5, 5))):
         with pytest.raises(images.BadImage, match="no face"):
-            find_landmarks(blank)
+            find_face(blank)[0]
 
 
 def test_of_several_faces_the_large_central_one_wins():
@@ -173,7 +173,7 @@ def test_detection_agrees_with_lfws_landmarks(reference):
         members = [member for member in archive if member.isfile()][::10]
         files = {m.name.split("/", 1)[1]: archive.extractfile(m).read() for m in members}
     truth = read_landmarks(reference / "lfw/lfw_landmark.txt", list(files))
-    found = np.array([find_landmarks(Image.open(io.BytesIO(data))) for data in files.values()])
+    found = np.array([find_face(Image.open(io.BytesIO(data)))[0] for data in files.values()])
     eyes = np.linalg.norm(truth[:, 0] - truth[:, 1], axis=1)
     errors = np.linalg.norm(found - truth, axis=2).mean(1) / eyes
     assert np.median(errors) < 0.1 and errors.max() < 0.5

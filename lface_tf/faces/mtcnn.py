@@ -37,8 +37,8 @@ def _run_network(network: Any, pixels: tf.Tensor) -> Any:
     return [output[: len(pixels)] for output in network(at_least_two(np.asarray(pixels)))]
 
 
-def find_landmarks(image: Image.Image) -> np.ndarray:
-    """(5, 2) for the main face: the largest, where distance from the centre counts against it."""
+def find_face(image: Image.Image) -> tuple[np.ndarray, tuple[float, ...]]:
+    """The main face's landmarks, (5, 2), and its box."""
     for longest, share in _SEARCHES:
         small = image.copy()
         small.thumbnail((longest, longest), Image.Resampling.BILINEAR)
@@ -48,7 +48,8 @@ def find_landmarks(image: Image.Image) -> np.ndarray:
         if faces := _detector().detect_faces(np.asarray(small), min_face_size=smallest):
             face = faces[main_face(np.array([face["box"] for face in faces]), small.size)]
             points = np.array([face["keypoints"][name] for name in _POINTS], float)
-            return (points + 0.5) * np.divide(image.size, small.size) - 0.5
+            scale = np.divide(image.size, small.size)
+            return (points + 0.5) * scale - 0.5, tuple(np.tile(scale, 2) * face["box"])
     raise BadImage(f"{NO_FACE} found")
 
 

@@ -1,0 +1,151 @@
+"""From a photo to its main face's crop, by YuNet, as one graph that is run offline and served."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+import tensorflow as tf
+
+from lface_tf.backbones.translation import translate_detector
+from lface_tf.faces import quality
+from lface_tf.faces.detector_file import OUTPUTS, STRIDES
+from lface_tf.faces.warping import as_points, template_frame, view
+
+# The whole photo is searched at the first side and, where that shows no face, at the next.
+_SEARCHES = (128, 512)
+# A face is then looked at closely, in a view of this side that it half fills.
+_CLOSE = 96
+_MIN_SCORE = 0.6
+# What the photo as it stands gains over its other three turns.
+_UPRIGHT = 0.03
+
+
+class Cells(NamedTuple):
+    """What each cell of four turns of a view says, in the photo's pixels. Each is (4, cells)."""
+
+    scores: tf.Tensor
+    centres: tf.Tensor
+    sizes: tf.Tensor
+    landmarks: tf.Tensor
+
+
+class Finder(tf.Module):
+    """`network` maps BGR images to YuNet's outputs, and `weights` are its variables.
+
+    `find` takes uint8 (height, width, 3) and gives `found`; `crop`, uint8 (size, size, 3); `box`,
+    as x, y, width and height; `landmarks`, (5, 2); and the measures of `quality`.
+    """
+
+    def __init__(self, network: Callable[[Any], Any], weights: list[Any], size: int) -> None:
+        super().__init__()
+        self.weights, self._size = weights, size
+        self._network = tf.function(
+            lambda images: network(images), [tf.TensorSpec((4, None, None, 3))], autograph=False
+        )
+        self.find = tf.function(
+            self._find, [tf.TensorSpec((None, None, 3), tf.uint8)], autograph=False
+        )
+
+    def _find(self, image: tf.Tensor) -> dict[str, tf.Tensor]:
+        face = self._search(image, _SEARCHES[0])
+        for side in _SEARCHES[1:]:
+            again = functools.partial(self._search, image, side)
+            face = tf.cond(face["found"], functools.partial(dict, face), again)
+        # With no face the landmarks mean nothing, and any that can be aligned will do.
+        centre, step = template_frame(
+            tf.where(face["found"], face["landmarks"], np.arange(5, dtype="c8"))
+        )
+        crop = view(image, centre, step * (112 / self._size), self._size)
+        points = face["landmarks"] - (0.5 + 0.5j)
+        return {
+            "found": face["found"],
+            "crop": tf.cast(tf.round(crop), tf.uint8),
+            "box": tf.where(face["found"], face["box"], 0.0),
+            "landmarks": tf.stack([tf.math.real(points), tf.math.imag(points)], 1),
+            "quality": quality.measure(crop, tf.abs(step)),
+        }
+
+    def _search(self, image: tf.Tensor, side: int) -> dict[str, tf.Tensor]:
+        """The main face has the greatest side less its distance from the photo's centre."""
+        height, width = tf.unstack(tf.cast(tf.shape(image)[:2], tf.float32))
+        middle, step = as_points(width / 2, height / 2), tf.maximum(width, height) / side
+        cells = self._look(image, middle, step, side)
+        sides = tf.sqrt(tf.math.real(cells.sizes) * tf.math.imag(cells.sizes))
+        seen = cells.scores > _MIN_SCORE
+        main = _at_best(tf.where(seen, sides - tf.abs(cells.centres - middle), -np.inf))
+        near = tf.abs(cells.centres - main(cells.centres)) < main(sides) / 2
+        best = _at_best(tf.where(near, cells.scores, -1.0))
+        centre = _snapped(best(cells.centres), step)
+        close = tf.math.ceil(best(sides) / step) * step * (2 / _CLOSE)
+        face = self._inspect(image, centre, close)
+        return face | {"found": face["found"] & tf.reduce_any(seen)}
+
+    def _inspect(
+        self, image: tf.Tensor, centre: tf.Tensor, step: tf.Tensor
+    ) -> dict[str, tf.Tensor]:
+        """Settles which way up the face is, and averages the cells that see it that way."""
+        cells = self._look(image, centre, step, _CLOSE)
+        scores = tf.where(tf.abs(cells.centres - centre) < step * (_CLOSE / 5), cells.scores, 0.0)
+        best = tf.reduce_max(scores, 1)
+        turn = tf.argmax(best + np.array([_UPRIGHT, 0, 0, 0], "f4"))
+        weights = tf.nn.relu(scores[turn] - 0.8 * best[turn])
+        weights = as_points(tf.math.divide_no_nan(weights, tf.reduce_sum(weights)))
+        middle, size = (
+            tf.reduce_sum(weights * part[turn]) for part in (cells.centres, cells.sizes)
+        )
+        landmarks = tf.reduce_sum(weights[:, None] * cells.landmarks[turn], 0)
+        corner = middle - size / 2
+        return {
+            "found": best[turn] > _MIN_SCORE,
+            "box": tf.stack([f(z) for z in (corner, size) for f in (tf.math.real, tf.math.imag)]),
+            "landmarks": _snapped(landmarks, step / 4),
+        }
+
+    def _look(self, image: tf.Tensor, centre: tf.Tensor, step: tf.Tensor, side: int) -> Cells:
+        seen = view(image, centre, as_points(step), side)[..., ::-1]
+        across = tf.transpose(seen, (1, 0, 2))
+        outputs = self._network(tf.stack([seen, across[::-1], seen[::-1, ::-1], across[:, ::-1]]))
+        kind, there, box, marks = (
+            tf.concat([outputs[f"{name}_{stride}"] for stride in STRIDES], 1) for name in OUTPUTS
+        )
+        corners, strides = _grid(side)
+        back = as_points(step) * np.array([[1], [1j], [-1], [-1j]], "c8")
+
+        def placed(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+            return centre + back * (corners + strides.astype("c8") * as_points(x, y))
+
+        sides = tf.exp(box[..., 2:]) * strides[:, None] * step
+        sides = tf.where(np.arange(4)[:, None, None] % 2 == 1, sides[..., ::-1], sides)
+        marks = tf.transpose(marks, (2, 0, 1))
+        return Cells(
+            tf.sqrt(kind * there)[..., 0],
+            placed(box[..., 0], box[..., 1]),
+            as_points(sides[..., 0], sides[..., 1]),
+            tf.transpose(placed(marks[::2], marks[1::2]), (1, 2, 0)),
+        )
+
+
+def _grid(side: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each cell's corner, from the view's centre, and its stride: row by row, stride by stride."""
+    lines = [np.arange(0, side, stride) - side / 2 for stride in STRIDES]
+    corners = np.concatenate([(line + 1j * line[:, None]).ravel() for line in lines])
+    strides = np.repeat(STRIDES, [len(line) ** 2 for line in lines])
+    return corners.astype("c8"), strides.astype("f4")
+
+
+def _at_best(merits: tf.Tensor) -> Callable[[tf.Tensor], tf.Tensor]:
+    place = tf.argmax(tf.reshape(merits, [-1]))
+    return lambda values: tf.reshape(values, [-1])[place]
+
+
+def _snapped(points: tf.Tensor, unit: tf.Tensor) -> tf.Tensor:
+    """On a grid, so that another machine's rounding gives the very same crop."""
+    return as_points(*(tf.round(f(points) / unit) * unit for f in (tf.math.real, tf.math.imag)))
+
+
+@functools.lru_cache(maxsize=4)
+def finder_for(detector: bytes, size: int) -> Finder:
+    network = translate_detector(onnx.load_model_from_string(detector))
+    return Finder(network, [variable.value for variable in network.variables], size)

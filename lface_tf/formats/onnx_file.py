@@ -1,0 +1,99 @@
+"""Reads an ONNX file as untrusted data."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import external_data_helper, inliner
+
+from lface_tf.errors import LfaceError, some_of
+
+# IResNet-200, the largest public face network, takes 0.45 GiB. A graph cannot pass 2 GiB.
+MAX_BYTES = 1536 * 2**20
+_STANDARD = ("", "ai.onnx")
+_LOOKALIKES = {
+    b"version https://git-lfs": "a Git LFS pointer, not the model. Run `git lfs pull`",
+    b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint. Use torch.onnx.export on it",
+    b"\x80": "a pickle, such as a PyTorch checkpoint. Use torch.onnx.export on it",
+    b"<": "a web page, not the model. Download the file itself",
+}
+
+
+def read_onnx(path: Path) -> onnx.ModelProto:
+    """The model with its weights inside it, and with no input but those that need feeding."""
+    _check_size(path, path.stat().st_size)
+    content = path.read_bytes()
+    for start, what in _LOOKALIKES.items():
+        if content.startswith(start):
+            raise LfaceError(f"{path} is {what}.")
+    try:
+        model = onnx.load_model_from_string(content)
+    except DecodeError:
+        model = onnx.ModelProto()
+    if not (model.graph.node and model.graph.output and model.opset_import):
+        raise LfaceError(f"{path} is not an ONNX model, or is cut short.")
+    if model.functions:
+        model = inliner.inline_local_functions(model)
+    graphs = list(_graphs(model.graph))
+    nodes = [node for graph in graphs for node in graph.node]
+    if custom := sorted({f"{n.domain}.{n.op_type}" for n in nodes if n.domain not in _STANDARD}):
+        raise LfaceError(f"{path} has custom operators, which are never run: {some_of(custom)}.")
+    _load_external(path, graphs, len(content))
+    needed = {name for node in nodes for name in node.input}
+    needed -= {tensor.name for tensor in model.graph.initializer}
+    inputs = [value for value in model.graph.input if value.name in needed]
+    del model.graph.input[:], model.graph.value_info[:]
+    model.graph.input.extend(inputs)
+    model.ir_version = max(model.ir_version, 4)  # Before it, weights had to be inputs too.
+    if len(inputs) != 1:
+        raise LfaceError(
+            f"{path} must take images and nothing else. Its inputs are: "
+            f"{some_of([value.name for value in inputs]) or 'none'}."
+        )
+    return model
+
+
+def shape_of(value: onnx.ValueInfoProto) -> list[int | None]:
+    return [d.dim_value if d.dim_value > 0 else None for d in value.type.tensor_type.shape.dim]
+
+
+def _check_size(path: Path, size: int) -> None:
+    if size > MAX_BYTES:
+        raise LfaceError(f"{path} is larger than {MAX_BYTES >> 20:,} MiB, the limit for a model.")
+
+
+def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        for inner in [*attribute.graphs, *[attribute.g] * attribute.HasField("g")]:
+            yield from _graphs(inner)
+
+
+def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    attributes = [attribute for node in graph.node for attribute in node.attribute]
+    yield from graph.initializer
+    sparse = list(graph.sparse_initializer)
+    for attribute in attributes:
+        yield from (attribute.t, *attribute.tensors)
+        sparse += [attribute.sparse_tensor, *attribute.sparse_tensors]
+    yield from (part for tensor in sparse for part in (tensor.values, tensor.indices))
+
+
+def _load_external(path: Path, graphs: list[onnx.GraphProto], size: int) -> None:
+    folder = path.parent.resolve()
+    tensors = (tensor for graph in graphs for tensor in _tensors(graph))
+    for tensor in filter(external_data_helper.uses_external_data, tensors):
+        try:
+            stored = external_data_helper.ExternalDataInfo(tensor)
+            place = (folder / stored.location).resolve()
+            if not place.is_relative_to(folder):
+                raise ValueError(f"{stored.location!r} is outside its folder")
+            size += stored.length or place.stat().st_size
+            if size <= MAX_BYTES:
+                external_data_helper.load_external_data_for_tensor(tensor, str(folder))
+        except (ValueError, OSError, onnx.checker.ValidationError) as error:
+            raise LfaceError(f"{path} keeps weights in another file: {error}.") from None
+        _check_size(path, size)
+        tensor.data_location = onnx.TensorProto.DEFAULT
+        del tensor.external_data[:]

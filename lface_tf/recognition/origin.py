@@ -1,0 +1,57 @@
+"""The network that fine-tuning starts from."""
+
+import dataclasses
+from pathlib import Path
+
+import keras
+
+from lface_tf.backbones.keras_file import load_keras_backbone
+from lface_tf.errors import LfaceError
+from lface_tf.recognition.embedder import load_backbone_weights
+from lface_tf.recognition.imported import Imported, is_imported
+from lface_tf.runs.folder import RunFolder
+from lface_tf.runs.spec import DETECTOR_FILE, NETWORK_FILES, EmbedderSpec
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """
+    Attributes:
+        network: for a backbone from outside the registry, the file that `new_backbone` needs in
+            the run folder, as `NETWORK_FILES[spec.backbone]`. It holds the first weights too.
+        detector: the file that finds its faces, if it has one.
+        checkpoint: for one of our own runs, its weights.
+    """
+
+    spec: EmbedderSpec
+    network: Path | None = None
+    detector: Path | None = None
+    checkpoint: Path | None = None
+
+    def load_weights(self, backbone: keras.Model) -> None:
+        if self.checkpoint:
+            load_backbone_weights(backbone, self.checkpoint)
+
+
+def open_origin(path: Path) -> Origin:
+    """A run folder, an imported model, or a `.keras` embedder."""
+    if path.suffix == ".keras" and path.is_file():
+        backbone = load_keras_backbone(path)
+        spec = EmbedderSpec("keras", backbone.input.shape[1], backbone.output.shape[1])
+        return Origin(spec, path)
+    run, checkpoint = RunFolder(path), None
+    if is_imported(path):
+        record = Imported.read(path)
+        record.check_translated(path)
+        record.read_network(path)
+        spec = record.spec
+    elif run.exists():
+        spec, checkpoint = run.read_record().spec, run.latest_checkpoint()
+    else:
+        raise LfaceError(
+            f"--init_from: {path} is not a run folder, an imported model or a .keras file. "
+            "An .onnx file goes through `lface import` first."
+        )
+    network = path / NETWORK_FILES[spec.backbone] if spec.backbone in NETWORK_FILES else None
+    detector = path / DETECTOR_FILE
+    return Origin(spec, network, detector if detector.is_file() else None, checkpoint)

@@ -1,0 +1,60 @@
+"""Finds out how a network wants its pixels scaled, by trying each way on the bundled faces."""
+
+import logging
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from lface_tf.data.cache import unpack_demo
+from lface_tf.errors import LfaceError
+from lface_tf.faces.alignment import align
+from lface_tf.formats import images
+
+_log = logging.getLogger(__name__)
+# ORL's photos are all framed alike, so one set of landmarks serves.
+_LANDMARKS = np.array([(27.5, 52), (63.5, 52), (45.5, 72), (31, 90), (60, 90)])
+# Gains and lifts: plain, dark, bright and washed out. A wrong scaling looks like a change of
+# lighting, which a good model shrugs off until it comes on top of a real one.
+_LIGHTINGS = ((1, 0), (0.25, 0), (1.5, 0), (0.25, 150))
+_PEOPLE = 24
+GOOD, _CLEAR = 2.0, 1.2
+
+
+def trial_faces(size: int) -> np.ndarray:
+    """Aligned grey faces, one under each lighting for each person in turn."""
+    with tempfile.TemporaryDirectory() as scratch:
+        people = sorted(path for path in unpack_demo(Path(scratch)).iterdir() if path.is_dir())
+        crops = [
+            gain * np.asarray(align(images.decode(file.read_bytes()).image, _LANDMARKS, size), "f4")
+            + lift
+            for person in people[:_PEOPLE]
+            for file, (gain, lift) in zip(sorted(person.iterdir()), _LIGHTINGS, strict=False)
+        ]
+    return np.clip(crops, 0, 255).astype(np.uint8)
+
+
+def separation(embeddings: np.ndarray) -> float:
+    """On `trial_faces`, how many standard deviations genuine pairs score above impostors."""
+    first, second = np.triu_indices(len(embeddings), 1)
+    scores = (embeddings @ embeddings.T)[first, second]
+    same = first // len(_LIGHTINGS) == second // len(_LIGHTINGS)
+    spread = np.sqrt((scores[same].var() + scores[~same].var()) / 2)
+    return float(np.nan_to_num((scores[same].mean() - scores[~same].mean()) / (spread + 1e-6)))
+
+
+def choose(separations: dict[str, float]) -> str:
+    """The best scaling, if it is good and clearly the best."""
+    best, second, *_ = sorted(separations, key=separations.__getitem__, reverse=True)
+    listed = ", ".join(f"{name} {value:.2f}" for name, value in separations.items())
+    if separations[best] < GOOD:
+        problem = f"No scaling tells the test faces apart well ({GOOD:g} or more)"
+    elif separations[best] < _CLEAR * separations[second]:
+        problem = f"The scaling is unclear, as {best} and {second} do about as well"
+    else:
+        _log.info("Separation of the test faces by scaling: %s. Chose %s.", listed, best)
+        return best
+    raise LfaceError(
+        f"{problem}. Their separations are: {listed}. See how the model's makers prepare its "
+        "input, and pass --scaling."
+    )

@@ -1,0 +1,31 @@
+"""Whether the people behind a threshold were enough for the rate that it was set for."""
+
+import math
+
+from lface_tf.recognition.metadata import ModelInfo
+
+# A rate that rests on fewer errors than this is uncertain by a factor of two or more.
+MIN_FALSE_MATCHES = 10
+
+
+def people_needed(fmr: float) -> int:
+    """It counts pairs of people, since two people's many photos match or fail together."""
+    return math.ceil(0.5 + math.sqrt(0.25 + 2 * MIN_FALSE_MATCHES / fmr))
+
+
+def looseness(info: ModelInfo) -> str:
+    """A warning if the threshold cannot be trusted to give its FMR, or ""."""
+    people, pairs, fmr = info.threshold_people, info.threshold_pairs, info.fmr
+    if not (people and fmr):
+        return ""
+    needed = people_needed(fmr)
+    if pairs:
+        needed = max(needed, math.ceil(people * math.sqrt(MIN_FALSE_MATCHES / (pairs * fmr))))
+    if needed <= people:
+        return ""
+    counted = f" ({pairs:,} impostor pairs)" if pairs else ""
+    return (
+        f"The threshold was set on {people:,} people{counted}, "
+        f"too few to support its FMR of {fmr:g}: the real rate may be several times that. "
+        f"About {needed:,} people would. Set it on more with `lface calibrate`."
+    )
