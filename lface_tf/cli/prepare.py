@@ -5,6 +5,7 @@ from pathlib import Path
 
 from lface_tf.commands.prepare import prepare
 from lface_tf.config.prepare import PrepareConfig
+from lface_tf.data.copies import CROPS
 from lface_tf.errors import some_of
 
 SETTINGS = PrepareConfig
@@ -18,8 +19,13 @@ def run(config: PrepareConfig) -> None:
         f"({size}×{size}, alignment: {manifest.alignment}, shards: {len(manifest.shards)})."
     )
     for part, count in summary.set_aside.items():
-        images = output / "set_aside" if (output / "set_aside").exists() else config.source
-        print(f"Set aside {count:,} images: --images={images} --subset={output / part}.txt")
+        depth = f" --person_depth={config.person_depth}" if config.person_depth else ""
+        print(
+            f"Set aside {count:,} images: --images={summary.images} "
+            f"--subset={output / part}.txt{depth}"
+        )
+    if config.write_crops:
+        print(f"The aligned faces are in {output / CROPS}.")
     if summary.left_out:
         print(f"Left out {len(summary.left_out):,}, all listed in {output / 'left_out.csv'}:")
     for reason, count in Counter(summary.left_out.values()).most_common():

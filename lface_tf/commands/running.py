@@ -53,7 +53,8 @@ def check_inputs(config: Options, inputs: Iterable[PathLike], name: str) -> None
     `running` does this for the settings. A command does it for its other arguments.
     """
     for source in map(Path, inputs):
-        settle(source)
+        if not source.is_file():
+            settle(source)
         for field, output in _paths(config, "writes"):
             check_apart(output, f"--{field.name}", source, name, field.metadata["kind"])
 

@@ -7,11 +7,13 @@ import tempfile
 from importlib import resources
 from pathlib import Path
 
-from lface_tf.config.prepare import PrepareConfig
 from lface_tf.data.prepare import prepare
 from lface_tf.data.prepared import PreparedData, is_prepared
+from lface_tf.data.sources import read_source
 from lface_tf.errors import LfaceError, some_of
+from lface_tf.faces.cropping import Cropper
 from lface_tf.formats.folder import list_folder
+from lface_tf.formats.people import AmbiguousLayout
 
 DEMO = "demo"
 _log = logging.getLogger(__name__)
@@ -28,21 +30,32 @@ def unpack_demo(folder: Path) -> Path:
     return folder / "orl"
 
 
-def open_data(data: str, cache: Path, image_size: int) -> PreparedData:
-    """Records in `cache` are reused only while every file of their source is untouched."""
+def open_data(
+    data: str, cache: Path, image_size: int, alignment: str = "none", detector: bytes | None = None
+) -> PreparedData:
+    """Records in `cache` are reused only while every file of their source is untouched.
+
+    A plain folder is aligned as `Cropper` does with the last three arguments.
+    """
     if data != DEMO and is_prepared(Path(data)):
         return PreparedData(Path(data))
     state = DEMO if data == DEMO else _state(Path(data))
+    if detector:
+        state += f"+{hashlib.sha256(detector).hexdigest()}"
     if is_prepared(cache):
         cached = PreparedData(cache)
-        if (cached.manifest.source_state, cached.manifest.image_size) == (state, image_size):
+        was = cached.manifest
+        if (was.source_state, was.image_size, was.alignment) == (state, image_size, alignment):
             return cached
     with tempfile.TemporaryDirectory() as scratch:
-        source = str(unpack_demo(Path(scratch))) if data == DEMO else data
-        summary = prepare(
-            PrepareConfig(source=source, output=str(cache), image_size=image_size, overwrite=True),
-            state,
-        )
+        try:
+            source = read_source(unpack_demo(Path(scratch)) if data == DEMO else Path(data))
+        except AmbiguousLayout as error:
+            raise LfaceError(
+                f"{error} Give that to `lface prepare`, and train on its output."
+            ) from None
+        cropper = Cropper(image_size, alignment, detector)
+        summary = prepare(source, cache, cropper, overwrite=True, source_state=state)
     if summary.left_out:
         reasons = some_of([f"{path} ({reason})" for path, reason in summary.left_out.items()])
         _log.warning("Left out: %s. The full list is %s.", reasons, cache / "left_out.csv")

@@ -19,7 +19,7 @@ from lface_tf.storage import (
     write_text,
 )
 
-MANIFEST, INDEX_FILE = "manifest.json", "index.npz"
+MANIFEST, INDEX_FILE, DETECTOR = "manifest.json", "index.npz", "detector.onnx"
 INDEX = np.dtype(
     [("shard", "<u4"), ("offset", "<u8"), ("length", "<u4"), ("label", "<i4"), ("crc", "<u4")]
 )
@@ -64,7 +64,8 @@ def write_manifest(folder: Path, manifest: Manifest, index: np.ndarray) -> None:
 
 def is_prepared(folder: Path) -> bool:
     """Whether the folder is, or is the remains of, prepared data."""
-    return (folder / INDEX_FILE).exists() or any(folder.glob("faces-*-of-*.tfrecord"))
+    has_both = (folder / INDEX_FILE).exists() and (folder / MANIFEST).exists()
+    return has_both or any(folder.glob("faces-*-of-*.tfrecord"))
 
 
 class PreparedData:
@@ -84,6 +85,8 @@ class PreparedData:
                 raise LfaceError(f"{shard} is missing or truncated. Prepare the data again.")
         with open_arrays(folder / INDEX_FILE) as arrays:
             self.index = arrays["records"]
+        if self.index.dtype != INDEX or self.index.shape != (self.manifest.num_images,):
+            raise LfaceError(f"{folder / INDEX_FILE} is damaged. Prepare the data again.")
 
     def read(self, rows: np.ndarray) -> list[bytes]:
         """The serialised examples at `rows` of the index."""

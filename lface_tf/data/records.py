@@ -6,19 +6,19 @@ from pathlib import Path
 import tensorflow as tf
 
 from lface_tf.errors import LfaceError
-from lface_tf.formats.recordio import RecordImage
+from lface_tf.formats.recordio import Spans
 from lface_tf.formats.tfrecord import AFTER, BEFORE, IMAGE, LABEL
 
 
-def scan_tfrecords(path: Path) -> Iterator[RecordImage]:
-    """Where each image lies in an uncompressed TFRecord file."""
+def scan_tfrecords(path: Path) -> Iterator[tuple[int, Spans]]:
+    """Each label, and where its image lies in an uncompressed TFRecord file."""
     position = 0
     try:
         for records in untuned(tf.data.TFRecordDataset(str(path)).batch(256)).as_numpy_iterator():
             images, labels = parse(records)
             for record, image, label in zip(records, images.numpy(), labels.numpy(), strict=True):
                 start = position + BEFORE + record.find(image)
-                yield RecordImage(int(label), ((start, len(image)),))
+                yield int(label), ((start, len(image)),)
                 position += BEFORE + len(record) + AFTER
     except tf.errors.InvalidArgumentError:
         raise LfaceError(f"{path}: a record lacks '{IMAGE}' or '{LABEL}'.") from None

@@ -1,73 +1,143 @@
 """Lists the faces of each kind of training set."""
 
+import bisect
+import dataclasses
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
+import numpy as np
+
+from lface_tf.data.prepared import is_prepared
 from lface_tf.errors import LfaceError
-from lface_tf.faces.face import Face
+from lface_tf.faces.face import Face, with_landmarks
 from lface_tf.formats.folder import list_people
+from lface_tf.formats.identities import find_celeba, read_identities
 from lface_tf.formats.paths import person_of
-from lface_tf.formats.recordio import scan_recordio
-from lface_tf.formats.table import read_table
-from lface_tf.formats.text import label_key
+from lface_tf.formats.recordio import RecordImages, scan_recordio
+from lface_tf.formats.subset import select_subset
 from lface_tf.runtime import start_tensorflow
 
-_TFRECORD = (".tfrecord", ".tfrecords", ".tfrec")
+_TFRECORD = {".tfrecord", ".tfrecords", ".tfrec"}
+_LISTS = (".csv", ".tsv", ".txt")
 
 
-class Source(NamedTuple):
-    faces: list[Face]
-    left_out: dict[str, str]
+class _OnDemand(Sequence[Face]):
+    """Faces that are made when they are asked for: a record file has tens of millions."""
+
+    def __init__(self, length: int, make: Callable[[int], Face]) -> None:
+        self._rows, self._make = range(length), make
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, row: Any) -> Any:
+        chosen = self._rows[row]
+        return [*map(self._make, chosen)] if isinstance(chosen, range) else self._make(chosen)
 
 
-def read_source(path: Path) -> Source:
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """
+    Attributes:
+        person: each face's index in `people`, where some may have no face.
+        folder: a folder in which `--images` finds these faces and their people, if there is one.
+        listed: where the source is a list, one image from each folder that it draws on.
+    """
+
+    origin: Path
+    faces: Sequence[Face]
+    people: list[str]
+    person: np.ndarray
+    left_out: dict[str, str] = dataclasses.field(default_factory=dict)
+    folder: Path | None = None
+    listed: Sequence[Path] = ()
+
+    def only(self, rows: np.ndarray) -> "Source":
+        faces = _OnDemand(len(rows), lambda row: self.faces[rows[row]])
+        return dataclasses.replace(self, faces=faces, person=self.person[rows])
+
+    def subset(self, file: Path) -> "Source":
+        return self.only(np.array(select_subset(file, [face.name for face in self.faces])))
+
+    def with_landmarks(self, file: Path) -> "Source":
+        return dataclasses.replace(self, faces=with_landmarks(list(self.faces), file))
+
+
+def read_source(path: Path, person_depth: int = 0, images: Path | None = None) -> Source:
+    """`images` is the folder that a list's paths start from."""
     if not path.exists():
         raise LfaceError(f"{path} does not exist.")
-    files = sorted(path.iterdir()) if path.is_dir() else [path]
-    if shards := [file for file in files if {*map(str.lower, file.suffixes)} & {*_TFRECORD}]:
-        return Source(_tfrecord_faces(shards), {})
-    if records := [file for file in files if file.suffix.lower() == ".rec"]:
-        if len(records) > 1:
+    if is_prepared(path):
+        raise LfaceError(f"{path} is already prepared. Give it to `lface train --data`.")
+    files = [file for file in sorted(path.iterdir()) if file.is_file()] if path.is_dir() else [path]
+    shards = [file for file in files if _TFRECORD.intersection(map(str.lower, file.suffixes))]
+    records = [file for file in files if file.suffix.lower() == ".rec"]
+    if shards or records:
+        _unused(path, person_depth=person_depth, images=images)
+        if len(records) > 1 and not shards:
             raise LfaceError(f"{path} holds several .rec files. Name one as the source.")
-        return Source(_recordio_faces(records[0]), {})
+        return _tfrecords(path, shards) if shards else _recordio(records[0])
     if path.is_dir():
-        paths, left_out = list_people(path)
-        return Source([Face(name, person_of(name), path) for name in paths], left_out)
-    if path.suffix.lower() in (".csv", ".tsv", ".txt"):
-        return Source(_listed_faces(path), {})
-    raise LfaceError(f"{path} is not a folder, a .rec file, a .tfrecord file or a .csv file.")
+        if not person_depth and (table := find_celeba(path, images)):
+            return _listed(table, images)
+        _unused(path, images=images)
+        paths, people, left_out = list_people(path, person_depth)
+        return _of_files(path, path, dict(zip(paths, people, strict=True)), left_out, path)
+    if path.suffix.lower() not in _LISTS:
+        raise LfaceError(f"{path} is not a folder, a .rec file, a .tfrecord file or a .csv file.")
+    _unused(path, person_depth=person_depth)
+    return _listed(path, images)
 
 
-def _recordio_faces(path: Path) -> list[Face]:
-    return [
-        Face(f"{image.label}/{number:08d}", str(image.label), path, image.spans)
-        for number, image in enumerate(scan_recordio(path))
-    ]
+def _unused(source: Path, **flags: object) -> None:
+    for name, value in flags.items():
+        if value:
+            raise LfaceError(f"--{name} has no effect on a source such as {source}.")
 
 
-def _tfrecord_faces(shards: list[Path]) -> list[Face]:
+def _listed(table: Path, images: Path | None) -> Source:
+    folder, people, left_out = read_identities(table, images)
+    by_folder = all(
+        person_of(name) == person and name[0] not in "./" for name, person in people.items()
+    )
+    source = _of_files(table, folder, people, left_out, folder if by_folder else None)
+    examples = {person_of(name): name for name in people}.values()
+    return dataclasses.replace(source, listed=[folder / name for name in examples])
+
+
+def _of_files(
+    origin: Path, root: Path, people: dict[str, str], left_out: dict[str, str], folder: Path | None
+) -> Source:
+    numbers = {person: number for number, person in enumerate(dict.fromkeys(people.values()))}
+    names, everyone = sorted(people), list(numbers)
+    person = np.array([numbers[people[name]] for name in names], np.int32)
+    faces = _OnDemand(len(names), lambda row: Face(names[row], everyone[person[row]], root))
+    return Source(origin, faces, everyone, person, left_out, folder)
+
+
+def _recordio(path: Path) -> Source:
+    return _of_records(path, scan_recordio(path), lambda _: path)
+
+
+def _tfrecords(origin: Path, shards: list[Path]) -> Source:
     start_tensorflow()
     from lface_tf.data.records import scan_tfrecords
 
-    found = ((shard, image) for shard in shards for image in scan_tfrecords(shard))
-    return [
-        Face(f"{image.label}/{number:08d}", str(image.label), shard, image.spans)
-        for number, (shard, image) in enumerate(found)
-    ]
+    found, ends = RecordImages(), []
+    for shard in shards:
+        for label, spans in scan_tfrecords(shard):
+            found.add(label, spans)
+        ends.append(len(found))
+    return _of_records(origin, found, lambda row: shards[bisect.bisect_right(ends, row)])
 
 
-def _listed_faces(path: Path) -> list[Face]:
-    """Paths are relative to the table. Its other columns are never read."""
-    table = read_table(path, ["path", "person"])
-    faces, rows, spellings = [], dict[str, int](), dict[str, str]()
-    for row, person in enumerate(table.filled("person")):
-        spelling = spellings.setdefault(label_key(person), person)
-        if spelling != person:
-            raise table.error(row, f"are {person!r} and {spelling!r} one person? Spell them alike.")
-    for row, (name, person) in enumerate(zip(table.filled("path"), table.cells["person"])):  # noqa: B905
-        name = Path(name.replace("\\", "/")).as_posix()
-        if rows.setdefault(name, row) != row:
-            raise table.error(row, f"{name} is already on line {table.lines[rows[name]]}.")
-        # Quoted, so that a slash in a name is not taken for a folder above the person.
-        faces.append(Face(name, person.replace("/", "%2F"), path.parent))
-    return sorted(faces)
+def _of_records(origin: Path, found: RecordImages, file_of: Callable[[int], Path]) -> Source:
+    def face(row: int) -> Face:
+        label = found.labels[row]
+        return Face(f"{label}/{row:08d}", str(label), file_of(row), found.spans(row))
+
+    labels = np.asarray(found.labels)
+    distinct = np.unique(labels)
+    person = np.searchsorted(distinct, labels).astype(np.int32)
+    return Source(origin, _OnDemand(len(found), face), [*map(str, distinct)], person)

@@ -1,7 +1,7 @@
 """Seeded choices of people, which depend on their names alone."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from lface_tf.errors import LfaceError
 
@@ -14,7 +14,7 @@ def shuffled(people: Iterable[str], seed: int | str) -> list[str]:
     )
 
 
-def split_people(people: Iterable[str], shares: dict[str, float], seed: int) -> dict[str, str]:
+def split_people(people: Iterable[str], shares: Mapping[str, float], seed: int) -> dict[str, str]:
     """The part of `shares` that each set-aside person belongs to."""
     order, parts = shuffled(people, seed), dict[str, str]()
     for part, share in shares.items():

@@ -1,87 +1,161 @@
-"""Groups of images, from `lfw_attributes.txt` or a CSV by path or by person."""
+"""Groups of images, from LFW's, CelebA's or FairFace's labels, or a CSV by path or by person."""
 
 import dataclasses
 import re
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from lface_tf.errors import LfaceError, some_of
-from lface_tf.formats.paths import PathIndex, clean_path, lfw_path, loose_name, person_of
-from lface_tf.formats.table import NO, YES, Table, column_key, read_table
-from lface_tf.formats.text import label_key, to_number
+from lface_tf.formats.paths import (
+    PathIndex,
+    clean_path,
+    is_image_name,
+    lfw_path,
+    loose_name,
+    person_of,
+)
+from lface_tf.formats.table import (
+    PATH_KEYS,
+    Table,
+    column_key,
+    find_header,
+    first_row,
+    read_columns,
+    read_table,
+    to_flag,
+)
+from lface_tf.formats.text import (
+    content_lines,
+    is_missing,
+    label_key,
+    split_fields,
+    to_count,
+    to_number,
+)
 
 MAX_GROUPS = 500
 _KEYS = ("path", "person", "imagenum")
-_UNKNOWN = frozenset({"", "na", "n/a", "#n/a", "?"})
 # Numbers in a form that is not read, such as (0.75) or 0.75-. They are errors, not categories.
 _NUMBER_LIKE = re.compile(r"[-+(]?[\d.,]+[-)%]?")
 
 
 @dataclasses.dataclass(frozen=True)
 class Attributes:
-    """Masks over the images: of each group, and of those that have a row at all."""
+    """Masks over the images.
+
+    Attributes:
+        described: the images that have a row at all.
+        missing: for each column that has any, the images whose cell is empty, NA or the like.
+    """
 
     groups: dict[str, np.ndarray]
     described: np.ndarray
+    missing: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
 
 def read_attributes(
     path: Path, images: Sequence[str], chosen: Sequence[str] = (), people: Sequence[str] = ()
 ) -> Attributes:
     """`people` has each image's person, where that is not the folder that holds it."""
-    table = read_table(path, ["path"], ["person"])
-    last = table.cells["path" if "path" in table.cells else "person"][-1]
-    if label_key(last) in ("total", "totals", "sum") and len(table.lines) > 1:
-        cells = {key: column[:-1] for key, column in table.cells.items()}
-        table = dataclasses.replace(table, cells=cells, lines=table.lines[:-1])
-    by_path = table.cells.keys() & {"path", "imagenum"}
-    people = people or [*map(person_of, images)]
-    rows = _rows_by_path(table, images) if by_path else _rows_by_person(table, people)
-    if (rows < 0).all():
-        example = table.cells["path" if "path" in table.cells else "person"][0]
-        raise table.error(0, f"no row matches an image: compare {example!r} with {images[0]!r}.")
+    table = _read_labels(path)
+    subjects = table.cells["path" if "path" in table.cells else "person"]
+    if label_key(subjects[-1]) in ("total", "totals", "sum") and len(subjects) > 1:
+        table = table.without([len(subjects) - 1])
+    if table.cells.keys() & {"path", "imagenum"}:
+        rows = _rows_by_path(table, images)
+    else:
+        rows = _rows_by_person(table, people or [*map(person_of, images)])
+    described = rows >= 0
+    if not described.any():
+        raise table.error(
+            0, f"no row matches an image: compare {subjects[0]!r} with {images[0]!r}."
+        )
     keys = [key for key in table.cells if key not in _KEYS]
     if unknown := [name for name in chosen if column_key(name) not in keys]:
         raise LfaceError(
             f"--groups: {path} has no column {some_of([repr(name) for name in unknown])}. "
             f"It has {some_of([table.names[key] for key in keys], 80)}."
         )
+    used = [*dict.fromkeys(map(column_key, chosen))] or keys
     signed = "imagenum" in table.cells or any(_has_negative_score(table.cells[k]) for k in keys)
-    found = [
-        (table.names[key], value, mask)
-        for key in (dict.fromkeys(map(column_key, chosen)) or keys)
-        for value, mask in _column_groups(table, key, signed).items()
-    ]
+    groups = {name: mask[rows] & described for name, mask in _groups(table, used, signed).items()}
+    missing = {}
+    for key in used:
+        if marks := {*filter(is_missing, set(table.cells[key]))}:
+            mask = np.array([cell in marks for cell in table.cells[key]])[rows] & described
+            missing |= {table.names[key]: mask} if mask.any() else {}
+    return Attributes(groups, described, missing)
+
+
+def groups_of(columns: Mapping[str, Sequence[str]], origin: str) -> dict[str, np.ndarray]:
+    """Masks over the rows of columns of text, by a file's rules. Errors count rows from 1."""
+    cells = {name: [cell.strip() for cell in column] for name, column in columns.items()}
+    lines = range(1, max(map(len, cells.values()), default=0) + 1)
+    table = Table(Path(origin), {name: name for name in cells}, cells, list(lines))
+    return _groups(table, list(cells), any(map(_has_negative_score, cells.values())))
+
+
+def _groups(table: Table, keys: list[str], signed: bool) -> dict[str, np.ndarray]:
+    found = []
+    for key in keys:
+        found += [
+            (table.names[key], *group) for group in _column_groups(table, key, signed).items()
+        ]
+        if len(found) > MAX_GROUPS:
+            break
     if not 0 < len(found) <= MAX_GROUPS:
         raise LfaceError(
-            f"{path} gives {len(found):,} groups, and 1 to {MAX_GROUPS} are needed. "
-            "Choose columns with --groups."
+            f"{table.path} gives {'too many' if found else 'no'} groups, and 1 to {MAX_GROUPS} are "
+            "needed. Choose columns with --groups."
         )
     plain = [value or column for column, value, _ in found]
     groups = {}
     for column, value, mask in found:
         unclear = value and (plain.count(value) > 1 or to_number(value) is not None)
-        groups[f"{column}={value}" if unclear else value or column] = mask[rows] & (rows >= 0)
-    return Attributes(groups, rows >= 0)
+        groups[f"{column}={value}" if unclear else value or column] = mask
+    return groups
+
+
+def _read_labels(path: Path) -> Table:
+    if find_header(path, ["path"], ["person"]):
+        return read_table(path, ["path"], ["person"])
+    if key := next((key for key in PATH_KEYS if find_header(path, [key])), None):
+        return read_table(path, [key]).renamed(key, "path")
+    if first := first_row(path, is_image_name):
+        above = [split_fields(line) for number, line in content_lines(path) if number < first[0]]
+        if above and len(above[-1]) == len(first[1]) - 1 and to_number(above[-1][0]) is None:
+            return _read_celeba(path, above)
+    raise LfaceError(f"{path} has no header row with the column 'path', 'file' or 'person'.")
+
+
+def _read_celeba(path: Path, above: list[list[str]]) -> Table:
+    """A count of the rows, then the names of every column but the first."""
+    table = read_columns(path, ["path", *above[-1]], is_image_name)
+    promised = to_count("".join(above[-2])) if len(above) > 1 else None
+    if promised not in (None, len(table.lines)):
+        raise LfaceError(
+            f"{path}: the count promises {promised:,} rows, and there are {len(table.lines):,}. "
+            "If the file is whole, correct or remove its count."
+        )
+    return table
 
 
 def categories(cells: Sequence[str], what: str) -> dict[str, np.ndarray]:
-    """A mask for each value, however it is typed. An empty cell is in none."""
+    """A mask for each value, however it is typed. A missing value is in none."""
     spellings: dict[str, str] = {}
-    keys = {cell: label_key(cell) for cell in dict.fromkeys(cells)}
+    keys = {cell: label_key(cell) for cell in dict.fromkeys(cells) if not is_missing(cell)}
     for cell, key in keys.items():
         spellings.setdefault(key, cell)
-    spellings.pop("", None)
     if len(spellings) > MAX_GROUPS:
         raise LfaceError(
             f"{what} has {len(spellings):,} different values, past the limit of {MAX_GROUPS} "
             "groups. Merge them, or choose other columns with --groups."
         )
     numbers = {key: number for number, key in enumerate(sorted(spellings))}
-    codes = np.array([numbers.get(keys[cell], -1) for cell in cells], np.int16)
+    codes = np.array([numbers[keys[cell]] if cell in keys else -1 for cell in cells], np.int16)
     return {spellings[key]: codes == number for key, number in numbers.items()}
 
 
@@ -92,19 +166,23 @@ def _has_negative_score(cells: list[str]) -> bool:
 
 def _column_groups(table: Table, key: str, signed: bool) -> dict[str, np.ndarray]:
     """Masks over rows by value. A binary column has one, whose value is empty."""
-    name, cells = table.names[key], [cell.casefold() for cell in table.cells[key]]
-    known = [cell for cell in cells if cell not in _UNKNOWN]
-    words = (YES | NO) - {"f"} if "m" in known else YES | NO  # F beside M is not "false".
-    odd = {cell for cell in set(known) - words if to_number(cell) is None}
+    name, cells = table.names[key], table.cells[key]
+    marks = {*filter(is_missing, set(cells))}
+    known = {cell: count for cell, count in Counter(cells).items() if cell not in marks}
+    flags = {cell: to_flag(cell) for cell in known if "," not in cell}
+    if {"m", "M"} & known.keys():  # F beside M is not "false".
+        flags |= {"f": None, "F": None}
+    words = {cell for cell in known if flags.get(cell) is not None}
+    odd = {cell for cell in known.keys() - words if to_number(cell) is None}
     odd = {cell for cell in odd if not _NUMBER_LIKE.fullmatch(cell)}
-    if 2 * sum(cell in odd for cell in known) >= len(known) > 0:
-        return categories(table.cells[key], f"{table.path}: '{name}'")
-    if words.issuperset(known):
-        return {"": np.array([cell in YES for cell in cells])}
-    if odd and any(cell in words and to_number(cell) is None for cell in known):
+    if 2 * sum(known[cell] for cell in odd) >= sum(known.values()) > 0:
+        return categories(cells, f"{table.path}: '{name}'")
+    if words == known.keys():
+        return {"": np.array([flags.get(cell) for cell in cells], bool)}
+    if odd and any(to_number(cell) is None for cell in words):
         row = next(row for row, cell in enumerate(cells) if cell in odd)
-        raise table.error(row, f"'{name}' must be yes, no or empty; got {table.cells[key][row]!r}.")
-    filled = ["0" if cell.casefold() in _UNKNOWN else cell for cell in table.cells[key]]
+        raise table.error(row, f"'{name}' must be yes, no or empty; got {cells[row]!r}.")
+    filled = ["0" if cell in marks else cell for cell in cells]
     values = dataclasses.replace(table, cells={key: filled}).numbers(key)
     whole = (values == values.round()).all()
     if (values < 0).any() or (signed and not whole) or set(values) <= {0, 1}:
@@ -115,7 +193,7 @@ def _column_groups(table: Table, key: str, signed: bool) -> dict[str, np.ndarray
             f"'{name}' has fractions and no negative value, so it is unclear who is in the group. "
             "Write 0 or 1, or leave the column out with --groups.",
         )
-    codes = ["" if cell in _UNKNOWN else f"{v:.0f}" for cell, v in zip(cells, values, strict=True)]
+    codes = ["" if cell in marks else f"{v:.0f}" for cell, v in zip(cells, values, strict=True)]
     return categories(codes, f"{table.path}: '{name}'")
 
 

@@ -55,17 +55,28 @@ def write_embeddings(path: Path, embeddings: Embeddings) -> None:
 
 def read_embeddings(path: Path) -> Embeddings:
     with open_arrays(path) as arrays:
-        paths, vectors = [*map(clean_path, _strings(arrays, "paths"))], arrays["embeddings"]
-        extra = {
-            name: _strings(arrays, name) if name in arrays.names else []
+        names, vectors = _strings(arrays, "paths"), arrays["embeddings"]
+        if vectors.dtype.kind not in "fiu" or vectors.ndim != 2 or not 0 < len(names) == len(vectors):
+            raise LfaceError(
+                f"{path}: expected one row of numbers for each of the {len(names):,} paths; "
+                f"'embeddings' is {vectors.dtype} of shape {vectors.shape}."
+            )
+        failed_paths, reasons, model, features_model = (
+            _strings(arrays, name) if name in arrays.names else np.array([], str)
             for name in ("failed_paths", "failed_reasons", "model", "features_model")
-        }
-        features = arrays["features"] if "features" in arrays.names else None
-    if vectors.dtype.kind not in "fiu" or vectors.ndim != 2 or not 0 < len(paths) == len(vectors):
-        raise LfaceError(
-            f"{path}: expected one row of numbers for each of the {len(paths):,} paths; "
-            f"'embeddings' is {vectors.dtype} of shape {vectors.shape}."
         )
+        features = arrays["features"] if "features" in arrays.names else None
+        clean = _cleaned if "failed_reasons" in arrays.names else clean_path
+    rows: dict[str, int] = {}
+    for row, name in enumerate(map(clean, map(str, names))):
+        if rows.setdefault(name, row) != row:
+            raise LfaceError(f"{path}, row {row}: {name} is a duplicate of row {rows[name]}.")
+    paths = list(rows)
+    if features is not None and not (
+        features.dtype.kind == "f" and features.ndim == 2 and len(features) == len(paths)
+        and np.isfinite(features).all()
+    ):
+        raise LfaceError(f"{path}: 'features' must have one row of finite floats for each path.")
     for bad, problem in (
         (~np.isfinite(vectors).all(axis=1), "holds NaN or infinity"),
         (~vectors.any(axis=1), "is all zeros"),
@@ -73,18 +84,17 @@ def read_embeddings(path: Path) -> Embeddings:
         if bad.any():
             row = int(bad.argmax())
             raise LfaceError(f"{path}, row {row}: the embedding of {paths[row]} {problem}.")
-    rows: dict[str, int] = {}
-    for row, name in enumerate(paths):
-        if rows.setdefault(name, row) != row:
-            raise LfaceError(f"{path}, row {row}: {name} is a duplicate of row {rows[name]}.")
-    failed = dict(zip(extra["failed_paths"], extra["failed_reasons"], strict=False))
-    model, features_model = ("".join(extra[name]) for name in ("model", "features_model"))
-    return Embeddings(paths, vectors, failed, model, features, features_model)
+    failed = dict(zip(map(str, failed_paths), map(str, reasons), strict=False))
+    return Embeddings(paths, vectors, failed, "".join(model[:1]), features, "".join(features_model[:1]))
 
 
-def _strings(arrays: Arrays, name: str) -> list[str]:
+def _cleaned(path: str) -> str:
+    """In a file of ours, a backslash beside a slash is part of a name."""
+    return path if "\\" in path and "/" in path else clean_path(path)
+
+
+def _strings(arrays: Arrays, name: str) -> np.ndarray:
     values = arrays[name]
     if values.dtype.kind not in "US" or values.ndim > 1:
         raise LfaceError(f"{arrays.path}: '{name}' must be a list of strings.")
-    values = np.char.decode(values, errors="replace") if values.dtype.kind == "S" else values
-    return [str(value) for value in values.ravel()]
+    return (np.char.decode(values, errors="replace") if values.dtype.kind == "S" else values).ravel()

@@ -1,12 +1,15 @@
 """Lists a folder of `<person>/<file>`, at any depth."""
 
+import itertools
 import os
 from pathlib import Path
 from typing import NamedTuple
 
 from lface_tf.errors import LfaceError
 from lface_tf.formats.paths import is_image_name, person_of
+from lface_tf.formats.people import NOBODY, people_of
 
+MAX_DEPTH = 64
 _SYSTEM = frozenset({"__macosx", "thumbs.db", "desktop.ini", "@eadir"})
 
 
@@ -34,6 +37,8 @@ def _walk(folder: Path, prefix: str, ancestors: tuple[Path, ...], listing: Listi
     if real in ancestors:
         listing.left_out[prefix.rstrip("/")] = "a link to a folder above itself"
         return
+    if len(ancestors) > MAX_DEPTH:
+        raise LfaceError(f"{folder} is more than {MAX_DEPTH} folders down.")
     with os.scandir(folder) as entries:
         for entry in entries:
             name = prefix + entry.name
@@ -47,18 +52,29 @@ def _walk(folder: Path, prefix: str, ancestors: tuple[Path, ...], listing: Listi
                 listing.left_out[name] = "not a regular file"
 
 
-def list_people(root: Path) -> Listing:
-    """As `list_folder`, for files whose folder is unambiguously one person."""
-    everything, left_out = list_folder(root)
-    paths = [path for path in everything if "/" in path]
-    if not paths:
+class People(NamedTuple):
+    """As `Listing`, with each path's person."""
+
+    paths: list[str]
+    people: list[str]
+    left_out: dict[str, str]
+
+
+def list_people(root: Path, person_depth: int = 0) -> People:
+    paths, left_out = list_folder(root)
+    people = people_of(paths, person_depth, root)
+    if not any(people):
         raise LfaceError(
-            f"{root} has no folder for each person, so at most one identity. "
-            "Expected <person>/<photo> inside it."
+            f"{root} has no folder for each person, so at most one identity. Expected "
+            "<person>/<photo> inside it, or a list of path and person as the source."
         )
-    left_out |= {path: "not in a person's folder" for path in everything if "/" not in path}
-    check_one_folder_each(root, paths)
-    return Listing(paths, left_out)
+    left_out |= {path: NOBODY for path, own in zip(paths, people, strict=True) if not own}
+    return People(list(itertools.compress(paths, people)), list(filter(None, people)), left_out)
+
+
+def rfw_files(root: Path, suffix: str) -> list[Path]:
+    """Each race's file, from RFW's folder or its `txts`."""
+    return sorted(root.glob(f"txts/*/*_{suffix}.txt")) or sorted(root.glob(f"*/*_{suffix}.txt"))
 
 
 def check_one_folder_each(root: Path, paths: list[str]) -> None:

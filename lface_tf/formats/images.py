@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
 from lface_tf.errors import LfaceError
 
@@ -124,8 +124,10 @@ def resize(image: Image.Image, size: int) -> Image.Image:
     return narrowed.resize((size, size), Image.Resampling.BILINEAR)
 
 
-def encode_png(image: Image.Image) -> bytes:
-    out = io.BytesIO()
+def encode_png(image: Image.Image, software: str = "") -> bytes:
+    out, text = io.BytesIO(), PngImagePlugin.PngInfo()
+    if software:
+        text.add_text("Software", software)
     image.info.clear()
-    image.save(out, "PNG", compress_level=1)
+    image.save(out, "PNG", compress_level=1, pnginfo=text)
     return out.getvalue()

@@ -1,4 +1,4 @@
-"""Verification protocols: LFW's pairs, RFW's folder, BFW's table, and CSVs of pairs or scores."""
+"""Verification protocols: LFW, CPLFW, CALFW, RFW, CFP, BFW, and files of pairs or of scores."""
 
 import dataclasses
 from pathlib import Path
@@ -7,9 +7,10 @@ import numpy as np
 
 from lface_tf.errors import LfaceError
 from lface_tf.formats.attributes import categories
-from lface_tf.formats.paths import clean_path, lfw_path, person_of
-from lface_tf.formats.table import Table, column_key, find_header, read_table
-from lface_tf.formats.text import content_lines, line_error, split_fields
+from lface_tf.formats.folder import rfw_files
+from lface_tf.formats.paths import clean_path, is_image_name, lfw_path, person_of
+from lface_tf.formats.table import Table, column_key, find_header, first_row, read_columns, read_table, to_flag
+from lface_tf.formats.text import content_lines, is_missing, line_error, split_fields, to_count, to_number
 
 _PLAIN, _BFW = ("path_a", "path_b"), ("p1", "p2", "label")
 
@@ -22,6 +23,7 @@ class PairList:
         places: each pair's file and line.
         folds: each pair's fold, where the protocol defines them.
         groups: the pairs of each group that the protocol itself defines.
+        unscored: the places of a scores file's failures to acquire, which are not among the pairs.
     """
 
     first: list[str]
@@ -30,24 +32,51 @@ class PairList:
     places: list[tuple[Path, int]]
     folds: np.ndarray | None = None
     groups: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    unscored: list[tuple[Path, int]] = dataclasses.field(default_factory=list)
 
 
 def read_pairs(path: Path) -> PairList:
     if path.is_dir():
-        return _read_rfw(path)
+        return _read_cfp(path) or _read_rfw(path)
     if find_header(path, _PLAIN, _BFW):
         return _from_table(read_table(path, _PLAIN, _BFW))
-    return _read_lfw(path)
+    first = first_row(path, is_image_name)
+    return _read_cplfw(path) if first and len(first[1]) == 2 else _read_lfw(path)
 
 
 def read_scores(path: Path, column: str = "score") -> tuple[PairList, np.ndarray]:
-    table, key = read_table(path, ("same",), _BFW), column_key(column)
+    key = column_key(column)
+    if key == "score" and not find_header(path, ("same",), _BFW, ("score",)) and first_row(path, _is_number):
+        return _read_bob(path)
+    table = read_table(path, ("same",), _BFW)
     if key not in table.cells:
         raise LfaceError(
             f"{path} has no column '{column}'. Choose one with --score_column: "
             f"{', '.join(table.names.values())}."
         )
     return _from_table(table), table.numbers(key)
+
+
+def _is_number(text: str) -> bool:
+    return to_number(text) is not None
+
+
+def _read_bob(path: Path) -> tuple[PairList, np.ndarray]:
+    """bob.measure's two columns. A score of nan is a failure to acquire."""
+    table = read_columns(path, ("same", "score"), _is_number)
+    if not (same := table.flags("same")).any() or same.all() or _only_flags(table.cells["score"]):
+        raise LfaceError(
+            f"{path} has no header, and is not bob.measure's `-1 SCORE` and `1 SCORE`. "
+            "Add a header row with the columns 'score' and 'same'."
+        )
+    failed = {row for row, cell in enumerate(table.cells["score"]) if is_missing(cell)}
+    unscored = [(path, table.lines[row]) for row in sorted(failed)]
+    table = table.without(failed)
+    return dataclasses.replace(_from_table(table), unscored=unscored), table.numbers("score")
+
+
+def _only_flags(cells: list[str]) -> bool:
+    return all(is_missing(cell) or to_flag(cell) is not None for cell in set(cells))
 
 
 def _from_table(table: Table) -> PairList:
@@ -83,7 +112,7 @@ def _read_lfw(path: Path, prefix: str = "") -> PairList:
     for index, (_, fields) in enumerate(rows):
         if _lfw_pair(fields):
             break
-        if len(fields) <= 2 and all(field.isdecimal() for field in fields):
+        if 0 < len(fields) <= 2 and None not in map(to_count, fields):
             counts, rows = [int(field) for field in fields], rows[index + 1 :]
             break
     first, second, same = [], [], []
@@ -124,19 +153,79 @@ def _lfw_pair(fields: list[str]) -> tuple[str, str] | None:
     return lfw_path(fields[0], int(fields[1])), lfw_path(fields[2], int(fields[3]))
 
 
+def _read_cplfw(path: Path) -> PairList:
+    """Two lines a pair. The label is 0 for two people; CALFW's others run from 1 to 10."""
+    table = read_columns(path, ("image", "label"), is_image_name)
+    names, same = [*map(clean_path, table.cells["image"])], table.numbers("label")
+    if (same < 0).any():
+        raise table.error(int(same.argmin()), "a label is 0 for two people, and above 0 for one.")
+    same = same > 0
+    if (differ := np.flatnonzero(same[:-1:2] != same[1::2])).size:
+        raise table.error(2 * differ[0] + 1, "the two lines of this pair have different labels.")
+    if len(names) % 2:
+        raise table.error(-1, "a pair takes two lines, and this is the last. Is one missing?")
+    return PairList(names[::2], names[1::2], same[::2], [(path, n) for n in table.lines[::2]])
+
+
+def _read_cfp(folder: Path) -> PairList | None:
+    """CFP's folder, or its `Protocol`, `Split`, `FF` or `FP`. Both kinds together are groups."""
+    folder = folder.resolve()
+    homes = (folder / "Protocol", folder, *folder.parents[:2])
+    home = next((home for home in homes if (home / "Pair_list_F.txt").is_file()), None)
+    folds = sorted((home or folder).glob("Split/F[FP]/[0-9]*"))
+    folds = [fold for fold in folds if fold.is_relative_to(folder)]
+    if home is None or not folds:
+        return None
+    images = {kind: _cfp_images(home / f"Pair_list_{kind}.txt") for kind in {"F", *(f.parent.name[1] for f in folds)}}
+    parts = []
+    for fold in folds:
+        for name, same in (("same.txt", True), ("diff.txt", False)):
+            table = read_columns(fold / name, ("first", "second"), _is_number)
+            sides = []
+            for key, kind in zip(table.cells, fold.parent.name, strict=True):
+                sides.append([images[kind].get(index, "") for index in table.counts(key)])
+                if "" in sides[-1]:
+                    raise table.error(sides[-1].index(""), f"Pair_list_{kind}.txt has no such image.")
+            places = [(table.path, line) for line in table.lines]
+            parts.append(PairList(sides[0], sides[1], np.full(len(places), same), places))
+    joined = _joined(parts)
+    kinds = categories([file.parents[1].name for file, _ in joined.places], str(folder))
+    numbers = np.unique([file.parent.name for file, _ in joined.places], return_inverse=True)[1]
+    return dataclasses.replace(joined, folds=numbers, groups=kinds if len(kinds) > 1 else {})
+
+
+def _cfp_images(path: Path) -> dict[int, str]:
+    """`<person>/<pose>/<file>` by index."""
+    table = read_columns(path, ("index", "path"), _is_number)
+    images: dict[int, str] = {}
+    for row, (index, name) in enumerate(zip(table.counts("index"), table.cells["path"], strict=True)):
+        if index in images:
+            raise table.error(row, f"{index} is on an earlier line too.")
+        images[index] = "/".join(clean_path(name).split("/")[-3:])
+    return images
+
+
 def _read_rfw(root: Path) -> PairList:
-    files = sorted(root.glob("txts/*/*_pairs.txt")) or sorted(root.glob("*/*_pairs.txt"))
-    if not files:
-        raise LfaceError(f"{root} is a folder, but not RFW's: it has no txts/<Race>/*_pairs.txt.")
+    if not (files := rfw_files(root, "pairs")):
+        raise LfaceError(
+            f"{root} is a folder, but neither RFW's, with txts/<Race>/*_pairs.txt, nor CFP's, "
+            "with Pair_list_F.txt and Split."
+        )
     parts = [_read_lfw(file, f"{file.parent.name}/") for file in files]
-    places = [place for part in parts for place in part.places]
+    joined = _joined(parts)
+    return dataclasses.replace(
+        joined,
+        folds=np.concatenate([default_folds(part.same) for part in parts]),
+        groups=categories([file.parent.name for file, _ in joined.places], str(root)),
+    )
+
+
+def _joined(parts: list[PairList]) -> PairList:
     return PairList(
         [path for part in parts for path in part.first],
         [path for part in parts for path in part.second],
         np.concatenate([part.same for part in parts]),
-        places,
-        np.concatenate([default_folds(part.same) for part in parts]),
-        categories([file.parent.name for file, _ in places], str(root)),
+        [place for part in parts for place in part.places],
     )
 
 

@@ -25,6 +25,10 @@ _MAX_RECURRING = 0.25
 _log = logging.getLogger(__name__)
 
 
+class AmbiguousLayout(LfaceError):
+    """Folders that can be read as people in two ways."""
+
+
 def people_of(paths: Sequence[str], person_depth: int, origin: object) -> list[str]:
     """Each path's person: a folder's path, or "" for an image that is in no person's folder.
 
@@ -125,7 +129,9 @@ def _is_occasion(folder: str) -> bool:
     return bool(_OCCASION.fullmatch(name)) or (after_parent and any(map(str.isdigit, parent)))
 
 
-def _two_readings(origin: object, problem: str, folders: set[str], *examples: str) -> LfaceError:
+def _two_readings(
+    origin: object, problem: str, folders: set[str], *examples: str
+) -> AmbiguousLayout:
     readings = []
     for example in examples:
         depth = example.count("/") + 1
@@ -136,7 +142,7 @@ def _two_readings(origin: object, problem: str, folders: set[str], *examples: st
             + (f", with {names:,} different names" if names < len(found) else "")
             + f", such as {example}"
         )
-    return LfaceError(f"{origin}: {problem} Choose: {'; '.join(readings)}.")
+    return AmbiguousLayout(f"{origin}: {problem} Choose: {'; '.join(readings)}.")
 
 
 def _warn_of_namesakes(person: dict[str, str], origin: object) -> None:

@@ -1,12 +1,13 @@
 """MXNet RecordIO, without MXNet."""
 
 import struct
+from array import array
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 from lface_tf.errors import LfaceError
-from lface_tf.formats.text import content_lines, line_error
+from lface_tf.formats.text import content_lines, line_error, to_count
 
 _MAGIC = b"\x0a\x23\xd7\xce"
 _HEADER = struct.Struct("<IfQQ")
@@ -17,9 +18,25 @@ _WHOLE, _LAST = 0, 3
 Spans = tuple[tuple[int, int], ...]
 
 
-class RecordImage(NamedTuple):
-    label: int
-    spans: Spans
+class RecordImages:
+    """Where the images of record files lie, and their labels, in 20 bytes an image."""
+
+    def __init__(self) -> None:
+        self.labels, self._starts, self._lengths = array("q"), array("q"), array("I")
+        self._in_parts: dict[int, Spans] = {}
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def add(self, label: int, spans: Spans) -> None:
+        if len(spans) > 1:
+            self._in_parts[len(self)] = spans
+        self.labels.append(label)
+        self._starts.append(spans[0][0])
+        self._lengths.append(spans[0][1])
+
+    def spans(self, row: int) -> Spans:
+        return self._in_parts.get(row) or ((self._starts[row], self._lengths[row]),)
 
 
 def read_spans(file: BinaryIO, spans: Spans, limit: int | None = None) -> bytes:
@@ -30,13 +47,13 @@ def read_spans(file: BinaryIO, spans: Spans, limit: int | None = None) -> bytes:
     return b"".join(parts)
 
 
-def scan_recordio(path: Path) -> list[RecordImage]:
+def scan_recordio(path: Path) -> RecordImages:
     """Every record that holds an image, with its first label.
 
     InsightFace's header and identity records have no image. The header's count is a float32,
     often off by one, so it serves only to notice a file cut between two records.
     """
-    size, images, promised = path.stat().st_size, [], 0.0
+    size, images, promised = path.stat().st_size, RecordImages(), 0.0
     with path.open("rb") as file:
         for spans in _records(path, file, size):
             head = read_spans(file, spans, _HEADER.size + 4)
@@ -49,9 +66,9 @@ def scan_recordio(path: Path) -> list[RecordImage]:
             if flag:
                 (label,) = struct.unpack_from("<f", head, _HEADER.size)
             if image := _after(spans, before_image):
-                if not label.is_integer():
+                if not label.is_integer() or abs(label) > 2**62:
                     raise LfaceError(f"{path}: record {key} has the label {label}, not a person.")
-                images.append(RecordImage(int(label), image))
+                images.add(int(label), image)
             elif flag and key == 0 and not images:
                 promised = promised or label - 1
     if promised * (1 - 2**-22) - 1 > len(images):
@@ -89,10 +106,10 @@ def _after(spans: Spans, skipped: int) -> Spans:
 def _check_index(path: Path, size: int) -> None:
     index = path.with_suffix(".idx")
     for number, line in content_lines(index) if index.is_file() else ():
-        offset = line.split()[-1]
-        if not offset.isdecimal():
+        offset = to_count(line.split()[-1])
+        if offset is None:
             raise line_error(index, number, "expected a key and an offset.")
-        if int(offset) >= size:
+        if offset >= size:
             raise LfaceError(f"{path} is truncated: {index.name} lists records past its end.")
 
 

@@ -10,16 +10,21 @@ from lface_tf.errors import LfaceError
 
 # 1,234 may be a decimal or a thousand; 0,123 and 1,23 can only be decimals.
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
-_MAX_LINE = 1_000_000
+_MISSING = frozenset(
+    {"", "?", "-", "–", "—", "na", "n/a", "n.a", "#na", "#n/a", "<na>", "nan", "-nan", "null"}
+)
+MAX_LINE = 1_000_000
 
 
 def raw_lines(path: Path) -> Iterator[str]:
     """The lines of a UTF-8 file, with or without a BOM, whatever its line ends."""
     try:
         with path.open(encoding="utf-8-sig") as file:
-            while line := file.readline(_MAX_LINE):
-                if len(line) == _MAX_LINE or "\0" in line:
+            while line := file.readline(MAX_LINE):
+                if "\0" in line:
                     raise UnicodeError
+                if len(line) == MAX_LINE:
+                    raise LfaceError(f"{path} has a line of {MAX_LINE:,} characters or more.")
                 yield line
     except UnicodeError:
         raise LfaceError(f"{path} is not lines of UTF-8 text. Save it as UTF-8.") from None
@@ -38,6 +43,16 @@ def split_fields(line: str) -> list[str]:
     separator = next((mark for mark in "\t;," if mark in line), None)
     fields = (field.strip().strip('"') for field in line.split(separator))
     return [field for field in fields if field]
+
+
+def to_count(text: str) -> int | None:
+    """A whole number that is not negative, of a size that an index can have; else None."""
+    return int(text) if text.isdecimal() and len(text) < 19 else None
+
+
+def is_missing(text: str) -> bool:
+    """Whether a cell is empty, or is how R, pandas, SQL or a spreadsheet writes no value."""
+    return label_key(text) in _MISSING
 
 
 def to_number(text: str) -> float | None:

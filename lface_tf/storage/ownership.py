@@ -41,14 +41,14 @@ _FOLDERS: dict[str, dict[str, bytes]] = {
         r"faces-\d+-of-\d+.tfrecord": b"",
         "duplicates.csv": rb"\Aset,path,person\n",
         "left_out.csv": rb"\Apath,reason\n",
-        "(test|calibration).txt": rb"\A(\./|path\n)",
+        "(test|calibration).txt": rb"\A\./",
         "detector.onnx": b"",
-        r"set_aside/[^/]+/\d{8}.jpg": b"",
+        "set_aside/[^/]+/[^/]+": b"",  # Only those that the lists name.
         "crops/[^/]+/[^/]+.png": CROP_SOFTWARE.encode(),
     },
     "model": {
         "model.json": _stamped("model"),
-        r"(model|embedder|detector|weights).(onnx|npz|keras)": b"",
+        "(embedder|detector).onnx": b"",
     },
 }
 
@@ -87,7 +87,9 @@ def own_files(folder: Path, kind: str) -> list[str]:
         path = folder / name
         if marker_of(kind) not in own or path.is_symlink() or not _signed(path, signature):
             raise not_ours(path, kind)
-    return list(own)
+    lists = [(folder / name).read_bytes() for name in own if name.endswith(".txt")]
+    listed = {f"set_aside/{os.fsdecode(line[2:])}" for text in lists for line in text.splitlines()}
+    return [name for name in own if name in listed or not name.startswith("set_aside/")]
 
 
 def not_ours(path: Path, kind: str) -> LfaceError:

@@ -135,7 +135,7 @@ def test_categories_become_groups(file):
         ("path,Male\nx/y.jpg,1\n", "line 2: no row matches an image"),
         (f"path,Male\n{A1},1\n{A1},0\n", "line 3: .* already on line 2"),
         ("person,Male\nAnn_Lee,yes\nBo,no\nCy,yse\n", "line 4: 'Male' must be yes, no"),
-        ("person,Male\nAnn_Lee,1\nBo,0\nCy,NaN\n", "line 4: 'Male' must be a finite"),
+        ("person,Male\nAnn_Lee,1\nBo,0\nCy,inf\n", "line 4: 'Male' must be a finite"),
         ("person,Male\nAnn_Lee,0.1\nBo,0.9\n", "unclear who is in the group"),
         ("person,Male\nAnn_Lee,(0.1)\nBo,0.9-\n", "line 2: 'Male' must be a finite"),
         ("person,Male,male\nBo,1,0\n", "appears twice"),

@@ -27,6 +27,7 @@ def content(tag):
         "manifest.json": storage.stamp("prepared data", {"tag": tag}).encode(),
         "left_out.csv": b"path,reason\n%d" % tag,
         f"set_aside/p{tag}/00000000.jpg": b"x",
+        "test.txt": b"./p%d/00000000.jpg\n" % tag,
     }
 
 
@@ -81,7 +82,7 @@ def test_a_swap_that_fails_or_is_killed_at_any_step_gives_the_old_files(tmp_path
             raise OSError(errno.ENOSPC, "No space left on device")
         return rename(source, target)
 
-    for fail_at in range(1, 8):
+    for fail_at in range(1, 10):
         home, killed = tmp_path / f"home{fail_at}", tmp_path / f"killed{fail_at}"
         publish(home / "out", 1)
         write(home / "out/notes.txt", "mine")
