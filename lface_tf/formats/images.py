@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import io
+import re
 import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -20,6 +21,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
 _HEIC = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
 _TOO_MANY_PIXELS = f"more than {MAX_PIXELS:,} pixels"
 _START_OF_SCAN, _END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
+_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")  # Within a scan, these others are its data.
 # How the reasons begin that blame the finding of the face, and not the file.
 NO_FACE = "no face"
 
@@ -46,12 +48,11 @@ def decode(data: bytes) -> Decoded:
         is_heic = data[4:12] in _HEIC
         image = _open_heic(data) if is_heic else Image.open(io.BytesIO(data), formats=_FORMATS)
         rgb = upright_rgb(image)
-        # Pillow can do without the last marker, and TensorFlow cannot.
         plain = (
             image.format == "JPEG"
             and image.mode in ("RGB", "L")
             and _is_upright(image)
-            and data.rfind(_END_OF_IMAGE) > data.rfind(_START_OF_SCAN)
+            and _is_well_formed(data, progressive="progressive" in image.info)
         )
         return Decoded(rgb, plain)
 
@@ -111,6 +112,17 @@ def _check_depth(image: Image.Image) -> None:
         raise BadImage("float, signed or 32-bit samples; save it with 8 or 16 bits")
     if image.mode.startswith("I") and 0 < np.asarray(image).max() < 2**12:
         raise BadImage("16-bit samples that use 12 bits or fewer; save it with 8 bits")
+
+
+def _is_well_formed(jpeg: bytes, *, progressive: bool) -> bool:
+    """Pillow stops once it has every row. TensorFlow reads on, and fails on any damage after."""
+    position, scanned = 2, False
+    while (marker := _MARKER.search(jpeg, position)) and marker[0] != _END_OF_IMAGE:
+        if scanned and not progressive:
+            return False
+        scanned |= marker[0] == _START_OF_SCAN
+        position = marker.end() + int.from_bytes(jpeg[marker.end() : marker.end() + 2])
+    return scanned and bool(marker)
 
 
 def _is_upright(image: Image.Image) -> bool:

@@ -14,7 +14,14 @@ from typing import Any
 import numpy as np
 
 from lface_tf.errors import LfaceError, some_of
-from lface_tf.formats.text import content_lines, line_error, raw_lines, split_fields, to_count, to_number
+from lface_tf.formats.text import (
+    content_lines,
+    line_error,
+    raw_lines,
+    split_fields,
+    to_count,
+    to_number,
+)
 
 _FLAGS: dict[str | float, bool] = {
     **dict.fromkeys((1, "true", "yes", "y", "t"), True),
@@ -50,7 +57,9 @@ class Table:
 
     def renamed(self, key: str, new: str) -> "Table":
         names = {new if own == key else own: name for own, name in self.names.items()}
-        return Table(self.path, names, dict(zip(names, self.cells.values(), strict=True)), self.lines)
+        return Table(
+            self.path, names, dict(zip(names, self.cells.values(), strict=True)), self.lines
+        )
 
     def without(self, rows: Collection[int]) -> "Table":
         kept = [row for row in range(len(self.lines)) if row not in rows]
@@ -167,13 +176,18 @@ def read_columns(path: Path, names: Sequence[str], opens_row: Callable[[str], bo
     keys = _keys(path, first[0] - 1, names)
     columns, numbers = [list[str]() for _ in keys], []
     for number, line in content_lines(path):
-        if number >= first[0]:
-            fields = _fields(line, opens_row)
-            if len(fields) != len(keys) or not opens_row(fields[0]):
-                raise line_error(path, number, f"expected {some_of(names)}; got {line!r:.200}.")
-            numbers.append(number)
-            for column, cell in zip(columns, fields, strict=True):
-                column.append(sys.intern(cell))
+        fields = _fields(line, opens_row)
+        fits = len(fields) == len(keys)
+        # A title does not end as a row does. Such a line is a first row that is damaged.
+        if number < first[0] and not (
+            fits and (is_number(fields[-1]) or is_image_name(fields[-1]))
+        ):
+            continue
+        if not fits or not opens_row(fields[0]):
+            raise line_error(path, number, f"expected {some_of(names)}; got {line!r:.200}.")
+        numbers.append(number)
+        for column, cell in zip(columns, fields, strict=True):
+            column.append(sys.intern(cell))
     named = dict(zip(keys, names, strict=True))
     return Table(path, named, dict(zip(keys, columns, strict=True)), numbers)
 

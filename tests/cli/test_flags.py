@@ -108,3 +108,16 @@ assert not any(map(main, {commands!r}))
 print("loaded:", list({{"tensorflow", "keras"}} & set(sys.modules)), list(flags.FLAGS))
 """
     assert "loaded: [] []" in python("-c", program, PYTHONIOENCODING="ascii")
+
+
+def test_flagfiles_that_multiply_are_refused(tmp_path):
+    for level in range(25):
+        write(tmp_path / f"{level}.flags", f"--flagfile={level + 1}.flags\n" * 2 * (level < 24))
+    with pytest.raises(LfaceError, match="more than 100 times"):
+        from_file(tmp_path, "--flagfile=0.flags")
+
+
+@pytest.mark.parametrize("flag", ["head", "augment", "epochs", "xla", "margin"])
+def test_an_empty_value_is_refused(flag):
+    with pytest.raises(LfaceError, match=f"--{flag} (is empty|needs)"):
+        parse(TrainConfig, [*BASE, f"--{flag}="])

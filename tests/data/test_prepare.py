@@ -3,6 +3,7 @@
 import os
 import shutil
 import struct
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -18,6 +19,9 @@ from lface_tf.data.sources import read_source
 from lface_tf.errors import LfaceError
 from lface_tf.faces import alignment, cropping
 from lface_tf.formats import images
+from lface_tf.formats.attributes import read_attributes
+from lface_tf.formats.folder import list_folder
+from lface_tf.formats.subset import select_subset
 
 MAGIC = b"\x0a\x23\xd7\xce"
 
@@ -280,3 +284,105 @@ def test_flip_mirrors_about_half_of_the_images(prepared):
     )
     kept, mirrored = ((flipped == x).all((1, 2, 3)) for x in (plain, plain[:, :, ::-1]))
     assert (kept ^ mirrored).all() and 30 < mirrored.sum() < 66
+
+
+def test_a_folder_for_each_pose_needs_its_depth_and_then_gives_the_flat_result(
+    photos, pack, refused, tmp_path
+):
+    for number, path in enumerate(sorted(photos.glob("*/*"))):
+        pose = "frontal" if number % 6 < 4 else "profile"
+        write(tmp_path / "in" / path.parent.name / pose / path.name, path.read_bytes())
+    said = refused("prepare", f"--source={tmp_path}/in", f"--output={tmp_path}/out")
+    assert "--person_depth=1 reads 16" in said and "--person_depth=2 reads 32" in said
+    with pytest.raises(LfaceError, match="Give that to `lface prepare`"):
+        open_data(str(tmp_path / "in"), tmp_path / "cache", 32)
+    nested = pack(tmp_path / "in", "--person_depth=1", "--test_share=.25")
+    assert nested.manifest == pack(photos, "--test_share=.25", name="flat").manifest
+
+
+@pytest.mark.parametrize(
+    ("lists", "folder", "source"),
+    [
+        ("Anno", "Img/img_align_celeba", ""),
+        ("Anno", "Img/img_align_celeba", "Anno/identity_CelebA.txt"),
+        ("", "img_align_celeba", "identity_CelebA.txt"),
+        ("", "", ""),
+    ],
+)
+def test_a_celeba_download_is_packed_and_its_attributes_still_match(
+    lists, folder, source, photos, pack, tmp_path
+):
+    root, files = tmp_path / "celeba", sorted(photos.glob("*/*"))
+    names = [f"{number + 1:06d}.jpg" for number in range(len(files))]
+    for name, path in zip(names, files, strict=True):
+        write(root / folder / name, path.read_bytes())
+    write(
+        root / lists / "identity_CelebA.txt",
+        "".join(f"{x} {n // 6}\n" for n, x in enumerate(names)),
+    )
+    data = pack(root / source, "--test_share=.25")
+    everyone = [(str(n // 6), path.read_bytes()) for n, path in enumerate(files)]
+    assert contents(data) == sorted(row for row in everyone if row[0] in data.manifest.classes)
+
+    aside = list_folder(data.folder / "set_aside").paths
+    assert len(select_subset(data.folder / "test.txt", aside)) == len(aside) == 24
+    rows = "".join(f"{name} {1 if n % 2 else -1:2}\n" for n, name in enumerate(names))
+    groups = read_attributes(write(tmp_path / "attributes.txt", f"96\nEven\n{rows}"), aside).groups
+    assert groups["Even"].tolist() == [int(name[-10:-4]) % 2 == 0 for name in aside]
+
+
+def test_two_folders_of_celebas_images_need_a_choice(pack, refused, tmp_path):
+    for seed, folder in enumerate(("img_celeba", "img_align_celeba")):
+        for number in (1, 2):
+            write(tmp_path / f"in/{folder}/{number}.jpg", encoded(pattern(seed)))
+    write(tmp_path / "in/identity_CelebA.txt", "1.jpg 1\n2.jpg 2\n")
+    assert "--images" in refused("prepare", f"--source={tmp_path}/in", f"--output={tmp_path}/out")
+    data = pack(tmp_path / "in", f"--images={tmp_path}/in/img_align_celeba")
+    assert contents(data) == [(person, encoded(pattern(1))) for person in "12"]
+
+
+def test_the_lists_that_are_written_are_read_whatever_the_names(pack, tmp_path):
+    odd = [os.fsdecode(b"caf\xe9"), "back\\slash", "new\nline", "100%41", 'comma, "quote",', "path"]
+    for person in range(4):
+        for name in odd:
+            write(tmp_path / f"in/{odd[person]}/{name}", encoded(pattern(person)))
+    data, known = pack(tmp_path / "in", "--test_share=.5"), list_folder(tmp_path / "in").paths
+    chosen = [known[row] for row in select_subset(data.folder / "test.txt", known)]
+    assert chosen == [path for path in known if path.split("/")[0] not in data.manifest.classes]
+
+
+def test_crops_are_the_pixels_that_were_packed(pack, lface, refused, tmp_path):
+    source = write_people(tmp_path / "in/Asian", people=4, size=48).parent
+    write(source / "Asian/p000/p000_0001.png", encoded(pattern(9), "PNG"))
+    data = pack(source, "--write_crops", "--test_share=.5")
+    crops = sorted((data.folder / "crops").glob("*/*.png"))
+    assert [path.parent.name for path in crops] == ["p000"] + [f"p00{n // 2}" for n in range(8)]
+    pixels = {(path.parent.name, Image.open(path).tobytes()) for path in crops}
+    assert {(p, images.decode(file).image.tobytes()) for p, file in contents(data)} < pixels
+
+    table = write(tmp_path / "l.csv", f"path,person\n{crops[0]},a\n{crops[-1]},b\n")
+    said = refused("prepare", f"--source={table}", f"--output={data.folder}", "--overwrite")
+    assert "holds a listed image" in said
+    pack(source, "--overwrite")
+    assert not (data.folder / "crops").exists()
+
+
+def test_overwrite_replaces_only_what_was_prepared(photos, pack, refused, tmp_path):
+    mine = [write(tmp_path / "mine" / name, "mine") for name in ("index.npz", "thesis.tex")]
+    refused("prepare", f"--source={photos}", f"--output={tmp_path}/mine", "--overwrite")
+    mine.append(write(pack(photos, "--test_share=.25").folder / "notes/a.txt", "mine"))
+    assert not (pack(photos, "--overwrite").folder / "test.txt").exists()
+    assert [path.read_text() for path in mine] == ["mine"] * 3
+
+
+def test_listing_a_rec_takes_at_most_fifty_bytes_an_image(tmp_path):
+    path = write(tmp_path / "a.rec", b"".join(rec_record(n, n // 47, b"x") for n in range(20_000)))
+    read_source(write(tmp_path / "warm.rec", rec_record(0, 0, b"x")))
+    tracemalloc.start()
+    try:
+        source = read_source(path)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (source.faces[-1].name, source.faces[-1].read()) == ("425/00019999", b"x")
+    assert peak < 50 * 20_000

@@ -1,5 +1,7 @@
 """Pairs, attributes, scores, subsets, landmarks, embeddings and .bin files."""
 
+import csv
+import io
 import pickle
 
 import numpy as np
@@ -14,6 +16,7 @@ from lface_tf.formats.landmarks import read_landmarks
 from lface_tf.formats.pairs import read_pairs, read_scores
 from lface_tf.formats.paths import PathIndex
 from lface_tf.formats.subset import select_subset
+from lface_tf.formats.table import csv_text
 
 IMAGES = [
     "Ann_Lee/Ann_Lee_0001.jpg",
@@ -82,6 +85,7 @@ def test_rfw_gives_a_group_and_ten_folds_for_each_race(tmp_path):
     "text",
     [
         "score,same,group\n1.125,1,a\n-0.25,0,a\n",
+        "score,same,group\n1.125E+00,1E+00,a\n-2.5E-01,0.00E+00,a\n",
         "sep=;\nScore;Same;Group\n1,125;yes;a\n-0,25;No;A\n",
         '"score", "same", "group",\n"1,125", 1.0, a,\nscore,same,group,\n"-0,25", 0.0, a,\n',
     ],
@@ -193,7 +197,7 @@ def test_bad_embeddings_name_their_row(tmp_path, paths, vectors, message):
         read_embeddings(save_embeddings(tmp_path / "e.npz", paths, vectors))
 
 
-@pytest.mark.parametrize("protocol", [2, 4, 5])
+@pytest.mark.parametrize("protocol", [0, 1, 2, 4, 5])
 @pytest.mark.parametrize("wrap", [bytes, lambda data: np.frombuffer(data, "u1").reshape(-1, 1)])
 @pytest.mark.parametrize("flags", [[True], np.array([True]), [np.True_]])
 def test_bin_files_of_python_3(file, protocol, wrap, flags):
@@ -217,3 +221,45 @@ def test_a_bin_file_with_anything_else_is_refused_unrun(file, tmp_path):
         with pytest.raises(LfaceError, match="images and flags alone"):
             read_bin(file(pickle.dumps(content)))
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_bin_file_of_python_2_under_protocol_0(file):
+    images, same = read_bin(file(b"((lp0\nS'\\xff\\xd8'\np1\nag1\na(lp2\nI01\natp3\n."))
+    assert (images, same.tolist()) == ([b"\xff\xd8"] * 2, [True])
+
+
+def test_a_bin_file_that_repeats_one_image_is_not_multiplied(file):
+    image = bytes(100_000)
+    images, _ = read_bin(file(pickle.dumps(([image] * 20, [True] * 10), 2)))
+    assert len({*map(id, images)}) == 1
+    with pytest.raises(LfaceError, match="repeats its images"):
+        read_bin(file(pickle.dumps(([image] * 2000, [True] * 1000), 2)))
+
+
+@pytest.mark.parametrize("mark", ["", "NA", "N/A", "n.a.", "#N/A", "?", "nan", "NULL", "<NA>", "-"])
+def test_a_missing_value_is_counted_and_is_no_group(file, mark):
+    rows = ["Ann_Lee,Asian,yes,1,-0.5", f"Bo{f',{mark}' * 4}", "Cy,Black,no,2,0.5"]
+    found = read_attributes(file("\n".join(["person,race,old,band,smile", *rows])), IMAGES)
+    assert members(found) == {
+        "Asian": [0, 1], "Black": [3], "old": [0, 1], "band=1": [0, 1], "band=2": [3], "smile": [3]
+    }  # fmt: skip
+    missing = {name: np.flatnonzero(mask).tolist() for name, mask in found.missing.items()}
+    assert missing == {name: [2] for name in ("race", "old", "band", "smile")}
+
+
+def test_attributes_by_person_follow_the_people_that_are_given(file):
+    found = read_attributes(
+        file("person,Male\nann,0\nbo,1\n"), ["ann/a/1", "bo/a/1"], people=["ann", "bo"]
+    )
+    assert members(found) == {"Male": [1]}
+
+
+def test_a_people_file_that_promises_billions_is_refused_at_once(file):
+    with pytest.raises(LfaceError, match="10,000 or more missing"):
+        select_subset(file("Bo\t999999999999\n"), IMAGES)
+
+
+def test_a_carriage_return_in_a_name_stays_in_its_cell():
+    rows = [["cr\r=1+1", "x"], ["\r=1", "y"]]
+    read = csv.reader(io.StringIO(csv_text(rows), newline=""))
+    assert list(read) == [["cr\r=1+1", "x"], ["'\r=1", "y"]]
