@@ -30,6 +30,7 @@ from lface_tf.formats.table import (
 from lface_tf.formats.text import (
     content_lines,
     is_missing,
+    is_number,
     label_key,
     split_fields,
     to_count,
@@ -126,9 +127,12 @@ def _read_labels(path: Path) -> Table:
         return read_table(path, [key]).renamed(key, "path")
     if first := first_row(path, is_image_name):
         above = [split_fields(line) for number, line in content_lines(path) if number < first[0]]
-        if above and len(above[-1]) == len(first[1]) - 1 and to_number(above[-1][0]) is None:
+        if above and not any(map(is_number, above[-1])) and len(above[-1]) < len(first[1]):
             return _read_celeba(path, above)
-    raise LfaceError(f"{path} has no header row with the column 'path', 'file' or 'person'.")
+    raise LfaceError(
+        f"{path} has no header row with the column 'path', 'file' or 'person', nor, as CelebA's "
+        "has, one with a name for each column after the first."
+    )
 
 
 def _read_celeba(path: Path, above: list[list[str]]) -> Table:
@@ -175,7 +179,7 @@ def _column_groups(table: Table, key: str, signed: bool) -> dict[str, np.ndarray
     words = {cell for cell in known if flags.get(cell) is not None}
     odd = {cell for cell in known.keys() - words if to_number(cell) is None}
     odd = {cell for cell in odd if not _NUMBER_LIKE.fullmatch(cell)}
-    if 2 * sum(known[cell] for cell in odd) >= sum(known.values()) > 0:
+    if 2 * sum(known[cell] for cell in odd) >= sum(known.values()):
         return categories(cells, f"{table.path}: '{name}'")
     if words == known.keys():
         return {"": np.array([flags.get(cell) for cell in cells], bool)}

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -66,7 +66,7 @@ def read_identities(path: Path, folder: Path | None = None) -> Identities:
 def find_celeba(root: Path, folder: Path | None = None) -> Path | None:
     """The list of a CelebA download, unless its images have been sorted into people's folders."""
     for path in (root / _CELEBA, root / "Anno" / _CELEBA):
-        if path.is_file() and (folder or 0 < len(_homes(path, {*_read(path).cells["path"]})) < 4):
+        if path.is_file() and (folder or 0 < len(_homes(path, is_image_name)) < 4):
             return path
     return None
 
@@ -88,19 +88,19 @@ def _read(path: Path) -> Table:
 
 
 def _home(path: Path, names: Collection[str]) -> Path:
-    homes = _homes(path, names)
+    homes = _homes(path, names.__contains__)
     if len(homes) > 1 and homes[0] != path.parent:
         raise LfaceError(f"The images of {path} are in {some_of(homes)}. Choose one with --images.")
     return homes[0] if homes else path.parent
 
 
-def _homes(path: Path, names: Collection[str]) -> list[Path]:
-    """The first few folders near the list that hold any of `names`."""
+def _homes(path: Path, is_listed: Callable[[str], bool]) -> list[Path]:
+    """The first few folders near the list that hold a listed file."""
 
     def search(folder: Path, depth: int) -> Iterator[Path]:
         with os.scandir(folder) as found:
             entries = [(entry.name, entry.is_dir()) for entry in found]
-        if any(name in names for name, _ in entries):
+        if any(is_listed(name) for name, _ in entries):
             yield folder
         for name, is_folder in sorted(entries) if depth else ():
             if is_folder and not name.startswith(".") and os.access(folder / name, os.R_OK):

@@ -9,8 +9,23 @@ from lface_tf.errors import LfaceError
 from lface_tf.formats.attributes import categories
 from lface_tf.formats.folder import rfw_files
 from lface_tf.formats.paths import clean_path, is_image_name, lfw_path, person_of
-from lface_tf.formats.table import Table, column_key, find_header, first_row, read_columns, read_table, to_flag
-from lface_tf.formats.text import content_lines, is_missing, line_error, split_fields, to_count, to_number
+from lface_tf.formats.table import (
+    Table,
+    column_key,
+    find_header,
+    first_row,
+    read_columns,
+    read_table,
+    to_flag,
+)
+from lface_tf.formats.text import (
+    content_lines,
+    is_missing,
+    is_number,
+    line_error,
+    split_fields,
+    to_count,
+)
 
 _PLAIN, _BFW = ("path_a", "path_b"), ("p1", "p2", "label")
 
@@ -24,6 +39,7 @@ class PairList:
         folds: each pair's fold, where the protocol defines them.
         groups: the pairs of each group that the protocol itself defines.
         unscored: the places of a scores file's failures to acquire, which are not among the pairs.
+        unscored_genuine: how many of those are of one person.
     """
 
     first: list[str]
@@ -33,6 +49,7 @@ class PairList:
     folds: np.ndarray | None = None
     groups: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     unscored: list[tuple[Path, int]] = dataclasses.field(default_factory=list)
+    unscored_genuine: int = 0
 
 
 def read_pairs(path: Path) -> PairList:
@@ -46,7 +63,11 @@ def read_pairs(path: Path) -> PairList:
 
 def read_scores(path: Path, column: str = "score") -> tuple[PairList, np.ndarray]:
     key = column_key(column)
-    if key == "score" and not find_header(path, ("same",), _BFW, ("score",)) and first_row(path, _is_number):
+    if (
+        key == "score"
+        and not find_header(path, ("same",), _BFW, ("score",))
+        and first_row(path, is_number)
+    ):
         return _read_bob(path)
     table = read_table(path, ("same",), _BFW)
     if key not in table.cells:
@@ -57,13 +78,9 @@ def read_scores(path: Path, column: str = "score") -> tuple[PairList, np.ndarray
     return _from_table(table), table.numbers(key)
 
 
-def _is_number(text: str) -> bool:
-    return to_number(text) is not None
-
-
 def _read_bob(path: Path) -> tuple[PairList, np.ndarray]:
     """bob.measure's two columns. A score of nan is a failure to acquire."""
-    table = read_columns(path, ("same", "score"), _is_number)
+    table = read_columns(path, ("same", "score"), is_number)
     if not (same := table.flags("same")).any() or same.all() or _only_flags(table.cells["score"]):
         raise LfaceError(
             f"{path} has no header, and is not bob.measure's `-1 SCORE` and `1 SCORE`. "
@@ -72,7 +89,9 @@ def _read_bob(path: Path) -> tuple[PairList, np.ndarray]:
     failed = {row for row, cell in enumerate(table.cells["score"]) if is_missing(cell)}
     unscored = [(path, table.lines[row]) for row in sorted(failed)]
     table = table.without(failed)
-    return dataclasses.replace(_from_table(table), unscored=unscored), table.numbers("score")
+    genuine = int(same[sorted(failed)].sum())
+    pairs = dataclasses.replace(_from_table(table), unscored=unscored, unscored_genuine=genuine)
+    return pairs, table.numbers("score")
 
 
 def _only_flags(cells: list[str]) -> bool:
@@ -176,16 +195,21 @@ def _read_cfp(folder: Path) -> PairList | None:
     folds = [fold for fold in folds if fold.is_relative_to(folder)]
     if home is None or not folds:
         return None
-    images = {kind: _cfp_images(home / f"Pair_list_{kind}.txt") for kind in {"F", *(f.parent.name[1] for f in folds)}}
+    images = {
+        kind: _cfp_images(home / f"Pair_list_{kind}.txt")
+        for kind in {"F", *(f.parent.name[1] for f in folds)}
+    }
     parts = []
     for fold in folds:
         for name, same in (("same.txt", True), ("diff.txt", False)):
-            table = read_columns(fold / name, ("first", "second"), _is_number)
+            table = read_columns(fold / name, ("first", "second"), is_number)
             sides = []
             for key, kind in zip(table.cells, fold.parent.name, strict=True):
                 sides.append([images[kind].get(index, "") for index in table.counts(key)])
                 if "" in sides[-1]:
-                    raise table.error(sides[-1].index(""), f"Pair_list_{kind}.txt has no such image.")
+                    raise table.error(
+                        sides[-1].index(""), f"Pair_list_{kind}.txt has no such image."
+                    )
             places = [(table.path, line) for line in table.lines]
             parts.append(PairList(sides[0], sides[1], np.full(len(places), same), places))
     joined = _joined(parts)
@@ -196,9 +220,11 @@ def _read_cfp(folder: Path) -> PairList | None:
 
 def _cfp_images(path: Path) -> dict[int, str]:
     """`<person>/<pose>/<file>` by index."""
-    table = read_columns(path, ("index", "path"), _is_number)
+    table = read_columns(path, ("index", "path"), is_number)
     images: dict[int, str] = {}
-    for row, (index, name) in enumerate(zip(table.counts("index"), table.cells["path"], strict=True)):
+    for row, (index, name) in enumerate(
+        zip(table.counts("index"), table.cells["path"], strict=True)
+    ):
         if index in images:
             raise table.error(row, f"{index} is on an earlier line too.")
         images[index] = "/".join(clean_path(name).split("/")[-3:])

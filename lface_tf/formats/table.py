@@ -14,12 +14,13 @@ from typing import Any
 import numpy as np
 
 from lface_tf.errors import LfaceError, some_of
+from lface_tf.formats.paths import is_image_name
 from lface_tf.formats.text import (
     content_lines,
+    is_number,
     line_error,
     raw_lines,
     split_fields,
-    to_count,
     to_number,
 )
 
@@ -79,8 +80,10 @@ class Table:
         return np.array(self._parsed(key, values, "1 or 0, yes or no, or true or false"), bool)
 
     def counts(self, key: str) -> list[int]:
-        values = {cell: to_count(cell) for cell in set(self.cells[key])}
-        return self._parsed(key, values, "a whole number")
+        numbers = self.numbers(key)
+        if (bad := (numbers < 0) | (numbers != numbers.round())).any():
+            raise self.error(int(bad.argmax()), f"'{self.names[key]}' must be a whole number.")
+        return [*map(int, numbers)]
 
     def _parsed(self, key: str, values: Mapping[str, Any], wanted: str) -> list[Any]:
         parsed = [values[cell] for cell in self.cells[key]]
@@ -176,20 +179,21 @@ def read_columns(path: Path, names: Sequence[str], opens_row: Callable[[str], bo
     keys = _keys(path, first[0] - 1, names)
     columns, numbers = [list[str]() for _ in keys], []
     for number, line in content_lines(path):
-        fields = _fields(line, opens_row)
-        fits = len(fields) == len(keys)
-        # A title does not end as a row does. Such a line is a first row that is damaged.
-        if number < first[0] and not (
-            fits and (is_number(fields[-1]) or is_image_name(fields[-1]))
-        ):
+        if number < first[0] and _is_title(split_fields(line), len(keys)):
             continue
-        if not fits or not opens_row(fields[0]):
+        fields = _fields(line, opens_row)
+        if len(fields) != len(keys) or not opens_row(fields[0]):
             raise line_error(path, number, f"expected {some_of(names)}; got {line!r:.200}.")
         numbers.append(number)
         for column, cell in zip(columns, fields, strict=True):
             column.append(sys.intern(cell))
     named = dict(zip(keys, names, strict=True))
     return Table(path, named, dict(zip(keys, columns, strict=True)), numbers)
+
+
+def _is_title(fields: list[str], width: int) -> bool:
+    """A line that is as wide as a row, and ends as one does, is a damaged row."""
+    return len(fields) != width or not (is_number(fields[-1]) or is_image_name(fields[-1]))
 
 
 def _fields(line: str, opens_row: Callable[[str], bool]) -> list[str]:

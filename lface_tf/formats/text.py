@@ -66,6 +66,10 @@ def to_number(text: str) -> float | None:
     return value if math.isfinite(value) else None
 
 
+def is_number(text: str) -> bool:
+    return to_number(text) is not None
+
+
 def label_key(text: str) -> str:
     """What is left of a typed label without its letter case, spacing, Unicode form or full stop."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).rstrip(".")

@@ -57,6 +57,7 @@ def test_bobs_scores(saved, point, tmp_path):
     text = public.BOB.replace(".", point)
     pairs, scores = read_scores(saved(text) if point == "." else write(tmp_path / "s", text))
     assert (pairs.same.tolist(), len(pairs.unscored)) == ([False, True, False, True], 1)
+    assert pairs.unscored_genuine == 1
     assert scores.tolist() == [0.13, 0.87, -0.25, 1.125]
 
 
@@ -116,6 +117,7 @@ def test_rfws_landmarks_keep_an_id_under_two_races_apart(saved, start, tmp_path)
         (read_pairs, "a_1.jpg 1\na_2.jpg 1\nb_1.jpg 0\n", "line 3: a pair takes two lines"),
         (read_pairs, "a_1.jpg 1\nb_1.jpg 0\n", "line 2: .* different labels"),
         (read_pairs, "a_1.jpg 1\na_2.jpg\n", "line 2: expected image, label"),
+        (read_scores, "NA 0.5\n1 0.9\n-1 0.2\n", "line 1: expected same, score"),
         (read_scores, "0.87 1\n0.13 -1\n", "line 1: 'same' must be"),
         (read_scores, "1 1\n0 0\n", "Add a header row"),
         (read_scores, "1 high\n-1 0.2\n", "line 1: 'score' must be"),
