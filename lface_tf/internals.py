@@ -13,6 +13,12 @@ from typing import Any
 _log = logging.getLogger(__name__)
 
 
+def _module(name: str) -> Any:
+    with contextlib.suppress(ImportError):
+        return importlib.import_module(name)
+    return None
+
+
 def _private(owner: Any, name: str, cost: str) -> Any:
     found = getattr(owner, name, None)
     if found is None:
@@ -31,15 +37,28 @@ def nested_layers(root: Any) -> list[Any]:
 
 
 @contextlib.contextmanager
+def op_determinism() -> Iterator[None]:
+    """TensorFlow's deterministic kernels. Only the switch that turns them on is public."""
+    config = _module("tensorflow.python.framework.config")
+    cost = "its kernels stay deterministic for the rest of this process"
+    was_on = _private(config, "is_op_determinism_enabled", cost)
+    turn_off = was_on and not was_on() and _private(config, "disable_op_determinism", cost)
+    importlib.import_module("tensorflow").config.experimental.enable_op_determinism()
+    try:
+        yield
+    finally:
+        if turn_off:
+            turn_off()
+
+
+@contextlib.contextmanager
 def changed_device_datasets(change: Callable[[Any], Any]) -> Iterator[None]:
     """Applies `change` to the dataset that `tf.distribute` makes for each device.
 
     No option of the user's dataset reaches those:
     https://github.com/tensorflow/tensorflow/blob/master/tensorflow/python/data/ops/multi_device_iterator_ops.py
     """
-    module: Any = None
-    with contextlib.suppress(ImportError):
-        module = importlib.import_module("tensorflow.python.data.ops.multi_device_iterator_ops")
+    module = _module("tensorflow.python.data.ops.multi_device_iterator_ops")
     create = _private(module, "_create_device_dataset", "an epoch can take a minute to end")
     if create is None:
         yield

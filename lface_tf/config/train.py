@@ -3,12 +3,11 @@
 import dataclasses
 from typing import Any
 
+from lface_tf.config import heads
+from lface_tf.config.backbones import BACKBONES
+from lface_tf.config.heads import HEADS, HeadOptions
 from lface_tf.config.options import Options, PathLike, option, reads, writes
 from lface_tf.errors import LfaceError
-
-HEADS = ("labellessface", "arcface", "cosface", "magface", "adaface", "cifp", "mixfairface")
-BACKBONES = ("small", "mobilefacenet", "iresnet18", "iresnet34", "iresnet50", "iresnet100")
-CONFIDENCES = ("margin", "plain", "base")
 
 # These may change when a run resumes. The data is compared by content, not by path.
 _OPERATIONAL = frozenset({
@@ -16,19 +15,45 @@ _OPERATIONAL = frozenset({
     "checkpoint_steps", "stop_at_step", "deterministic", "xla",
 })  # fmt: skip
 # A recipe without one of these has this value, so that runs of every release describe it alike.
-IMPLIED = {"lookalike": 0.0}
+IMPLIED: dict[str, Any] = {
+    **heads.IMPLIED, "validation_photos": 0, "shard_classes": False, "class_weights": "random",
+    "freeze_batch_norm": False, "freeze_trunk": 0.0, "relative_rate": False,
+}  # fmt: skip
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TrainConfig(Options):
-    """Train an embedder, verify it on held-out people and export it."""
+class _Start(Options):
+    """The data and the network. A class of its own, so that the help lists them first."""
 
-    data: PathLike = reads("A prepared folder, a folder of aligned faces, or demo.", required=True)
+    data: PathLike = reads(
+        "A prepared folder, a folder of aligned faces, or demo.", required=True, names=("demo",)
+    )
     run_dir: PathLike = writes("The folder for this run. An existing run resumes.", required=True)
-    init_from: PathLike = reads("Fine-tune: start from this earlier run's embedder.")
+    init_from: PathLike = reads(
+        "Fine-tune: start from this imported model, .keras embedder or earlier run."
+    )
+    class_weights: str | None = option(
+        None,
+        "Where the class weights start. Default: means, each person's mean embedding, from an "
+        "imported or .keras model; else random.",
+        choices=("random", "means"),
+    )
+    freeze_batch_norm: bool | None = option(
+        None,
+        "Keep the BatchNorm statistics of --init_from. Default: true from an imported or .keras "
+        "model.",
+    )
+    freeze_trunk: float = option(
+        0.0,
+        "The share of the convolutions, from the input on, that keep the weights of --init_from.",
+        at_least=0,
+        at_most=1,
+    )
 
     backbone: str | None = option(
-        None, "The network. Default: small, or that of --init_from.", choices=BACKBONES
+        None,
+        "The network. Default: small, or that of --init_from.",
+        choices=BACKBONES,
     )
     image_size: int | None = option(
         None,
@@ -44,37 +69,28 @@ class TrainConfig(Options):
         False, "Embed a face as the mean of it and its mirror image: more accurate, half as fast."
     )
 
-    head: str = option("labellessface", "The loss.", choices=HEADS)
-    scale: float = option(64.0, "s, the scale of the logits.", above=0, at_most=1000)
-    margin: float | None = option(
-        None,
-        "m. Default: 0.3 for labellessface and arcface, else the head's published value.",
-        at_least=0,
-        at_most=1,
-    )
-    gamma: float = option(10.0, "γ: how strongly favoritism moves a margin.", at_least=0)
-    h: float = option(1.0, "How much of γ applies to favoured classes.", at_least=0)
-    confidence: str = option(
-        "margin",
-        "Take the confidence after the class's own margin, before any, or after the base margin.",
-        choices=CONFIDENCES,
-    )
-    lookalike: float = option(
-        0.0,
-        "With labellessface or arcface, the weight of a penalty that narrows the false-match gap "
-        "at some cost in accuracy. Try 0.2 where scores cannot be calibrated.",
-        at_least=0,
-        at_most=1,
-    )
-    sample_rate: float = option(
-        1.0, "The share of the classes in each step's softmax (Partial FC).", above=0, at_most=1
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainConfig(HeadOptions, _Start):
+    """Train an embedder, verify it on held-out people and export it."""
+
+    shard_classes: bool = option(
+        False, "Give each replica a slice of the classes, where all of them would not fit on one."
     )
 
     epochs: int = option(20, "Passes over the data.", at_least=1, at_most=100_000)
     batch_size: int = option(128, "Images a step, over all replicas.", at_least=2)
     optimizer: str = option("adamw", "sgd has momentum and L2 decay.", choices=("adamw", "sgd"))
     learning_rate: float | None = option(
-        None, "The peak rate. Default: 0.004 for adamw, 0.1 for sgd.", above=0
+        None,
+        "The peak rate. Default: 0.004 for adamw and 0.1 for sgd; from an imported or .keras "
+        "model, 0.0005 and 0.0001.",
+        above=0,
+    )
+    relative_rate: bool | None = option(
+        None,
+        "With adamw, scale each layer's steps by the size of its weights, so that one rate suits "
+        "any network. Default: true from an imported or .keras model.",
     )
     weight_decay: float | None = option(
         None, "Default: 0.05 for adamw, 0.0005 for sgd.", at_least=0, at_most=1
@@ -100,6 +116,12 @@ class TrainConfig(Options):
     )
     validation_data: PathLike = reads(
         "Verify on this prepared folder of other people, and hold nobody out."
+    )
+    validation_photos: int = option(
+        0,
+        "Photos held out of each training person, and at most half of theirs, to show whom the "
+        "model neglects. 4 or more allow every figure on known people.",
+        at_least=0,
     )
 
     strategy: str = option(
@@ -128,10 +150,19 @@ class TrainConfig(Options):
             raise LfaceError("--validation_people must be 0, or at least 2 to form a pair.")
         if self.validation_people and self.validation_data:
             raise LfaceError("Give --validation_people or --validation_data, not both.")
-        if self.head == "magface" and self.margin is not None:
-            raise LfaceError("--head=magface takes its margin from each embedding; drop --margin.")
-        if self.lookalike and self.head not in ("labellessface", "arcface"):
-            raise LfaceError(f"--lookalike needs --head=labellessface or arcface, not {self.head}.")
+        if not self.init_from and (self.freeze_batch_norm or self.freeze_trunk):
+            raise LfaceError("--freeze_batch_norm and --freeze_trunk need --init_from.")
+        if self.relative_rate and self.optimizer != "adamw":
+            raise LfaceError("--relative_rate needs --optimizer=adamw.")
+        if self.shard_classes and self.validation_photos:
+            raise LfaceError(
+                "--validation_photos needs every class in one place, so not --shard_classes."
+            )
+        if self.shard_classes and (self.lookalike or not HEADS[self.head].shardable):
+            what = "--lookalike" if self.lookalike else f"--head={self.head}"
+            raise LfaceError(
+                f"{what} cannot be used with --shard_classes: it needs every class in one place."
+            )
 
     def recipe(self) -> dict[str, Any]:
         """The settings that decide what is learnt."""

@@ -21,6 +21,14 @@ _MAX_BATCHES_AT_ONCE = 16
 _DRAWS = 5  # Flip, two shifts, contrast and brightness.
 
 
+def read_pixels(data: PreparedData, rows: np.ndarray, size: int) -> np.ndarray:
+    """The images at `rows` as they are stored, uint8 (rows, size, size, 3)."""
+    with tf.device("CPU"):
+        images = map(decode_pixels, parse(data.read(rows))[0].numpy())
+        fits = size == data.manifest.image_size
+        return np.stack([image if fits else resize(image, size) for image in images])
+
+
 @dataclasses.dataclass(frozen=True)
 class Batches:
     """The epochs of `rows` of prepared data. A last, partial batch is dropped.

@@ -1,12 +1,17 @@
 """The layout of a run folder."""
 
 import dataclasses
+import itertools
+import zipfile
 from pathlib import Path
 from typing import Any
 
 from lface_tf.errors import LfaceError
-from lface_tf.runs.spec import EmbedderSpec
+from lface_tf.runs.spec import DETECTOR_FILE, NETWORK_FILES, EmbedderSpec
 from lface_tf.storage import open_arrays, read_stamped, stamp, unstamp, write_text
+
+# In a checkpoint with sharded classes: the first class of each block, then the number of classes.
+BLOCKS = "class_blocks"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,8 +49,17 @@ class RunFolder:
         self.logs = path / "logs"
         self.records = path / "records"
         self.validation = path / "validation"
+        self.known = path / "validation_known"
+        self.class_table = path / "classes.csv"
+        self.start = path / "start.npz"
+        self.change = path / "change.csv"
         self.exports = path / "export"
         self.lock = path / ".lock"
+
+    def parts(self) -> list[Path]:
+        """Everything that a run may write."""
+        copies = [self.path / name for name in (DETECTOR_FILE, *NETWORK_FILES.values())]
+        return [part for part in vars(self).values() if part != self.path] + copies
 
     def exists(self) -> bool:
         return self.record_file.is_file()
@@ -62,16 +76,61 @@ class RunFolder:
     def checkpoint_at(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:010d}.npz"
 
+    def block_at(self, step: int, start: int, stop: int) -> Path:
+        return _block(self.checkpoint_at(step), start, stop)
+
+    def keep_checkpoints(self, count: int) -> None:
+        """Deletes all but the last few, and every block up to them that they do not name."""
+        saved = self.saved_checkpoints()
+        for old in saved[:-count]:
+            old.unlink()
+        if blocks := set(self.checkpoints.glob("classes-step-*.npz")):
+            named = {block for path in saved[-count:] for *_, block in class_blocks(path)}
+            for block in blocks - named:
+                # A later one is another worker's, which has gone on to the next checkpoint.
+                if block.name.split("-")[2] <= saved[-1].stem.split("-")[1]:
+                    block.unlink()
+
     def saved_checkpoints(self) -> list[Path]:
         """Oldest first."""
         return sorted(self.checkpoints.glob("step-*.npz"))
 
     def latest_checkpoint(self) -> Path:
-        if saved := self.saved_checkpoints():
-            return saved[-1]
-        raise LfaceError(f"{self.path} has no checkpoint yet.")
+        saved = self.saved_checkpoints()
+        if not saved:
+            raise LfaceError(f"{self.path} has no checkpoint yet.")
+        if len(saved) > 1 and not zipfile.is_zipfile(saved[-1]):
+            raise LfaceError(
+                f"{saved[-1]} is cut short. Delete it to use {saved[-2]}, the one before, or run "
+                "the training command again, which goes on from there."
+            )
+        return saved[-1]
 
 
 def read_progress(checkpoint: Path) -> Progress:
     with open_arrays(checkpoint) as arrays:
         return Progress(**unstamp("run", arrays["progress"].tobytes(), checkpoint))
+
+
+def class_blocks(checkpoint: Path) -> list[tuple[int, int, Path]]:
+    """The start, the stop and the file of each block of sharded classes."""
+    with open_arrays(checkpoint) as arrays:
+        edges = arrays[BLOCKS].tolist() if BLOCKS in arrays.names else []
+    return [(a, b, _block(checkpoint, a, b)) for a, b in itertools.pairwise(edges)]
+
+
+def _block(checkpoint: Path, start: int, stop: int) -> Path:
+    return checkpoint.with_name(f"classes-{checkpoint.stem}-{start}-{stop}.npz")
+
+
+def is_intact(checkpoint: Path) -> bool:
+    """Whether every byte of the checkpoint and of its blocks passes its checksum."""
+
+    def passes(path: Path) -> bool:
+        try:
+            with zipfile.ZipFile(path) as archive:
+                return archive.testzip() is None
+        except (zipfile.BadZipFile, EOFError, FileNotFoundError):
+            return False
+
+    return passes(checkpoint) and all(passes(block) for *_, block in class_blocks(checkpoint))

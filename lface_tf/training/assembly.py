@@ -1,37 +1,76 @@
 """Builds and compiles the model of a run."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import keras
 
 from lface_tf.backbones.norm import Norm
 from lface_tf.config.train import TrainConfig
 from lface_tf.internals import nested_layers
-from lface_tf.recognition.embedder import new_backbone
-from lface_tf.runs.spec import EmbedderSpec
-from lface_tf.training.face_model import FaceModel, new_head
+from lface_tf.training.face_model import FaceModel
+from lface_tf.training.fine_tuning import freeze_early_layers, freeze_statistics
 from lface_tf.training.fusion import fuse
-from lface_tf.training.optimizers import new_optimizer
+from lface_tf.training.optimizers import OPTIMIZERS, AgreedLossScaling
+from lface_tf.training.schedule import WarmupDecay
+from lface_tf.training.sharding import ShardedModel, Shards
+from lface_tf.training.strategy import Replicas
+
+Trained = FaceModel | ShardedModel
 
 
 def assemble(
-    config: TrainConfig, spec: EmbedderSpec, num_classes: int, steps_per_epoch: int
-) -> FaceModel:
-    """Call it in the strategy's scope. The optimiser is built, ready for a checkpoint."""
+    config: TrainConfig,
+    new_backbone: Callable[[], keras.Model],
+    num_classes: int,
+    steps_per_epoch: int,
+    replicas: Replicas,
+) -> Trained:
+    """`config` has its defaults resolved. The optimiser is built, ready for a checkpoint."""
     keras.utils.set_random_seed(config.seed)
-    with _policy(config.precision):
-        backbone = new_backbone(spec)
-    model = FaceModel(backbone, new_head(config, num_classes))
+    with replicas.strategy.scope(), _policy(config.precision):
+        backbone = new_backbone()
     for layer in nested_layers(backbone):
         if isinstance(layer, Norm):
             layer.synchronized = config.sync_batch_norm
+    if config.freeze_batch_norm:
+        freeze_statistics(backbone)
+    freeze_early_layers(backbone.get_layer("trunk"), config.freeze_trunk)
+    shards = None
+    if config.shard_classes:
+        shape, slots = (
+            (num_classes, backbone.output.shape[1]),
+            OPTIMIZERS[config.optimizer].slot_names,
+        )
+        shards = Shards(config.new_head, shape, slots, replicas, config.seed)
+    with replicas.strategy.scope():
+        model: Trained = (
+            ShardedModel(backbone, shards)
+            if shards
+            else FaceModel(backbone, config.new_head(num_classes))
+        )
+        optimizer = _optimizer(config, steps_per_epoch, backbone)
+        model.compile(optimizer=optimizer, jit_compile=False, auto_scale_loss=False)
+        optimizer.build(model.trainable_variables)
     if config.xla:
-        fuse(model)
-    optimizer = new_optimizer(config, steps_per_epoch)
-    model.compile(optimizer=optimizer, jit_compile=False, auto_scale_loss=False)
-    optimizer.build(model.trainable_variables)
+        for part in (model, *(shard.head for shard in (shards.local if shards else ()))):
+            fuse(part)
     return model
+
+
+def _optimizer(
+    config: TrainConfig, steps_per_epoch: int, backbone: keras.Model
+) -> keras.optimizers.Optimizer:
+    assert config.learning_rate is not None and config.weight_decay is not None
+    total = config.epochs * steps_per_epoch
+    warmup = min(round(config.warmup_epochs * steps_per_epoch), total // 2)
+    optimizer = OPTIMIZERS[config.optimizer](
+        WarmupDecay(config.learning_rate, config.schedule, warmup, total),
+        config.momentum,
+        config.weight_decay,
+        backbone.trainable_variables if config.relative_rate else (),
+    )
+    return AgreedLossScaling(optimizer) if config.precision == "mixed_float16" else optimizer
 
 
 @contextlib.contextmanager

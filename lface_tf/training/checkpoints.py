@@ -1,6 +1,11 @@
-"""A checkpoint is one `.npz` of every variable, so it appears whole or not at all."""
+"""A checkpoint is one `.npz` of every variable, so it appears whole or not at all.
+
+Sharded classes are too large for that. Each worker writes its own in blocks, and the `.npz` that
+names them comes last.
+"""
 
 import dataclasses
+import itertools
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +15,11 @@ import tensorflow as tf
 
 from lface_tf.errors import LfaceError
 from lface_tf.recognition.embedder import named_variables
-from lface_tf.runs.folder import Progress, RunFolder, read_progress
+from lface_tf.runs.folder import BLOCKS, Progress, RunFolder, class_blocks
 from lface_tf.storage import open_arrays, stamp, write_arrays
-from lface_tf.training.face_model import FaceModel
+from lface_tf.training.assembly import Trained
+from lface_tf.training.optimizers import row_optimizer
+from lface_tf.training.sharding import BLOCK, ShardedModel
 from lface_tf.training.strategy import Replicas
 
 _KEPT = 2
@@ -21,34 +28,61 @@ _KEPT = 2
 class Checkpoints:
     """Every worker must call `save` together, since reading the accumulators is a collective."""
 
-    def __init__(self, run: RunFolder, model: FaceModel, replicas: Replicas) -> None:
+    def __init__(self, run: RunFolder, model: Trained, replicas: Replicas) -> None:
         self._run, self._replicas = run, replicas
         self._variables = named_variables("backbone", model.backbone)
-        for variable in model.head.variables:
-            self._variables[f"head/{variable.name}"] = variable
-        for name in ("sampler", "mixer"):  # Their states have the same name.
-            if generator := getattr(model.head, name, None):
-                self._variables.pop(f"head/{generator.state.name}", None)
-                self._variables[f"head/{name}"] = generator.state
+        self._shards = model.shards if isinstance(model, ShardedModel) else None
+        if not self._shards:
+            self._variables |= _head_variables(model.head)
         self._variables |= _optimizer_variables(model.optimizer, self._variables)
 
     def save(self, progress: Progress) -> None:
+        path = self._run.checkpoint_at(progress.step)
         arrays = {name: self._read(variable) for name, variable in self._variables.items()}
-        for name, value in arrays.items():
-            if not np.isfinite(value).all():
-                raise diverged(f"'{name}' is not finite", progress.step, self._run)
+        self._check_finite(arrays, progress.step)
+        if self._shards:
+            arrays |= self._save_blocks(progress.step)
         if self._replicas.is_chief:
             text = stamp("run", dataclasses.asdict(progress))
             arrays["progress"] = np.frombuffer(text.encode(), np.uint8)
-            write_arrays(self._run.checkpoint_at(progress.step), arrays)
-            for old in self._run.saved_checkpoints()[:-_KEPT]:
-                old.unlink()
+            write_arrays(path, arrays)
+            self._run.keep_checkpoints(_KEPT)
 
-    def restore(self, path: Path) -> Progress:
+    def restore(self, path: Path) -> None:
+        shards = self._shards.local if self._shards else []
         with open_arrays(path) as arrays:
             for name, variable in self._variables.items():
                 self._write(variable, arrays[name])
-        return read_progress(path)
+            for shard in shards:
+                for name, variable in shard.variables(by_class=False).items():
+                    variable.assign(arrays[name])
+        for start, stop, block in class_blocks(path):
+            for shard in (shard for shard in shards if start < shard.stop and shard.start < stop):
+                with open_arrays(block) as arrays:
+                    for name, variable in shard.variables(by_class=True).items():
+                        shard.put(variable, start, arrays[name])
+
+    def _save_blocks(self, step: int) -> dict[str, np.ndarray]:
+        """Returns what the checkpoint itself holds of the head, once every block is on disk."""
+        assert self._shards
+        edges = self._shards.edges
+        starts = [s for a, b in itertools.pairwise(edges) for s in range(a, b, BLOCK)]
+        for shard in self._shards.local:
+            variables = shard.variables(by_class=True)
+            for start in range(shard.start, shard.stop, BLOCK):
+                stop = min(start + BLOCK, shard.stop)
+                rows = tf.range(start - shard.start, stop - shard.start)
+                arrays = {name: tf.gather(v, rows).numpy() for name, v in variables.items()}
+                self._check_finite(arrays, step)
+                write_arrays(self._run.block_at(step, start, stop), arrays)
+        self._replicas.from_all(0)
+        others = self._shards.local[0].variables(by_class=False)
+        return {n: v.numpy() for n, v in others.items()} | {BLOCKS: np.append(starts, edges[-1])}
+
+    def _check_finite(self, arrays: dict[str, np.ndarray], step: int) -> None:
+        for name, value in arrays.items():
+            if not np.isfinite(value).all():
+                raise diverged(f"'{name}' is not finite", step, self._run)
 
     def _read(self, variable: keras.Variable) -> np.ndarray:
         """An accumulator keeps each replica's share, since a float sum depends on its order."""
@@ -74,11 +108,20 @@ def _per_replica(variable: keras.Variable) -> bool:
     return bool(variable.value.synchronization == tf.VariableSynchronization.ON_READ)
 
 
+def _head_variables(head: keras.Layer) -> dict[str, keras.Variable]:
+    named = {f"head/{variable.name}": variable for variable in head.variables}
+    for name in ("sampler", "mixer"):  # Their states have the same name.
+        if generator := getattr(head, name, None):
+            named.pop(f"head/{generator.state.name}", None)
+            named[f"head/{name}"] = generator.state
+    return named
+
+
 def _optimizer_variables(optimizer: Any, weights: dict[str, Any]) -> dict[str, keras.Variable]:
     named = {}
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
         named = {"loss_scale": optimizer.dynamic_scale, "finite_steps": optimizer.step_counter}
-        optimizer = optimizer.inner_optimizer
+    optimizer = row_optimizer(optimizer)
     named["iterations"] = optimizer.iterations
     for name, variable in weights.items():
         if variable.trainable:

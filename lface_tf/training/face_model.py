@@ -5,36 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from lface_tf.config.train import TrainConfig
-from lface_tf.layers.adaface import AdaFace
-from lface_tf.layers.cifp import CIFP
-from lface_tf.layers.cosface import CosFace
-from lface_tf.layers.fair_class_margin import FairClassMargin
-from lface_tf.layers.lookalike_margin import LookalikeMargin
-from lface_tf.layers.magface import MagFace
 from lface_tf.layers.margin_head import MarginHead
-from lface_tf.layers.mixfairface import MixFairFace
-
-_BASELINES = {
-    "cosface": CosFace,
-    "magface": MagFace,
-    "adaface": AdaFace,
-    "cifp": CIFP,
-    "mixfairface": MixFairFace,
-}
-
-
-def new_head(config: TrainConfig, num_classes: int) -> MarginHead:
-    """`arcface` is `labellessface` with γ = 0, so that it logs the same favoritism."""
-    settings: dict[str, Any] = {"scale": config.scale, "sample_rate": config.sample_rate}
-    if config.margin is not None:
-        settings["margin"] = config.margin
-    if config.head in _BASELINES:
-        return _BASELINES[config.head](num_classes, name="head", **settings)
-    settings["confidence"] = config.confidence
-    if config.lookalike:
-        return LookalikeMargin(num_classes, lookalike=config.lookalike, name="head", **settings)
-    return FairClassMargin(num_classes, name="head", **settings)
 
 
 class FaceModel(keras.Model):
@@ -51,11 +22,10 @@ class FaceModel(keras.Model):
         pixels, labels = inputs
         scaling, trunk, neck = map(self.backbone.get_layer, ("scaling", "trunk", "neck"))
         features = trunk(scaling(pixels), training=training)
-        embeddings, offsets = neck(features, training=training), 0.0
-        if isinstance(self.head, MixFairFace):
-            offsets = self.head.identity_bias(
-                features, embeddings, lambda mixed: neck(mixed, training=training)
-            )
+        embeddings = neck(features, training=training)
+        offsets = self.head.feature_offsets(
+            features, embeddings, lambda mixed: neck(mixed, training=training)
+        )
         loss, right = self.head.training_loss(embeddings, labels, offsets)
         # Through add_loss, Keras weighs each replica's share.
         self.add_loss(ops.mean(loss))

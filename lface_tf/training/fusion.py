@@ -37,18 +37,23 @@ def _like(rows: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
 
 
 @_compiled
-def _norm_forward(x: tf.Tensor, weights: Tensors, epsilon: float) -> Tensors:
+def _norm_forward(x: tf.Tensor, weights: Tensors, fixed: Tensors, epsilon: float) -> Tensors:
     gamma, beta, *slope = weights
     rows = _rows(x)
-    mean = tf.reduce_mean(rows, 0)
-    variance = tf.reduce_mean(tf.square(rows - mean), 0)
+    mean = fixed[0] if fixed else tf.reduce_mean(rows, 0)
+    variance = fixed[1] if fixed else tf.reduce_mean(tf.square(rows - mean), 0)
     y = (rows - mean) * (tf.math.rsqrt(variance + epsilon) * gamma) + beta
     return _like(tf.where(y > 0, y, slope[0] * y) if slope else y, x), mean, variance
 
 
 @_compiled
 def _norm_backward(
-    upstream: tf.Tensor, x: tf.Tensor, weights: Tensors, moments: Tensors, epsilon: float
+    upstream: tf.Tensor,
+    x: tf.Tensor,
+    weights: Tensors,
+    moments: Tensors,
+    epsilon: float,
+    fixed: bool,
 ) -> Tensors:
     (gamma, beta, *slope), (mean, variance) = weights, moments
     inverse = tf.math.rsqrt(variance + epsilon)
@@ -58,18 +63,23 @@ def _norm_backward(
         d_slope = [tf.reduce_sum(dy * tf.minimum(y, 0.0), 0)]
         dy = tf.where(y > 0, dy, slope[0] * dy)
     d_beta, d_gamma = tf.reduce_sum(dy, 0), tf.reduce_sum(dy * normal, 0)
-    count = tf.cast(tf.shape(dy)[0], tf.float32)
-    dx = (dy - d_beta / count - normal * (d_gamma / count)) * (gamma * inverse)
-    return _like(dx, x), d_gamma, d_beta, *d_slope
+    if not fixed:
+        count = tf.cast(tf.shape(dy)[0], tf.float32)
+        dy = dy - d_beta / count - normal * (d_gamma / count)
+    return _like(dy * (gamma * inverse), x), d_gamma, d_beta, *d_slope
 
 
-def norm_kernel(x: tf.Tensor, gamma: Any, beta: Any, slope: Any, epsilon: float) -> Tensors:
+def norm_kernel(
+    x: tf.Tensor, gamma: Any, beta: Any, slope: Any, epsilon: float, moments: Any = ()
+) -> Tensors:
     """See `Norm.kernel`."""
+    fixed = tuple(map(tf.convert_to_tensor, moments))
 
     @tf.custom_gradient
     def run(x: tf.Tensor, *weights: tf.Tensor) -> tuple[Tensors, Callable[..., Tensors]]:
-        y, *moments = _norm_forward(x, weights, epsilon)
-        return (y, *moments), lambda dy, *_: _norm_backward(dy, x, weights, (*moments,), epsilon)
+        y, *used = _norm_forward(x, weights, fixed, epsilon)
+        saved = (x, weights, (*used,), epsilon, bool(fixed))
+        return (y, *used), lambda dy, *_: _norm_backward(dy, *saved)
 
     return run(x, *(tf.convert_to_tensor(w) for w in (gamma, beta, slope) if w is not None))
 

@@ -1,4 +1,4 @@
-"""What a run writes about each epoch: favoritism.csv, history.csv and TensorBoard."""
+"""What a run writes about each epoch: its CSV files, and TensorBoard."""
 
 import math
 import os
@@ -6,6 +6,7 @@ import os
 import tensorflow as tf
 
 from lface_tf.formats.table import csv_text
+from lface_tf.layers.class_table import ClassTable
 from lface_tf.layers.fair_class_margin import Favoritism
 from lface_tf.runs.folder import Progress, RunFolder
 from lface_tf.storage import write_text
@@ -25,7 +26,7 @@ class Journal:
         self._write_history()
         self._board = tf.summary.create_file_writer(str(run.logs))
 
-    def record(self, favoritism: Favoritism | None) -> None:
+    def record(self, favoritism: Favoritism | None, table: ClassTable | None) -> None:
         """Writes the last epoch of the progress's history."""
         figures = self._progress.history[-1]
         epoch = int(figures["epoch"])
@@ -39,6 +40,11 @@ class Journal:
         self._board.flush()
         if favoritism is not None:
             self._append(epoch, favoritism)
+        if table is not None:
+            write_text(self._run.class_table, csv_text(table.rows(self._classes)))
+
+    def close(self) -> None:
+        self._board.close()
 
     def _write_history(self) -> None:
         if history := self._progress.history:

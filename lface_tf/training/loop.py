@@ -1,5 +1,6 @@
 """The epochs of a run."""
 
+import contextlib
 import functools
 import logging
 import time
@@ -7,17 +8,22 @@ import time
 import keras
 import numpy as np
 
-from lface_tf.callbacks import FavoritismCallback
+from lface_tf.callbacks import FavoritismCallback, needs_callback
 from lface_tf.data.pipeline import Batches
 from lface_tf.data.records import untuned
 from lface_tf.internals import changed_device_datasets
-from lface_tf.layers.fair_class_margin import FairClassMargin
+from lface_tf.layers.class_table import ClassTable, class_table
+from lface_tf.layers.fair_class_margin import FairClassMargin, Favoritism
 from lface_tf.recognition.embedder import Embedder, embed_pixels, new_backbone
 from lface_tf.runs.folder import Progress, RunFolder
+from lface_tf.training.assembly import Trained
+from lface_tf.training.change import save_start
 from lface_tf.training.checkpoints import Checkpoints, diverged
-from lface_tf.training.face_model import FaceModel
+from lface_tf.training.fine_tuning import class_means
 from lface_tf.training.journal import Journal
+from lface_tf.training.parts import Part
 from lface_tf.training.plan import Plan
+from lface_tf.training.sharding import ShardedModel
 from lface_tf.training.strategy import Replicas
 from lface_tf.training.supervisor import Supervisor
 from lface_tf.training.validation import Validation
@@ -28,16 +34,8 @@ _log = logging.getLogger(__name__)
 class Loop:
     """One `fit` call an epoch, since each epoch has its own order and may begin part-way."""
 
-    def __init__(
-        self,
-        plan: Plan,
-        run: RunFolder,
-        replicas: Replicas,
-        model: FaceModel,
-        validation: Validation | None,
-    ) -> None:
-        self._plan, self._run, self._replicas = plan, run, replicas
-        self._model, self._validation = model, validation
+    def __init__(self, plan: Plan, run: RunFolder, replicas: Replicas, model: Trained) -> None:
+        self._plan, self._run, self._replicas, self._model = plan, run, replicas, model
         config, part = plan.config, plan.training
         self._batches = Batches(
             part.data,
@@ -47,27 +45,42 @@ class Loop:
             config.seed,
             config.augment,
         )
-        self._favoritism = None
-        if isinstance(model.head, FairClassMargin):
-            gamma = config.gamma if config.head == "labellessface" else 0.0
-            self._favoritism = FavoritismCallback(gamma, config.h)
+        self._shards = model.shards if isinstance(model, ShardedModel) else None
+        self._callback = FavoritismCallback(*config.response())
+        self._callback.set_model(model)
+
+    def start(self) -> None:
+        """What comes before a run's first step."""
+        plan = self._plan
+        if plan.config.class_weights == "means":
+            means = class_means(plan.training, self._embed, self._replicas)
+            if self._shards:
+                self._shards.assign("class_weights", means)
+            else:
+                self._model.head.class_weights.assign(means)
+        if plan.origin and plan.validation and self._replicas.is_chief:
+            save_start(self._run.start, Validation(plan.validation), self._embed(plan.validation))
 
     def finish(self, checkpoints: Checkpoints, progress: Progress) -> None:
         """Trains from `progress` to the last epoch."""
-        plan, chief = self._plan, self._replicas.is_chief
-        journal = Journal(self._run, plan.training.names, progress) if chief else None
+        plan, journal = self._plan, None
         supervisor = Supervisor(plan, self._run, self._replicas, checkpoints, progress)
-        with supervisor.catching_signals():
+        with supervisor.catching_signals(), contextlib.ExitStack() as stack:
+            if self._replicas.is_chief:
+                journal = Journal(self._run, plan.training.names, progress)
+                stack.callback(journal.close)
             for epoch in range(progress.step // plan.steps_per_epoch, plan.config.epochs):
                 with supervisor.epoch(epoch):
                     figures = self._fit(epoch, progress.step % plan.steps_per_epoch, supervisor)
-                favoritism = self._favoritism.latest[0] if self._favoritism else None
-                if favoritism is not None:
+                if favoritism := self._update_head(epoch):
                     figures["d_c_saturated"] = favoritism.saturated
                 if journal:
-                    figures |= self._validate(progress.step)
+                    if plan.validation:
+                        figures |= Validation(plan.validation).figures(self._embed(plan.validation))
+                    if table := self._class_table(favoritism):
+                        figures["known_accuracy"] = float(np.nanmean(table.held_out_accuracy))
                     progress.history.append({"epoch": epoch + 1, "step": progress.step, **figures})
-                    journal.record(favoritism)
+                    journal.record(favoritism, table)
                     _log.info(_epoch_line(epoch + 1, plan.config.epochs, figures))
                 supervisor.save_or_pause(due=True)
 
@@ -86,7 +99,7 @@ class Loop:
                 steps_per_epoch=steps,
                 shuffle=False,
                 verbose=0,
-                callbacks=[supervisor, *filter(None, [self._favoritism])],
+                callbacks=[supervisor],
             ).history
         return {
             "loss": logs["loss"][0],
@@ -95,21 +108,42 @@ class Loop:
             "images_per_second": steps * self._batches.batch_size / (time.monotonic() - start),
         }
 
+    def _update_head(self, epoch: int) -> Favoritism | None:
+        callback = self._callback
+        if not self._shards:
+            if needs_callback(self._model.head):
+                callback.on_epoch_end(epoch)
+            return next(iter(callback.latest), None)
+        if not isinstance(self._shards.local[0].head, FairClassMargin):
+            return None
+        update = self._shards.update_favoritism(callback.gamma, callback.h)
+        callback.warn_of(update)
+        return update
+
+    def _class_table(self, favoritism: Favoritism | None) -> ClassTable | None:
+        known = self._plan.known
+        if known is None:
+            return None
+        head, labels = self._model.head, self._plan.training.classes_of(known)
+        weights = head.class_weights.numpy()
+        return class_table(self._embed(known), labels, weights, head.scale, favoritism)
+
     @functools.cached_property
     def _twin(self) -> tuple[keras.Model, Embedder]:
         """A float32 copy outside the strategy: the network that an export will hold."""
-        backbone = new_backbone(self._plan.record.spec)
+        backbone = new_backbone(self._plan.record.spec, self._run.path)
         return backbone, Embedder(backbone, self._plan.record.spec)
 
-    def _validate(self, step: int) -> dict[str, float]:
-        if self._validation is None:
-            return {}
+    def _embed(self, part: Part) -> np.ndarray:
+        """By the weights as they are now."""
         backbone, embedder = self._twin
         backbone.set_weights(self._model.backbone.get_weights())
-        embeddings = embed_pixels(embedder, self._validation.pixels)
+        size = self._plan.record.spec.image_size
+        embeddings = part.embedded(functools.partial(embed_pixels, embedder), size)
         if not np.isfinite(embeddings).all():
+            step = int(self._model.optimizer.iterations.numpy())
             raise diverged("the embeddings are not finite", step, self._run)
-        return self._validation.figures(embeddings)
+        return embeddings
 
 
 def _as_inputs(pixels: object, labels: object) -> tuple[tuple[object, object]]:
@@ -117,9 +151,10 @@ def _as_inputs(pixels: object, labels: object) -> tuple[tuple[object, object]]:
 
 
 def _epoch_line(epoch: int, epochs: int, figures: dict[str, float]) -> str:
+    known = f" ({figures['known_accuracy']:.3f} held out)" if "known_accuracy" in figures else ""
     held_out = f"  held-out EER {figures['val_eer']:.4f}" if "val_eer" in figures else ""
     return (
         f"Epoch {epoch:>{len(str(epochs))}}/{epochs}  loss {figures['loss']:7.3f}  "
-        f"accuracy {figures['accuracy']:.3f}{held_out}  "
+        f"accuracy {figures['accuracy']:.3f}{known}{held_out}  "
         f"{figures['images_per_second']:,.0f} images/s"
     )

@@ -1,27 +1,33 @@
 """SGD and AdamW as face recipes use them, with updates that touch only the sampled classes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from lface_tf.config.train import TrainConfig
-from lface_tf.training.schedule import WarmupDecay
-
 _BETA_2, _EPSILON = 0.999, 1e-7
+_SMALLEST_SCALE = 1e-3  # So that weights which start at zero still move.
 
 
-class _RowOptimizer(keras.optimizers.Optimizer):
+class RowOptimizer(keras.optimizers.Optimizer):
     """Updates a whole variable in place, or just the rows that have a gradient.
 
     Keras's own optimisers would pass over every class's row, however few were sampled.
+
+    Args:
+        relative: variables whose rate is multiplied by their root mean square. Trained networks
+            differ many times over in the size of their weights, and Adam's steps do not follow it.
     """
 
     slot_names: tuple[str, ...]
 
-    def __init__(self, learning_rate: Any, momentum: float, decay: float) -> None:
+    def __init__(
+        self, learning_rate: Any, momentum: float, decay: float, relative: Sequence[Any] = ()
+    ) -> None:
         super().__init__(learning_rate=learning_rate, name="optimizer")
         self.momentum, self.decay_rate = momentum, decay
+        self.relative = frozenset(id(variable.value) for variable in relative)
 
     def build(self, variables: list[keras.Variable]) -> None:
         super().build(variables)
@@ -39,19 +45,35 @@ class _RowOptimizer(keras.optimizers.Optimizer):
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
         slots = [slot.value for slot in self.slots_of(variable).values()]
-        rate, rows = tf.cast(learning_rate, tf.float32), None
-        if isinstance(gradient, tf.IndexedSlices):
-            rows, gradient = gradient.indices, gradient.values
-            if self.strategy.num_replicas_in_sync > 1:  # They may share classes.
-                rows, places = tf.unique(rows)
-                gradient = tf.math.unsorted_segment_sum(gradient, places, tf.size(rows))
-        self.update(gradient, rows, variable, slots, rate)
+        rate = tf.cast(learning_rate, tf.float32)
+        if isinstance(gradient, tf.IndexedSlices) and self.strategy.num_replicas_in_sync > 1:
+            rows, places = tf.unique(gradient.indices)  # The replicas may share classes.
+            summed = tf.math.unsorted_segment_sum(gradient.values, places, tf.size(rows))
+            gradient = tf.IndexedSlices(summed, rows)
+        elif id(self.strategy.extended.value_container(variable)) in self.relative:
+            rate *= tf.maximum(tf.sqrt(tf.reduce_mean(tf.square(variable))), _SMALLEST_SCALE)
+        self.update(gradient, [variable, *slots], rate, self.iterations)
 
-    def update(self, gradient: Any, rows: Any, weights: Any, slots: list[Any], rate: Any) -> None:
+    def update(self, gradient: Any, state: list[Any], rate: Any, iterations: Any) -> None:
+        """`state` is the weights, then their slots."""
+        step = tf.cast(iterations + 1, tf.float32)
+        if not isinstance(gradient, tf.IndexedSlices):
+            self.in_place(gradient, state, rate, step)
+            return
+        # TensorFlow's own sparse updates have no GPU kernel.
+        rows = [tf.gather(variable, gradient.indices) for variable in state]
+        updated = self.updated(gradient.values, rows, rate, step)
+        for variable, value in zip(state, updated, strict=True):
+            variable.scatter_update(tf.IndexedSlices(value, gradient.indices))
+
+    def in_place(self, gradient: Any, state: list[Any], rate: Any, step: Any) -> None:
+        raise NotImplementedError
+
+    def updated(self, gradient: Any, state: list[Any], rate: Any, step: Any) -> list[Any]:
         raise NotImplementedError
 
 
-class MomentumSGD(_RowOptimizer):
+class MomentumSGD(RowOptimizer):
     """v = momentum · v + gradient + decay · w, then w −= rate · v, as in published recipes.
 
     Keras's `SGD(weight_decay=)` bypasses the momentum, which makes it about ten times weaker.
@@ -59,39 +81,43 @@ class MomentumSGD(_RowOptimizer):
 
     slot_names = ("velocity",)
 
-    def update(self, gradient: Any, rows: Any, weights: Any, slots: list[Any], rate: Any) -> None:
-        shared = {"var": weights.handle, "accum": slots[0].handle, "momentum": self.momentum}
-        if rows is None:
-            gradient += self.decay_rate * weights
-            tf.raw_ops.ResourceApplyMomentum(lr=rate, grad=gradient, **shared)
-        else:
-            gradient += self.decay_rate * tf.gather(weights, rows)
-            tf.raw_ops.ResourceSparseApplyMomentum(lr=rate, grad=gradient, indices=rows, **shared)
+    def in_place(self, gradient: Any, state: list[Any], rate: Any, step: Any) -> None:
+        w, v = state
+        tf.raw_ops.ResourceApplyMomentum(
+            var=w.handle, accum=v.handle, momentum=self.momentum,
+            lr=rate, grad=gradient + self.decay_rate * w,
+        )  # fmt: skip
+
+    def updated(self, gradient: Any, state: list[Any], rate: Any, step: Any) -> list[Any]:
+        w, v = state
+        v = self.momentum * v + (gradient + self.decay_rate * w)
+        return [w - rate * v, v]
 
 
-class AdamW(_RowOptimizer):
+class AdamW(RowOptimizer):
     """Adam with decoupled decay, which spares BatchNorm's weights and PReLU's slopes."""
 
     slot_names = ("momentum", "velocity")
 
-    def update(self, gradient: Any, rows: Any, weights: Any, slots: list[Any], rate: Any) -> None:
-        step = tf.cast(self.iterations + 1, tf.float32)
-        power_1, power_2 = self.momentum**step, _BETA_2**step
-        kept = 1 - rate * (self.decay_rate if weights.shape.rank > 1 else 0.0)
-        if rows is None:
-            weights.assign(weights * kept)
-            tf.raw_ops.ResourceApplyAdam(
-                var=weights.handle, m=slots[0].handle, v=slots[1].handle,
-                beta1_power=power_1, beta2_power=power_2, lr=rate,
-                beta1=self.momentum, beta2=_BETA_2, epsilon=_EPSILON, grad=gradient,
-            )  # fmt: skip
-            return
-        w, m, v = (tf.gather(variable, rows) for variable in (weights, *slots))
+    def in_place(self, gradient: Any, state: list[Any], rate: Any, step: Any) -> None:
+        w, m, v = state
+        if w.shape.rank > 1:
+            w.assign(w * (1 - rate * self.decay_rate))
+        tf.raw_ops.ResourceApplyAdam(
+            var=w.handle, m=m.handle, v=v.handle,
+            beta1_power=self.momentum**step, beta2_power=_BETA_2**step, lr=rate,
+            beta1=self.momentum, beta2=_BETA_2, epsilon=_EPSILON, grad=gradient,
+        )  # fmt: skip
+
+    def updated(self, gradient: Any, state: list[Any], rate: Any, step: Any) -> list[Any]:
+        w, m, v = state
         m += (1 - self.momentum) * (gradient - m)
         v += (1 - _BETA_2) * (tf.square(gradient) - v)
-        w = w * kept - rate * tf.sqrt(1 - power_2) / (1 - power_1) * m / (tf.sqrt(v) + _EPSILON)
-        for variable, value in zip((weights, *slots), (w, m, v), strict=True):
-            variable.scatter_update(tf.IndexedSlices(value, rows))
+        corrected = rate * tf.sqrt(1 - _BETA_2**step) / (1 - self.momentum**step)
+        return [w * (1 - rate * self.decay_rate) - corrected * m / (tf.sqrt(v) + _EPSILON), m, v]
+
+
+OPTIMIZERS: dict[str, type[RowOptimizer]] = {"sgd": MomentumSGD, "adamw": AdamW}
 
 
 class AgreedLossScaling(keras.optimizers.LossScaleOptimizer):
@@ -103,14 +129,6 @@ class AgreedLossScaling(keras.optimizers.LossScaleOptimizer):
         return tf.distribute.get_replica_context().all_reduce("SUM", overflow) == 0
 
 
-def new_optimizer(config: TrainConfig, steps_per_epoch: int) -> keras.optimizers.Optimizer:
-    """`config` must have its defaults resolved."""
-    assert config.learning_rate is not None and config.weight_decay is not None
-    total = config.epochs * steps_per_epoch
-    warmup = min(round(config.warmup_epochs * steps_per_epoch), total // 2)
-    optimizer = (MomentumSGD if config.optimizer == "sgd" else AdamW)(
-        WarmupDecay(config.learning_rate, config.schedule, warmup, total),
-        config.momentum,
-        config.weight_decay,
-    )
-    return AgreedLossScaling(optimizer) if config.precision == "mixed_float16" else optimizer
+def row_optimizer(optimizer: keras.optimizers.Optimizer) -> RowOptimizer:
+    """The optimiser itself, without its loss scaling."""
+    return getattr(optimizer, "inner_optimizer", optimizer)

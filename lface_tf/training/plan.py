@@ -1,147 +1,148 @@
 """Settles a run's data and defaults, and checks them, before any training."""
 
+import contextlib
 import dataclasses
 import hashlib
+import logging
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from lface_tf.config.backbones import BACKBONES
 from lface_tf.config.train import IMPLIED, TrainConfig
 from lface_tf.data.cache import DEMO, open_data
 from lface_tf.data.prepared import PreparedData, is_prepared
-from lface_tf.data.split import shuffled
-from lface_tf.errors import LfaceError, some_of
-from lface_tf.metrics.trials import first_of_each
+from lface_tf.errors import LfaceError
+from lface_tf.formats.folder import list_folder
+from lface_tf.formats.images import BadImage, decode
+from lface_tf.recognition.origin import Origin, open_origin
 from lface_tf.runs.folder import RunFolder, RunRecord
-from lface_tf.runs.spec import EmbedderSpec
+from lface_tf.runs.spec import DETECTOR_FILE, EmbedderSpec
+from lface_tf.training.parts import Part, hold_out_people, hold_out_photos, other_people
 
-_OPTIMIZER_DEFAULTS = {"adamw": (4e-3, 0.05), "sgd": (0.1, 5e-4)}
-_MAX_DEFAULT_HELD_OUT = 200
-_MAX_VALIDATION_IMAGES, _MAX_IMAGES_OF_A_PERSON = 10_000, 20
-
-
-@dataclasses.dataclass(frozen=True)
-class Part:
-    """Some of the records of a prepared folder."""
-
-    data: PreparedData
-    rows: np.ndarray
-
-    @property
-    def labels(self) -> np.ndarray:
-        return self.data.index["label"][self.rows]
-
-    @property
-    def names(self) -> list[str]:
-        """The people, in the order of their labels."""
-        return [self.data.manifest.classes[label] for label in np.unique(self.labels)]
+_log = logging.getLogger(__name__)
+_WEIGHT_DECAY = {"adamw": 0.05, "sgd": 5e-4}
+_RATES = {"adamw": 4e-3, "sgd": 0.1}
+_SIZES_READ = 25
+_FINE_TUNING_RATES = {"adamw": 5e-4, "sgd": 1e-4}
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """`config` has every default filled in."""
+    """
+    Attributes:
+        config: with every default filled in.
+        origin: what `init_from` names, until the run has a checkpoint and no longer needs it.
+        validation: people who are not trained on.
+        known: photos of the training people that are not trained on.
+    """
 
     config: TrainConfig
     record: RunRecord
+    origin: Origin | None
     training: Part
     validation: Part | None
+    known: Part | None
 
     @property
     def steps_per_epoch(self) -> int:
         return len(self.training.rows) // self.config.batch_size
 
+    @property
+    def steps(self) -> int:
+        return self.steps_per_epoch * self.config.epochs
+
 
 def make_plan(config: TrainConfig, run: RunFolder) -> Plan:
-    config = _with_defaults(config, run)
-    backbone, image_size, embedding_size = config.backbone, config.image_size, config.embedding_size
-    assert backbone and image_size and embedding_size
-    data = open_data(str(config.data), run.records, image_size)
-    if data.manifest.num_classes < 2:
+    origin, network = None, None
+    if config.init_from and run.saved_checkpoints():
+        network = run.read_record().spec
+    elif config.init_from:
+        origin = open_origin(Path(config.init_from))
+        network = origin.spec
+    config = _with_defaults(config, network)
+    backbone = network.backbone if network else config.backbone
+    assert backbone and config.image_size and config.embedding_size
+    # An outside network keeps its way of aligning faces, even where it is given crops.
+    kept = network.alignment if network and backbone not in BACKBONES else "none"
+    detector = origin.detector if origin else run.path / DETECTOR_FILE
+    data = _open(str(config.data), run.records, config.image_size, kept != "none", detector)
+    manifest = data.manifest
+    if manifest.num_classes < 2:
         raise LfaceError(f"{config.data} has only one identity; training needs at least two.")
-    held = _held_out(config, data)
-    is_held = np.isin(data.index["label"], held)
-    training = Part(data, np.flatnonzero(~is_held))
+    if origin and origin.spec.alignment != "none" and manifest.alignment == "none":
+        _log.warning(
+            "%s needs aligned faces, and these images are taken as they are. Unless they are "
+            "aligned crops already, use `lface prepare --align=detect` first.",
+            config.init_from,
+        )
+    training, held = hold_out_people(
+        data, 0 if config.validation_data else config.validation_people
+    )
+    training, known = hold_out_photos(training, config.validation_photos)
     if config.batch_size > len(training.rows):
         raise LfaceError(
             f"--batch_size={config.batch_size} is larger than the {len(training.rows):,} "
             f"training images of {config.data}."
         )
-    validation = _capped(data, np.flatnonzero(is_held)) if held else None
+    validation = held.capped() if held else None
     if config.validation_data:
-        validation = _other_people(Path(config.validation_data), data)
-    config = dataclasses.replace(config, validation_people=len(held))
-    manifest = data.manifest
-    spec = EmbedderSpec(backbone, image_size, embedding_size, config.mirror, manifest.alignment)
+        validation = other_people(Path(config.validation_data), data)
+    alignment = kept if manifest.alignment == "none" else manifest.alignment
+    spec = EmbedderSpec(
+        backbone, config.image_size, config.embedding_size, config.mirror, alignment
+    )
+    config = dataclasses.replace(config, validation_people=len(held.names) if held else 0)
     described = {
         "images": manifest.num_images,
         "people": manifest.num_classes,
         "content": manifest.digest[:16],
         "names": hashlib.sha256(ascii(manifest.classes).encode()).hexdigest()[:16],
     }
-    return Plan(config, RunRecord(spec, config.recipe(), described), training, validation)
+    record = RunRecord(spec, config.recipe(), described)
+    return Plan(config, record, origin, training, validation, known)
 
 
-def _with_defaults(config: TrainConfig, run: RunFolder) -> TrainConfig:
+def _open(data: str, cache: Path, size: int, aligned: bool, detector: Path | None) -> PreparedData:
+    """For a network of `aligned` faces, finds them in a folder of images larger than its input."""
+    folder, larger = Path(data), []
+    if aligned and data != DEMO and folder.is_dir() and not is_prepared(folder):
+        paths = list_folder(folder).paths
+        for path in paths[:: len(paths) // _SIZES_READ + 1]:
+            with contextlib.suppress(BadImage, OSError):  # Preparing them reports these.
+                larger.append(max(decode((folder / path).read_bytes()).image.size) > size)
+    if 2 * sum(larger) <= len(larger):
+        return open_data(data, cache, size)
+    content = detector.read_bytes() if detector and detector.is_file() else None
+    return open_data(data, cache, size, "detect", content)
+
+
+def _with_defaults(config: TrainConfig, network: EmbedderSpec | None) -> TrainConfig:
+    """`network` is that of `init_from`. One from outside the registry is gently fine-tuned."""
     values: dict[str, Any] = dataclasses.asdict(config)
 
     def default(name: str, value: Any) -> None:
         values[name] = value if values[name] is None else values[name]
 
-    network = ("backbone", "image_size", "embedding_size")
-    if config.init_from:
-        # A run that has begun no longer needs the one that it began from.
-        origin = run if run.saved_checkpoints() else RunFolder(Path(config.init_from))
-        spec = origin.read_record().spec
-        for name in network:
-            default(name, getattr(spec, name))
-            if values[name] != getattr(spec, name):
-                raise LfaceError(
-                    f"--{name}={values[name]} does not fit {origin.path}, which has "
-                    f"{getattr(spec, name)}."
-                )
-    default("backbone", "small")
-    if config.data != DEMO and is_prepared(Path(config.data)):
-        default("image_size", PreparedData(Path(config.data)).manifest.image_size)
-    default("image_size", 64 if values["backbone"] == "small" else 112)
-    default("embedding_size", 512 if values["backbone"].startswith("iresnet") else 128)
-    rate, decay = _OPTIMIZER_DEFAULTS[config.optimizer]
-    default("learning_rate", rate)
-    default("weight_decay", decay)
+    outside = network is not None and network.backbone not in BACKBONES
+    for name in ("backbone", "image_size", "embedding_size") if network else ():
+        if values[name] not in (None, getattr(network, name)):
+            raise LfaceError(
+                f"--{name}={values[name]} does not fit {config.init_from}, which has "
+                f"{getattr(network, name)}."
+            )
+        default(name, None if outside and name == "backbone" else getattr(network, name))
+    if not network:
+        default("backbone", "small")
+        if config.data != DEMO and is_prepared(Path(config.data)):
+            default("image_size", PreparedData(Path(config.data)).manifest.image_size)
+        default("image_size", BACKBONES[values["backbone"]].image_size)
+        default("embedding_size", BACKBONES[values["backbone"]].embedding_size)
+    default("learning_rate", (_FINE_TUNING_RATES if outside else _RATES)[config.optimizer])
+    default("weight_decay", _WEIGHT_DECAY[config.optimizer])
+    default("relative_rate", outside and config.optimizer == "adamw")
+    default("freeze_batch_norm", outside)
+    default("class_weights", "means" if outside else "random")
     return TrainConfig(**values)
-
-
-def _held_out(config: TrainConfig, data: PreparedData) -> list[int]:
-    """The same people for every seed, so that runs can be compared."""
-    classes, images = data.manifest.classes, np.bincount(data.index["label"])
-    able = {name: label for label, name in enumerate(classes) if images[label] > 1}
-    count = config.validation_people
-    if count is None:
-        count = 0 if config.validation_data else min(len(able) // 10, _MAX_DEFAULT_HELD_OUT)
-        if count < 2:
-            count = 2 if len(able) >= 8 and not config.validation_data else 0
-    if count > min(len(able), len(classes) - 2):
-        raise LfaceError(
-            f"--validation_people={count} is too many: {config.data} has {len(classes):,} people, "
-            f"{len(able):,} of them with two or more images, and training needs two."
-        )
-    return [able[name] for name in shuffled(able, "validation")[:count]]
-
-
-def _capped(data: PreparedData, rows: np.ndarray) -> Part:
-    """Few enough images to verify on all their pairs every epoch."""
-    kept = first_of_each(data.index["label"][rows], _MAX_IMAGES_OF_A_PERSON)
-    return Part(data, rows[kept][:_MAX_VALIDATION_IMAGES])
-
-
-def _other_people(folder: Path, training: PreparedData) -> Part:
-    data = PreparedData(folder)
-    if shared := sorted(set(data.manifest.classes) & set(training.manifest.classes)):
-        raise LfaceError(f"--validation_data has people who are in --data: {some_of(shared)}.")
-    part = _capped(data, np.arange(len(data.index)))
-    if not 2 <= len(part.names) < len(part.rows):
-        raise LfaceError("--validation_data needs two people, and two images of one of them.")
-    return part
 
 
 def check_resumable(plan: Plan, run: RunFolder) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import shutil
 import zlib
@@ -16,54 +17,52 @@ from lface_tf.data.cache import DEMO
 from lface_tf.data.prepared import is_prepared
 from lface_tf.errors import LfaceError
 from lface_tf.formats.flagfile import flagfile_text
-from lface_tf.recognition.embedder import load_backbone_weights
-from lface_tf.recognition.loading import load_model
-from lface_tf.recognition.metadata import read_info, versions
-from lface_tf.recognition.model import LoadedModel
-from lface_tf.runs.folder import Progress, RunFolder, read_progress
-from lface_tf.serving.export import export_saved_model
-from lface_tf.storage import PARTIAL, write_text
+from lface_tf.internals import op_determinism
+from lface_tf.recognition.embedder import new_backbone
+from lface_tf.runs.folder import Progress, RunFolder, is_intact, read_progress
+from lface_tf.runs.outcome import Outcome
+from lface_tf.runs.spec import DETECTOR_FILE, NETWORK_FILES
+from lface_tf.storage import atomic_file, clear_partials, write_text
 from lface_tf.training.assembly import assemble
 from lface_tf.training.checkpoints import Checkpoints
+from lface_tf.training.devices import unseen_gpu, use_threads
+from lface_tf.training.ending import conclude
 from lface_tf.training.loop import Loop
 from lface_tf.training.plan import Plan, check_resumable, make_plan
 from lface_tf.training.strategy import Replicas, worker_place
-from lface_tf.training.validation import Validation
+from lface_tf.training.supervisor import Paused
 
 _log = logging.getLogger(__name__)
 
 
-@dataclasses.dataclass(frozen=True)
-class Outcome:
-    """A finished run. `evaluation` holds the figures on its held-out people, if it has any."""
-
-    run: RunFolder
-    export: Path
-    evaluation: dict | None
-
-
-def train(config: TrainConfig) -> Outcome | None:
-    """Returns None on every worker but the first. Raises `Paused` when stopped early."""
+def train(config: TrainConfig) -> Outcome:
     run = RunFolder(Path(config.run_dir))
-    rank, workers = worker_place(config)
+    rank, workers = worker_place(config.strategy)
     _check_folders(config, run, rank, workers)
-    if config.deterministic:
-        tf.config.experimental.enable_op_determinism()
-    with _sole_writer(run) if rank == 0 else contextlib.nullcontext():
-        replicas = Replicas(config)
+    use_threads(config.threads)
+    with (
+        op_determinism() if config.deterministic else contextlib.nullcontext(),
+        _sole_writer(run) if rank == 0 else contextlib.nullcontext(),
+    ):
+        replicas = Replicas(config.strategy, config.cpu_replicas)
+        replicas.check_batch(config.batch_size)
+        for warning in filter(None, [*config.head_warnings(), unseen_gpu()]):
+            _log.warning("%s", warning)
         plan = make_plan(config, run)
-        step = _starting_step(plan, run, replicas)
-        size = plan.record.spec.image_size
-        validation = Validation(plan.validation, size) if plan.validation else None
-        if step < plan.steps_per_epoch * config.epochs:
-            _train_from(step, plan, run, replicas, validation)
-        else:
+        if config.shard_classes and len(plan.training.names) < 2 * replicas.count:
+            raise LfaceError("--shard_classes needs at least two people for each replica.")
+        progress = _starting_point(plan, run, replicas)
+        if progress.step >= plan.steps:
             _log.info("%s has already finished its %d epochs.", run.path, config.epochs)
-        if not replicas.is_chief:
-            return None
-        model = load_model(run.path)
-        export = _export(model, run)
-        return Outcome(run, export, validation.report(model, run) if validation else None)
+        else:
+            try:
+                _train_from(progress, plan, run, replicas)
+            except Paused as paused:
+                return Outcome(
+                    run.path, progress.step, False, progress.history, paused.signal_number
+                )
+        outcome = Outcome(run.path, progress.step, True, progress.history)
+        return conclude(outcome, plan, run) if replicas.is_chief else outcome
 
 
 def _check_folders(config: TrainConfig, run: RunFolder, rank: int, workers: int) -> None:
@@ -72,14 +71,11 @@ def _check_folders(config: TrainConfig, run: RunFolder, rank: int, workers: int)
         raise LfaceError(f"--data: {data} does not exist.")
     if workers > 1 and not is_prepared(data):
         raise LfaceError("Several workers need prepared --data. Run `lface prepare` first.")
-    if config.data != DEMO and run.path.resolve().is_relative_to(data.resolve()):
-        raise LfaceError(f"--run_dir is inside --data, {data}. Choose a folder outside it.")
     if run.path.is_file():
         raise LfaceError(f"--run_dir: {run.path} is a file.")
-    if rank == 0 and run.path.exists() and not (run.exists() or run.lock.exists()):
-        own = (run.favoritism, run.history, run.classes, run.checkpoints, run.records, run.exports)
-        if taken := next((path for path in own if path.exists()), None):
-            raise LfaceError(f"{taken} exists, and is not part of a run. Choose another --run_dir.")
+    begun = rank > 0 or run.exists() or run.lock.exists()
+    if not begun and (taken := [path for path in run.parts() if path.exists()]):
+        raise LfaceError(f"{taken[0]} exists, and is not part of a run. Choose another --run_dir.")
 
 
 @contextlib.contextmanager
@@ -93,8 +89,7 @@ def _sole_writer(run: RunFolder) -> Iterator[None]:
         raise LfaceError(f"Another process is already training in {run.path}.") from None
     with lock:
         for folder in (run.path, run.checkpoints, run.exports):
-            for draft in folder.glob(f".*{PARTIAL}*"):
-                shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
+            clear_partials(folder)
         try:
             yield
         finally:
@@ -102,60 +97,82 @@ def _sole_writer(run: RunFolder) -> Iterator[None]:
                 shutil.rmtree(run.path)
 
 
-def _starting_step(plan: Plan, run: RunFolder, replicas: Replicas) -> int:
-    step = 0
-    if run.saved_checkpoints():
+def _starting_point(plan: Plan, run: RunFolder, replicas: Replicas) -> Progress:
+    """The last checkpoint that is intact. Damaged ones after it are set aside."""
+    saved, damaged, progress = run.saved_checkpoints(), [], Progress()
+    if saved:
         check_resumable(plan, run)
-        step = read_progress(run.latest_checkpoint()).step
-    if len(set(replicas.from_all(step))) > 1:
+        while saved and not is_intact(saved[-1]):
+            damaged.append(saved.pop())
+        if not saved:
+            raise LfaceError(
+                f"{damaged[0]} is damaged, and there is no good checkpoint before it. Restore it, "
+                f"or delete {run.checkpoints} to start again."
+            )
+        progress = read_progress(saved[-1])
+    if len(set(replicas.from_all(progress.step))) > 1:
         raise LfaceError("The workers see different checkpoints. They must share --run_dir.")
     described = repr((plan.record.recipe, plan.record.data, plan.config.stop_at_step))
     if len(set(replicas.from_all(zlib.crc32(described.encode())))) > 1:
         raise LfaceError("The workers have different flags or data. They must be the same.")
-    return step
+    for path in damaged if replicas.is_chief else ():
+        _log.warning("%s is damaged. Going on from %s, the one before.", path, saved[-1])
+        path.replace(path.with_suffix(".damaged"))
+    return progress
 
 
-def _train_from(
-    step: int, plan: Plan, run: RunFolder, replicas: Replicas, validation: Validation | None
-) -> None:
-    config, names = plan.config, plan.training.names
-    with replicas.strategy.scope():
-        model = assemble(config, plan.record.spec, len(names), plan.steps_per_epoch)
-    checkpoints, progress = Checkpoints(run, model, replicas), Progress()
-    if step:
-        progress = checkpoints.restore(run.checkpoint_at(step))
-    elif config.init_from:
-        load_backbone_weights(model.backbone, RunFolder(Path(config.init_from)).latest_checkpoint())
+def _train_from(progress: Progress, plan: Plan, run: RunFolder, replicas: Replicas) -> None:
+    """`progress` follows the training."""
+    config, origin, names = plan.config, plan.origin, plan.training.names
     if replicas.is_chief:
-        run.write_record(plan.record)
-        resolved = dataclasses.asdict(config) | {"stop_at_step": None}
-        write_text(run.flags, flagfile_text(resolved))
-        write_text(run.classes, "".join(f"{name}\n" for name in names))
+        _describe(plan, run)
+    replicas.from_all(0)  # The others build their networks from the files that it has copied.
+    held_out = f"{len(plan.validation.names):,} others" if plan.validation else "nobody"
     _log.info(
-        "%s %s with %s on %s images of %s people (%s), on %d %s replica%s.",
-        f"Resuming at step {step:,}:" if step else "Training",
-        config.backbone,
+        "%s %s with %s on %s images of %s people (%s held out), on %s.",
+        f"Resuming at step {progress.step:,}:" if progress.step else "Training",
+        config.backbone or config.init_from,
         config.head,
         f"{len(plan.training.rows):,}",
         f"{len(names):,}",
-        f"{len(validation.names):,} others held out" if validation else "nobody held out",
-        replicas.count,
-        replicas.kind,
-        "s" * (replicas.count > 1),
+        held_out + (f" and {len(plan.known.rows):,} photos" if plan.known else ""),
+        replicas,
     )
     try:
-        Loop(plan, run, replicas, model, validation).finish(checkpoints, progress)
+        network = functools.partial(new_backbone, plan.record.spec, run.path)
+        model = assemble(config, network, len(names), plan.steps_per_epoch, replicas)
+        checkpoints, loop = Checkpoints(run, model, replicas), Loop(plan, run, replicas, model)
+        if progress.step:
+            checkpoints.restore(run.checkpoint_at(progress.step))
+        else:
+            if origin:
+                origin.load_weights(model.backbone)
+            loop.start()
+        loop.finish(checkpoints, progress)
     except tf.errors.ResourceExhaustedError:
         raise LfaceError(
-            "Out of memory or disk. For memory, lower --batch_size or --sample_rate."
+            "Out of memory or disk. For memory, lower --batch_size or --sample_rate, or use "
+            "--shard_classes."
         ) from None
     except tf.errors.UnavailableError:
         raise LfaceError("Lost another worker. Start them all again to resume.") from None
 
 
-def _export(model: LoadedModel, run: RunFolder) -> Path:
-    """The export of these weights, written unless it is already there."""
-    for version in versions(run.exports):
-        if read_info(version) == model.info:
-            return version
-    return export_saved_model(model, run.exports)
+def _describe(plan: Plan, run: RunFolder) -> None:
+    """Writes what makes the folder a run that needs nothing outside it but the data."""
+    run.write_record(plan.record)
+    write_text(run.flags, flagfile_text(dataclasses.asdict(plan.config) | {"stop_at_step": None}))
+    write_text(run.classes, "".join(f"{name}\n" for name in plan.training.names))
+    if run.saved_checkpoints():
+        return
+    run.start.unlink(missing_ok=True)
+    origin, data, files = plan.origin, plan.training.data, {}
+    if (data.folder / DETECTOR_FILE).is_file():
+        files[DETECTOR_FILE] = data.folder / DETECTOR_FILE
+    elif origin and origin.detector and data.manifest.alignment != "detect":  # That was MTCNN.
+        files[DETECTOR_FILE] = origin.detector
+    if origin and origin.network:
+        files[NETWORK_FILES[origin.spec.backbone]] = origin.network
+    for name, source in files.items():
+        with source.open("rb") as original, atomic_file(run.path / name) as copy:
+            shutil.copyfileobj(original, copy)

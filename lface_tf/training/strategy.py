@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from lface_tf.config.train import TrainConfig
 from lface_tf.errors import LfaceError
+from lface_tf.training.devices import FRESH_PROCESS, gpu_names, local_devices
 
 
 class _MultiWorkerStrategy(tf.distribute.MultiWorkerMirroredStrategy):
@@ -34,10 +34,19 @@ def _mirrored(devices: tuple[str, ...]) -> tf.distribute.MirroredStrategy:
     return tf.distribute.MirroredStrategy(devices)
 
 
-def worker_place(config: TrainConfig) -> tuple[int, int]:
+@functools.cache
+def _multi_worker(cluster: str) -> _MultiWorkerStrategy:
+    """One for the process, which can join one cluster, and only before its first operation."""
+    try:
+        return _MultiWorkerStrategy()
+    except RuntimeError:
+        raise LfaceError(f"This process is not one of the workers. {FRESH_PROCESS}.") from None
+
+
+def worker_place(strategy: str) -> tuple[int, int]:
     """This process's rank and the number of workers. Rank 0 writes the run folder."""
     text = os.environ.get("TF_CONFIG", "")
-    if config.strategy == "mirrored" or (config.strategy == "auto" and not text):
+    if strategy == "mirrored" or (strategy == "auto" and not text):
         return 0, 1
     try:
         described = json.loads(text)
@@ -54,29 +63,32 @@ def worker_place(config: TrainConfig) -> tuple[int, int]:
 class Replicas:
     """The strategy of a run: every GPU of every worker, or else their CPUs."""
 
-    def __init__(self, config: TrainConfig) -> None:
-        self.rank, self.workers = worker_place(config)
-        gpus = tf.config.list_physical_devices("GPU")
-        if config.cpu_replicas > 1:
-            if gpus or self.workers > 1:
-                raise LfaceError("--cpu_replicas is for one machine with no GPU.")
-            tf.config.set_logical_device_configuration(
-                tf.config.list_physical_devices("CPU")[0],
-                [tf.config.LogicalDeviceConfiguration()] * config.cpu_replicas,
-            )
-        if self.workers > 1:
-            self.strategy = _MultiWorkerStrategy()
+    def __init__(self, strategy: str = "mirrored", cpu_replicas: int = 1) -> None:
+        self.rank, self.workers = worker_place(strategy)
+        if self.workers == 1:
+            self.strategy = _mirrored(local_devices(cpu_replicas))
+        elif cpu_replicas > 1:
+            raise LfaceError("--cpu_replicas is for one machine with no GPU.")
         else:
-            devices = tf.config.list_logical_devices("GPU" if gpus else "CPU")
-            self.strategy = _mirrored(tuple(device.name for device in devices))
+            self.strategy = _multi_worker(os.environ["TF_CONFIG"])
         self.count: int = self.strategy.num_replicas_in_sync
-        self.kind = "GPU" if gpus else "CPU"
-        if config.batch_size % self.count or config.batch_size < 2 * self.count:
+        self.devices: tuple[str, ...] = self.strategy.extended.worker_devices
+        self._gather = tf.function(self._gather_graph)
+        self._sum = tf.function(self._sum_graph)
+
+    def __str__(self) -> str:
+        names = ", ".join(dict.fromkeys(gpu_names()))
+        text = f"{self.count} {'GPU' if names else 'CPU'} replica{'s' * (self.count > 1)}"
+        return (
+            text + f" ({names})" * bool(names) + f" of {self.workers} workers" * (self.workers > 1)
+        )
+
+    def check_batch(self, batch_size: int) -> None:
+        if batch_size % self.count or batch_size < 2 * self.count:
             raise LfaceError(
-                f"--batch_size={config.batch_size} must be divisible by the {self.count} "
+                f"--batch_size={batch_size} must be divisible by the {self.count} "
                 "replicas, with at least 2 images for each."
             )
-        self._gather = tf.function(self._gather_graph)
 
     @property
     def is_chief(self) -> bool:
@@ -90,3 +102,14 @@ class Replicas:
         if self.workers == 1:
             return np.array([value])
         return self._gather(tf.constant(value, tf.int64)).numpy()
+
+    def _sum_graph(self, values: tf.Tensor) -> tf.Tensor:
+        def once() -> tf.Tensor:
+            replica = tf.distribute.get_replica_context().replica_id_in_sync_group
+            return values * tf.cast(replica % len(self.devices) == 0, values.dtype)
+
+        return self.strategy.reduce("SUM", self.strategy.run(once), axis=None)
+
+    def summed(self, values: np.ndarray) -> np.ndarray:
+        """The sum of every worker's `values`. All of them must call this together."""
+        return values if self.workers == 1 else self._sum(tf.constant(values)).numpy()

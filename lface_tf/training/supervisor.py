@@ -19,9 +19,9 @@ from lface_tf.training.strategy import Replicas
 class Paused(Exception):
     """The run stopped early, on `signal_number` or at `--stop_at_step` (0), and was saved."""
 
-    def __init__(self, step: int, signal_number: int) -> None:
-        super().__init__(f"Saved at step {step:,}. The same command continues the run.")
-        self.step, self.signal_number = step, signal_number
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(signal_number)
+        self.signal_number = signal_number
 
 
 class Supervisor(keras.callbacks.Callback):
@@ -84,4 +84,4 @@ class Supervisor(keras.callbacks.Callback):
         if due or pause:
             self._checkpoints.save(self._progress)
         if pause:
-            raise Paused(step, number)
+            raise Paused(number)

@@ -1,4 +1,4 @@
-"""Real processes: stopping, resuming, replicas and workers."""
+"""Real processes: stopping, resuming, replicas, workers and sharded classes."""
 
 import json
 import signal
@@ -6,21 +6,19 @@ import socket
 import time
 
 import numpy as np
-import pytest
-from samples import ROOT, TINY, finish, last_checkpoint, python, read_rows, start
+from samples import ROOT, finish, last_checkpoint, read_rows, start
+
+from lface_tf.runs.folder import RunFolder, class_blocks
 
 # SGD, because Adam turns rounding noise in a gradient that should be zero into full steps.
 STEADY = ("--optimizer=sgd", "--learning_rate=0.002", "--sync_batch_norm", "--epochs=3")
+# One step short of the end, which spares the export.
+NEARLY = (*STEADY, "--stop_at_step=11")
+SAMPLED = ("--sample_rate=0.5", "--batch_size=4")
 
 
-@pytest.fixture
-def command(prepared, tmp_path):
-    return lambda name: (
-        ROOT / "tests/programs/quick_train.py",
-        f"--data={prepared}",
-        f"--run_dir={tmp_path / name}",
-        *TINY,
-    )
+def trainings(*commands, **environment):
+    return start(ROOT / "tests/programs/trainings.py", json.dumps(commands), **environment)
 
 
 def wait_for_checkpoint(run, process):
@@ -30,8 +28,15 @@ def wait_for_checkpoint(run, process):
         time.sleep(0.01)
 
 
+def variables(run):
+    """The last checkpoint's, with the blocks of sharded classes joined."""
+    blocks = [dict(np.load(path)) for *_, path in class_blocks(RunFolder(run).latest_checkpoint())]
+    joined = {name: np.concatenate([b[name] for b in blocks]) for b in blocks[:1] for name in b}
+    return {n: v for n, v in last_checkpoint(run).items() if n != "class_blocks"} | joined
+
+
 def assert_equal_runs(a, b, tolerance=0):
-    first, second = last_checkpoint(a), last_checkpoint(b)
+    first, second = variables(a), variables(b)
     assert first.keys() == second.keys()
     for name, value in first.items():
         if not tolerance:
@@ -40,15 +45,15 @@ def assert_equal_runs(a, b, tolerance=0):
             np.testing.assert_allclose(value, second[name], tolerance, tolerance, err_msg=name)
 
 
-def test_a_stopped_and_resumed_run_equals_an_uninterrupted_one(command, tmp_path):
-    flags = ("--deterministic", "--xla", "--epochs=4", "--checkpoint_steps=1")
-    python(*command("whole"), *flags)
-    process = start(*command("parts"), *flags, "--stop_at_step=7")
+def test_a_stopped_and_resumed_run_equals_an_uninterrupted_one(flags, lface, tmp_path):
+    own = ("--deterministic", "--xla", "--epochs=5", "--checkpoint_steps=1")
+    process = trainings([*flags("parts"), *own, "--stop_at_step=7"])
     wait_for_checkpoint(tmp_path / "parts", process)
     process.send_signal(signal.SIGTERM)
     assert "Saved at step" in finish(process, 128 + signal.SIGTERM)
-    assert "Resuming" in python(*command("parts"), *flags, "--stop_at_step=8")
-    assert "Resuming at step 8" in python(*command("parts"), *flags)
+    assert "Resuming" in lface(*flags("parts"), *own, "--stop_at_step=8")
+    assert "Resuming at step 8" in lface(*flags("parts"), *own, "--stop_at_step=16")
+    lface(*flags("whole"), *own, "--stop_at_step=16")
     assert_equal_runs(tmp_path / "whole", tmp_path / "parts")
     runs = [tmp_path / name for name in ("whole", "parts")]
     assert len({(run / "favoritism.csv").read_text() for run in runs}) == 1
@@ -56,54 +61,81 @@ def test_a_stopped_and_resumed_run_equals_an_uninterrupted_one(command, tmp_path
     assert rates[0] == rates[1]
 
 
-@pytest.mark.parametrize("replicas", [1, 2])
-def test_every_head_trains_saves_and_resumes_within_an_epoch(replicas, prepared, tmp_path):
-    python(ROOT / "tests/programs/every_head.py", prepared, tmp_path, replicas, *TINY)
-    heads = [path.name for path in (tmp_path / "whole").iterdir()]
-    assert len(heads) == 8
-    assert last_checkpoint(tmp_path / "parts/lookalike")["head/isolation"].any()
-    for head in heads:
-        assert_equal_runs(tmp_path / "whole" / head, tmp_path / "parts" / head)
+def test_every_head_saves_and_resumes_within_an_epoch_on_two_replicas(flags, tmp_path):
+    heads = {
+        "cosface": ["--head=cosface", "--optimizer=sgd", *SAMPLED],
+        "sampled": SAMPLED,
+        "lookalike": ["--lookalike=0.2", "--batch_size=36"],  # Its first epoch ends at step 2.
+        "sharded": ["--shard_classes", "--head=adaface", "--precision=mixed_float16", *SAMPLED],
+        **{name: [f"--head={name}"] for name in ("magface", "adaface", "cifp", "mixfairface")},
+    }
+    shared = ("--cpu_replicas=2", "--deterministic", "--checkpoint_steps=2", "--stop_at_step=3")
+    commands = []
+    for name, own in heads.items():
+        rewind = {"rewind": [str(tmp_path / name), str(tmp_path / f"{name}_resumed")]}
+        commands += [
+            [*flags(name), *shared, *own],
+            rewind,
+            [*flags(f"{name}_resumed"), *shared, *own],
+        ]
+    assert finish(trainings(*commands)).count("Resuming at step 2") == len(heads)
+    assert last_checkpoint(tmp_path / "lookalike_resumed")["head/isolation"].any()
+    for name in heads:
+        assert_equal_runs(tmp_path / name, tmp_path / f"{name}_resumed")
 
 
-def workers(arguments):
+def workers(*commands):
     with socket.socket() as first, socket.socket() as second:
         for listener in (first, second):
             listener.bind(("127.0.0.1", 0))
         cluster = {"worker": [f"127.0.0.1:{s.getsockname()[1]}" for s in (first, second)]}
     tasks = [{"cluster": cluster, "task": {"type": "worker", "index": index}} for index in (0, 1)]
-    return [start(*arguments, TF_CONFIG=json.dumps(task)) for task in tasks]
+    return [trainings(*commands, TF_CONFIG=json.dumps(task)) for task in tasks]
 
 
-def test_two_replicas_and_two_workers_match_one_process(command, tmp_path):
-    python(*command("one"), *STEADY)
+def test_replicas_and_workers_match_one_process_whether_or_not_sharded(flags, lface, tmp_path):
+    lface(*flags("one"), *NEARLY)
     assert np.ptp(last_checkpoint(tmp_path / "one")["head/d_c"]) > 0.05
 
-    refusal = finish(start(*command("two"), "--cpu_replicas=2", "--batch_size=15"), 1)
-    assert refusal.strip().endswith("divisible by the 2 replicas, with at least 2 images for each.")
-    assert len(refusal.splitlines()) == 1
-    # The second half resumes on one replica what two began.
-    python(*command("two"), *STEADY, "--cpu_replicas=2", "--stop_at_step=10")
-    python(*command("two"), *STEADY)
-    assert_equal_runs(tmp_path / "one", tmp_path / "two", 1e-5)
+    halves = {"two": (), "two_shards": ("--shard_classes",)}
+    begun = [
+        [*flags(n), *STEADY, *own, "--cpu_replicas=2", "--stop_at_step=6"]
+        for n, own in halves.items()
+    ]
+    said = finish(trainings(*begun, [*flags(), "--cpu_replicas=2", "--batch_size=15"]), 1)
+    assert said.strip().endswith("divisible by the 2 replicas, with at least 2 images for each.")
+    for name, own in halves.items():  # One replica resumes what two began.
+        lface(*flags(name), *NEARLY, *own)
+        assert_equal_runs(tmp_path / "one", tmp_path / name, 1e-5)
 
-    arguments = (*command("workers"), *STEADY, "--checkpoint_steps=1")
-    processes = workers(arguments)
+    sharded = (*NEARLY, "--shard_classes", "--deterministic", "--checkpoint_steps=1")
+    processes = workers(
+        [*flags("workers"), *STEADY, "--stop_at_step=6"],
+        [*flags("unharmed"), *sharded],
+        [*flags("killed"), *sharded],
+    )
     try:
-        wait_for_checkpoint(tmp_path / "workers", processes[0])
+        wait_for_checkpoint(tmp_path / "killed", processes[0])
     finally:
         for process in processes[::-1]:
             process.kill()
             process.communicate()
-    processes = workers(arguments)
+    processes = workers(
+        [*flags("killed"), *sharded], [*flags("workers"), *STEADY, "--checkpoint_steps=1"]
+    )
     try:
-        assert ["Resuming" in finish(process) for process in processes] == [True, True]
+        assert [finish(process).count("Resuming") for process in processes] == [2, 2]
     finally:
         processes[1].kill()
-    assert_equal_runs(tmp_path / "one", tmp_path / "workers", 1e-5)
+    assert_equal_runs(tmp_path / "unharmed", tmp_path / "killed")
+    assert_equal_runs(tmp_path / "one", tmp_path / "killed", 1e-5)
+    assert len(list(tmp_path.glob("killed/checkpoints/classes-*"))) == 2 * 2
+
     assert [path.name for path in (tmp_path / "workers/export").iterdir()] == ["1"]
+    RunFolder(tmp_path / "workers").latest_checkpoint().unlink()
+    assert_equal_runs(tmp_path / "one", tmp_path / "workers", 1e-5)
     seen = [
-        [row["images_seen"] for row in read_rows(tmp_path / name / "favoritism.csv")]
-        for name in ("one", "workers")
+        [row["images_seen"] for row in read_rows(tmp_path / name / "favoritism.csv")][:24]
+        for name in ("one", "workers", "killed")
     ]
-    assert seen[0] == seen[1]
+    assert seen[0] == seen[1] == seen[2]

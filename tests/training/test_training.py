@@ -1,19 +1,18 @@
 """`lface train` in one process: its outputs, its refusals, and each head."""
 
 import os
+import signal
 
 import filelock
 import numpy as np
 import pytest
-from samples import TINY, last_checkpoint, read_metrics, read_rows, write_people
+import tensorflow as tf
+from samples import last_checkpoint, read_metrics, read_rows, write_people
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import lface_tf as lf
 from lface_tf import load_model
-
-
-@pytest.fixture
-def flags(prepared, tmp_path):
-    return lambda name="run": ("train", f"--data={prepared}", f"--run_dir={tmp_path / name}", *TINY)
+from lface_tf.training.journal import Journal
 
 
 def test_a_run_learns_and_leaves_its_records(trained):
@@ -31,6 +30,7 @@ def test_a_run_learns_and_leaves_its_records(trained):
     )
     np.testing.assert_allclose(d_c, last_checkpoint(trained)["head/d_c"], atol=1e-6)
 
+    assert (history[-1]["val_people"], history[-1]["val_impostors"]) == ("4", str(6 * 6 * 6))
     held_out = {row["person"] for row in read_rows(trained / "validation/people.csv")}
     assert len(held_out) == 4 and not held_out & set(classes)
     assert read_metrics(trained / "validation")["eer"] == float(history[-1]["val_eer"])
@@ -63,11 +63,15 @@ def test_mistakes_are_refused_before_training(flags, refused, prepared, tmp_path
         (f"--data={tmp_path}/one", "only one identity"),
         ("--batch_size=80", "larger than the 72 training images"),
         ("--validation_people=15", "too many"),
+        ("--freeze_trunk=0.5", "need --init_from"),
+        ("--cpu_replicas=3", "cannot change that once it has started"),
         ("--strategy=multi_worker", "TF_CONFIG"),
         (f"--init_from={tmp_path}/empty", "not a run folder"),
     ):
         assert message in refused(*flags(), flag)
         assert not (tmp_path / "run").exists()
+    for flag in ("--head=cifp", "--lookalike=0.1", "--validation_photos=1"):
+        assert "needs every class in one place" in refused(*flags(), "--shard_classes", flag)
     overlap = refused(*flags(), "--validation_people=0", f"--validation_data={prepared}")
     assert "people who are in --data" in overlap
 
@@ -79,7 +83,8 @@ def test_a_second_writer_is_refused(flags, refused, tmp_path):
 
 def test_arcface_is_labellessface_without_the_update(flags, lface, tmp_path):
     for name, flag in (("a", "--head=arcface"), ("b", "--gamma=0")):
-        lface(*flags(name), flag, "--stop_at_step=6")
+        said = lface(*flags(name), flag, "--h=0.5", "--stop_at_step=6")
+        assert ("Warning: --h has no effect with --head=arcface." in said) == (name == "a")
     a, b = last_checkpoint(tmp_path / "a"), last_checkpoint(tmp_path / "b")
     assert (a["head/d_c"] == 1).all()
     np.testing.assert_array_equal(a["head/class_weights"], b["head/class_weights"])
@@ -94,18 +99,6 @@ def test_mixed_precision_learns_and_loads_as_float32(precision, flags, lface, tm
     assert {layer.compute_dtype for layer in model.backbone.get_layer("trunk").layers} == {
         "float32"
     }
-
-
-def test_fine_tuning_starts_from_the_earlier_embedder(trained, lface, refused, tmp_path):
-    others = write_people(tmp_path / "others", people=4, images=4, size=48, first=50)
-    tune = ("train", f"--data={others}", f"--run_dir={tmp_path}/run", f"--init_from={trained}")
-    assert "does not fit" in refused(*tune, "--backbone=iresnet18")
-    lface(*tune, "--batch_size=8", "--learning_rate=1e-6", "--noxla", "--stop_at_step=1")
-    before, after = last_checkpoint(trained), last_checkpoint(tmp_path / "run")
-    assert after["head/class_weights"].shape == (4, 16)
-    np.testing.assert_allclose(
-        after["backbone/stem/kernel"], before["backbone/stem/kernel"], atol=1e-4
-    )
 
 
 def test_divergence_and_a_full_disk_keep_the_last_checkpoint(
@@ -128,3 +121,65 @@ def test_divergence_and_a_full_disk_keep_the_last_checkpoint(
         assert f"the loss is nan at step 5. The last good checkpoint is {saved}" in refused(*run)
     assert list(saved.parent.iterdir()) == [saved] and saved.read_bytes() == content
     assert (tmp_path / "run/favoritism.csv").read_text() == favoritism
+
+
+@pytest.mark.parametrize("damage", ["cut", "flipped"])
+def test_a_damaged_last_checkpoint_gives_way_to_the_one_before(
+    damage, trained, trained_copy, lface, refused
+):
+    before, last = sorted((trained_copy / "checkpoints").iterdir())
+    content = bytearray(last.read_bytes())
+    content[len(content) // 2] ^= 1
+    last.write_bytes(content[:1000] if damage == "cut" else content)
+    again = ("train", f"--flagfile={trained}/resolved.flags", f"--run_dir={trained_copy}")
+    if damage == "cut":
+        with pytest.raises(lf.LfaceError, match=f"Delete it to use {before}"):
+            load_model(trained_copy)
+        before.write_bytes(b"")
+        assert "no good checkpoint before it" in refused(*again)
+    else:
+        said = lface(*again, "--stop_at_step=13")
+        assert f"Going on from {before}" in said and "Resuming at step 12" in said
+        assert last.with_suffix(".damaged").read_bytes() == content and not last.exists()
+
+
+def test_a_truncated_export_is_made_again(trained, trained_copy, lface):
+    weights = max((trained_copy / "export/1/variables").iterdir(), key=os.path.getsize)
+    os.truncate(weights, 1000)
+    said = lface("train", f"--flagfile={trained}/resolved.flags", f"--run_dir={trained_copy}")
+    assert "export/1 is damaged" in said and f"SavedModel:  {trained_copy}/export/2" in said
+    assert [line.split(":")[0] for line in said.split("\n\n")[-1].splitlines()[:3]] == [
+        "Found", "Open", "Next",
+    ]  # fmt: skip
+
+
+def test_held_out_photos_fill_the_class_table_and_a_report(flags, lface, tmp_path):
+    said, run = lface(*flags(), "--validation_photos=2", "--epochs=3"), tmp_path / "run"
+    assert "on 48 images of 12 people (4 others and 24 photos held out)" in said
+    assert "held-out photos of 12 people who were trained on" in said
+    table, favoritism = read_rows(run / "classes.csv"), read_rows(run / "favoritism.csv")[-12:]
+    assert {(row["photos"], row["held_out_photos"]) for row in table} == {("4", "2")}
+    for row, logged in zip(table, favoritism, strict=True):
+        assert row["class_name"] == logged["class_name"]
+        assert float(row["d_c"]) == pytest.approx(float(logged["d_c"]), abs=1e-5)
+    accuracy = np.mean([float(row["held_out_accuracy"]) for row in table])
+    assert accuracy > 0.5  # Wrongly matched labels would give a twelfth.
+    assert float(read_rows(run / "history.csv")[-1]["known_accuracy"]) == pytest.approx(accuracy)
+    assert read_metrics(run / "validation_known")["genuine"] == 12
+
+
+def test_from_python_it_prints_nothing_and_passes_ctrl_c_on(
+    flags, prepared, tmp_path, capfd, monkeypatch
+):
+    settings = {"data": prepared, "run_dir": tmp_path / "run", "backbone": "tiny", "xla": False}
+    with pytest.raises(lf.LfaceError, match=r"^batch_size=128 is larger"):
+        lf.train(**settings)
+    monkeypatch.setattr(Journal, "record", lambda *_: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        lf.train(**settings, batch_size=32, deterministic=True)
+    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == [
+        "step-0000000002.npz"
+    ]
+    assert capfd.readouterr().out == ""
+    tf.random.set_seed(None)
+    tf.random.normal([])  # It would raise if the kernels were still deterministic.

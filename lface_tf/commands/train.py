@@ -1,0 +1,31 @@
+"""`lf.train`."""
+
+import signal
+
+from lface_tf.commands.running import command
+from lface_tf.config.train import TrainConfig
+from lface_tf.progress import on_command_line
+from lface_tf.runs.outcome import Outcome
+from lface_tf.runtime import start_tensorflow
+
+
+@command(TrainConfig)
+def train(config: TrainConfig) -> Outcome:
+    """Trains an embedder, verifies it on held-out people and exports it.
+
+    It takes `lface train`'s flags. Calling it again with the same `run_dir` continues the run.
+
+    >>> settings = dict(data="prepared", run_dir="runs/mine", batch_size=16, epochs=1, xla=False)
+    >>> lf.train(**settings, stop_at_step=2).finished
+    False
+    >>> outcome = lf.train(**settings)
+    >>> outcome.export.as_posix(), outcome.history[-1]["val_people"]
+    ('runs/mine/export/1', 2)
+    """
+    start_tensorflow(config.threads)
+    from lface_tf.training import run
+
+    outcome = run.train(config)
+    if outcome.signal and not on_command_line.get():
+        signal.raise_signal(outcome.signal)  # It only waited for the save.
+    return outcome

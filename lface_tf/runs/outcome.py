@@ -1,0 +1,58 @@
+"""What a call of `train` made."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from lface_tf.metrics.difference import Difference
+
+
+@dataclasses.dataclass(frozen=True)
+class Change:
+    """The held-out people's EER before the first step and after the last.
+
+    Attributes:
+        difference: `end` less `start`, with a 95% interval from resampling the people.
+    """
+
+    start: float
+    end: float
+    difference: Difference
+
+    @property
+    def verdict(self) -> str:
+        """`better`, `worse`, or `undecided` where the interval holds 0."""
+        if self.difference.low > 0:
+            return "worse"
+        return "better" if self.difference.high < 0 else "undecided"
+
+    def __str__(self) -> str:
+        low, high = 100 * self.difference.low, 100 * self.difference.high
+        return (
+            f"the held-out EER went from {self.start:.2%} to {self.end:.2%} "
+            f"({100 * (self.end - self.start):+.2f} points; 95% interval {low:+.2f} to {high:+.2f})"
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """A run, finished or paused. Only a finished run's first worker has the last four attributes.
+
+    Attributes:
+        history: each finished epoch's row of history.csv.
+        signal: the signal that paused the run, or 0.
+        export: the SavedModel.
+        evaluation: the figures on new people, if some were held out.
+        known: the figures on held-out photos of the training people, if there are some.
+        change: start against end, for a run with `init_from` and held-out people.
+    """
+
+    run_dir: Path
+    step: int
+    finished: bool
+    history: list[dict[str, float]] = dataclasses.field(repr=False)
+    signal: int = 0
+    export: Path | None = None
+    evaluation: Any = dataclasses.field(default=None, repr=False)
+    known: Any = dataclasses.field(default=None, repr=False)
+    change: Change | None = None

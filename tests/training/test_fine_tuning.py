@@ -1,0 +1,122 @@
+"""Starting from a network that somebody else trained."""
+
+import keras
+import numpy as np
+import pytest
+from PIL import Image
+from samples import last_checkpoint, read_rows, write_people
+
+from lface_tf.backbones import build_backbone
+from lface_tf.formats.flagfile import read_flagfile
+from lface_tf.metrics.difference import Difference
+from lface_tf.runs.outcome import Change
+from lface_tf.training.fine_tuning import freeze_early_layers, freeze_statistics
+
+
+@pytest.fixture
+def embedder(tmp_path):
+    """A user's own, which tells the sample people apart by their coarse colours."""
+    keras.utils.set_random_seed(0)
+    model = keras.Sequential([
+        keras.Input((32, 32, 3)),
+        keras.layers.Rescaling(1 / 127.5, -1),
+        keras.layers.AveragePooling2D(4),
+        keras.layers.Conv2D(6, 1),
+        keras.layers.BatchNormalization(),
+        keras.layers.Flatten(),
+        keras.layers.Dense(16, activation="tanh"),
+    ])  # fmt: skip
+    model.save(tmp_path / "mine.keras")
+    return model
+
+
+@pytest.fixture
+def tune(embedder, prepared, tmp_path):
+    places = (
+        f"--data={prepared}",
+        f"--run_dir={tmp_path}/run",
+        f"--init_from={tmp_path}/mine.keras",
+    )
+    return ("train", *places, "--batch_size=16", "--validation_people=8", "--noxla")
+
+
+def resolved(run):
+    return {setting.name: setting.value for setting in read_flagfile(run / "resolved.flags")}
+
+
+def test_an_outside_network_starts_gently_and_resumes_without_its_file(
+    embedder, tune, photos, lface, tmp_path
+):
+    run = tmp_path / "run"
+    assert "Before the first step: held-out EER" in lface(*tune, "--epochs=2", "--stop_at_step=1")
+    settings, after = resolved(run), last_checkpoint(run)
+    assert (settings["freeze_batch_norm"], settings["class_weights"]) == ("true", "means")
+    people = [
+        sorted((photos / name).iterdir()) for name in (run / "classes.txt").read_text().split()
+    ]
+    for paths, weights in zip(people, after["head/class_weights"], strict=True):
+        embeddings = embedder(np.stack([Image.open(path) for path in paths]).astype("f4"))
+        mean = keras.utils.normalize(keras.utils.normalize(embeddings.numpy()).mean(0))
+        np.testing.assert_allclose(weights, mean, atol=5e-3)
+    # Adam's first step moves each weight by the rate: here a third of the peak, and relative.
+    for place, variable in enumerate(embedder.variables):
+        start = variable.numpy()
+        moved = np.abs(after[f"backbone/{place}/{variable.name}"] - start).max()
+        if variable.name == "kernel":
+            expected = float(settings["learning_rate"]) / 3 * np.sqrt(np.mean(start**2))
+            assert moved == pytest.approx(expected, rel=0.15)
+        elif variable.name.startswith("moving"):
+            assert moved == 0
+
+    (tmp_path / "mine.keras").unlink()
+    said = lface(*tune, "--epochs=2")
+    assert "the held-out EER went from" in said and "WORSE" not in said
+    assert read_rows(run / "change.csv")[0]["verdict"] == "undecided"
+
+
+def test_a_run_that_wrecks_the_model_says_so(tune, lface, tmp_path):
+    said = lface(
+        *tune, "--epochs=1", "--learning_rate=1000", "--norelative_rate", "--weight_decay=0"
+    )
+    assert "Warning: This run made the model worse" in said and "THE MODEL GOT WORSE" in said
+    [row] = read_rows(tmp_path / "run/change.csv")
+    assert 0 < float(row["low"]) < float(row["end"]) - float(row["start"]) < float(row["high"])
+    assert row["end"] == read_rows(tmp_path / "run/history.csv")[-1]["val_eer"]
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "verdict"),
+    [(0.01, 0.2, "worse"), (-0.2, -0.01, "better"), (-0.1, 0.1, "undecided"), (0, 0, "undecided")],
+)
+def test_a_verdict_needs_the_whole_interval(low, high, verdict):
+    assert Change(0.3, 0.3, Difference(0, low, high, 1)).verdict == verdict
+
+
+def test_our_own_run_keeps_its_defaults_and_gives_its_weights(trained, lface, refused, tmp_path):
+    others = write_people(tmp_path / "others", people=4, images=4, size=48, first=50)
+    tune = ("train", f"--data={others}", f"--run_dir={tmp_path}/run", f"--init_from={trained}")
+    assert "does not fit" in refused(*tune, "--backbone=iresnet18")
+    lface(*tune, "--batch_size=8", "--freeze_trunk=0.5", "--noxla", "--stop_at_step=1")
+    settings = resolved(tmp_path / "run")
+    names = ("learning_rate", "freeze_batch_norm", "class_weights", "relative_rate")
+    assert [settings[name] for name in names] == ["0.004", "false", "random", "false"]
+    before, after = last_checkpoint(trained), last_checkpoint(tmp_path / "run")
+    assert after["head/class_weights"].shape == (4, 16)
+    for name in ("stem/kernel", "stage2_down/kernel", "stage2_down_norm/moving_mean"):
+        np.testing.assert_array_equal(after[f"backbone/{name}"], before[f"backbone/{name}"])
+    moved = np.abs(after["backbone/stage2_conv/kernel"] - before["backbone/stage2_conv/kernel"])
+    assert 0 < moved.max() < 0.003
+
+
+def test_frozen_statistics_give_the_same_embeddings_in_training_as_in_use():
+    backbone, pixels = (
+        build_backbone("small", 16, 4),
+        np.random.default_rng(0).random((4, 16, 16, 3)),
+    )
+    trainable = len(backbone.trainable_weights)
+    freeze_statistics(backbone)
+    freeze_early_layers(backbone.get_layer("trunk"), 0)
+    np.testing.assert_array_equal(backbone(pixels, training=True), backbone(pixels))
+    assert len(backbone.trainable_weights) == trainable
+    freeze_early_layers(backbone.get_layer("trunk"), 1)
+    assert len(backbone.trainable_weights) == len(backbone.get_layer("neck").trainable_weights)

@@ -1,0 +1,16 @@
+"""A backbone with one layer of each kind, which traces several times faster than `small`."""
+
+import keras
+from samples import TINY
+
+from lface_tf.backbones.blocks import conv_norm, dense_neck
+from lface_tf.config.backbones import Backbone
+
+ENTRY = Backbone("training.tiny")
+FLAGS = (*TINY, "--backbone=tiny")
+neck = dense_neck
+
+
+def trunk(x):
+    x = conv_norm(x, 8, "stem", stride=4)
+    return x + keras.layers.DepthwiseConv2D(3, padding="same", use_bias=False, name="mix")(x)
