@@ -1,34 +1,65 @@
-"""Detected landmarks against known ones: detection.py PHOTOS LANDMARKS ATTRIBUTES GROUP ..."""
+"""Detected landmarks against known ones, on photos as they are, turned and tightly cropped.
+
+python benchmarks/detection.py yunet|YUNET.onnx|mtcnn PHOTOS LANDMARKS ATTRIBUTES GROUP ...
+"""
 
 import sys
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from lface_tf.formats.attributes import read_attributes
 from lface_tf.formats.folder import list_people
 from lface_tf.formats.images import BadImage, decode
 from lface_tf.formats.landmarks import read_landmarks
+from lface_tf.recognition.hub import read_detector
 from lface_tf.runtime import start_tensorflow
 
 start_tensorflow()
+from lface_tf.faces.finder import finder_for  # noqa: E402
 from lface_tf.faces.mtcnn import find_face  # noqa: E402
 
-photos, landmarks, attributes = map(Path, sys.argv[1:4])
-paths = list_people(photos).paths
-truth, errors = read_landmarks(landmarks, paths), np.full(len(paths), np.inf)
-for row, path in enumerate(paths):
-    try:
-        points = find_face(decode((photos / path).read_bytes()).image)[0]
-    except BadImage:
-        continue
-    eyes = np.linalg.norm(truth[row, 0] - truth[row, 1])
-    errors[row] = np.linalg.norm(points - truth[row], axis=1).mean() / eyes
+detector = None if sys.argv[1] == "mtcnn" else read_detector(sys.argv[1])
+photos, landmarks, attributes = map(Path, sys.argv[2:5])
 
+
+def find(pixels):
+    if detector:
+        face = finder_for(detector, 112).find(pixels)
+        return face["landmarks"].numpy() if face["found"] else np.inf
+    try:
+        return find_face(Image.fromarray(pixels))[0]
+    except BadImage:
+        return np.inf
+
+
+def turned(pixels, points, turns):
+    for _ in range(turns):
+        points = np.stack([points[:, 1], pixels.shape[1] - 1 - points[:, 0]], 1)
+        pixels = np.rot90(pixels)
+    return pixels, points
+
+
+def tight(pixels, points):
+    """From the brows to the chin, and no wider than the face."""
+    half = 1.25 * np.ptp(points[:, 1])
+    left, top = np.maximum(points.mean(axis=0) - half, 0).astype(int)
+    return pixels[top : top + int(2 * half), left : left + int(2 * half)], points - (left, top)
+
+
+paths = list_people(photos).paths
+truth = read_landmarks(landmarks, paths)
 groups = {"All": np.ones(len(paths), bool)} | read_attributes(
-    attributes, paths, sys.argv[4:]
+    attributes, paths, sys.argv[5:]
 ).groups
-for name, mask in groups.items():
-    # Within half an eye distance, it is the face that the known landmarks mark.
-    found = int((errors[mask] < 0.5).sum())
-    print(f"{name}: {found} of {mask.sum()} found, median error {np.median(errors[mask]):.1%}")
+changes = {f"{90 * n}°": lambda *photo, n=n: turned(*photo, n) for n in range(4)} | {"tight": tight}
+for title, change in changes.items():
+    errors = np.zeros(len(paths))
+    for row, path in enumerate(paths):
+        pixels, points = change(np.asarray(decode((photos / path).read_bytes()).image), truth[row])
+        eyes = np.linalg.norm(points[0] - points[1])
+        errors[row] = np.linalg.norm(find(pixels) - points, axis=1).mean() / eyes
+    # Within half an eye distance, it is the face that the known landmarks mark, the right way up.
+    counts = (f"{name} {(errors[mask] < 0.5).sum()}/{mask.sum()}" for name, mask in groups.items())
+    print(f"{title}: {', '.join(counts)}; median error {np.median(errors):.1%}", flush=True)

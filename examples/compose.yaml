@@ -2,7 +2,7 @@
 # Serves the demo's export. For another, set EXPORT to the absolute path of its folder of versions.
 services:
   lface:
-    image: tensorflow/serving:${SERVING_VERSION:-latest}
+    image: tensorflow/serving:${SERVING_VERSION:-2.20.0}
     environment:
       MODEL_NAME: lface
     command:

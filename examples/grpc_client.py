@@ -13,10 +13,11 @@ import tensorflow as tf
 from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
 
 
-def request_for(photos: list[Path]) -> predict_pb2.PredictRequest:
+def request_for(photos: list[Path], find: bool = False) -> predict_pb2.PredictRequest:
     request = predict_pb2.PredictRequest()
     request.model_spec.name = "lface"
-    request.model_spec.signature_name = "serving_default" if len(photos) == 1 else "verify"
+    embed, verify = ("embed_photos", "verify_photos") if find else ("serving_default", "verify")
+    request.model_spec.signature_name = embed if len(photos) == 1 else verify
     names = ["image_bytes"] if len(photos) == 1 else ["image_a", "image_b"]
     for name, photo in zip(names, photos, strict=True):
         request.inputs[name].CopyFrom(tf.make_tensor_proto([photo.read_bytes()]))
@@ -26,14 +27,17 @@ def request_for(photos: list[Path]) -> predict_pb2.PredictRequest:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--server", default="127.0.0.1:8500")
+    parser.add_argument("--find", action="store_true", help="the photos are not aligned crops")
     parser.add_argument("photos", nargs="+", type=Path)
     arguments = parser.parse_args()
     if len(arguments.photos) > 2 or not all(photo.is_file() for photo in arguments.photos):
         parser.error("give one or two photos that exist")
+    request = request_for(arguments.photos, arguments.find)
     with grpc.insecure_channel(arguments.server) as channel:
         stub = prediction_service_pb2_grpc.PredictionServiceStub(channel)
         try:  # A server that has just started is still loading, so wait for it.
-            outputs = stub.Predict(request_for(arguments.photos), 30, wait_for_ready=True).outputs
+            outputs = stub.Predict(request, 30, wait_for_ready=True).outputs
         except grpc.RpcError as error:
             sys.exit(f"{arguments.server}: {error.code().name}: {error.details()}")
-    print(json.dumps({name: tf.make_ndarray(value)[0].tolist() for name, value in outputs.items()}))
+    answer = {name: tf.make_ndarray(value).tolist()[0] for name, value in outputs.items()}
+    print(json.dumps(answer, default=bytes.decode))

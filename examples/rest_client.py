@@ -10,13 +10,14 @@ import urllib.request
 from pathlib import Path
 
 
-def request_for(photos: list[Path]) -> dict:
+def request_for(photos: list[Path], find: bool = False) -> dict:
     # The server decodes {"b64": ...} itself, so the model receives the file's bytes.
     files = [{"b64": base64.b64encode(photo.read_bytes()).decode()} for photo in photos]
+    embed, verify = ("embed_photos", "verify_photos") if find else ("serving_default", "verify")
     if len(files) == 1:
-        return {"signature_name": "serving_default", "instances": [{"image_bytes": files[0]}]}
+        return {"signature_name": embed, "instances": [{"image_bytes": files[0]}]}
     image_a, image_b = files
-    return {"signature_name": "verify", "instances": [{"image_a": image_a, "image_b": image_b}]}
+    return {"signature_name": verify, "instances": [{"image_a": image_a, "image_b": image_b}]}
 
 
 def predict(server: str, request: dict, wait: float) -> dict:
@@ -38,8 +39,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--server", default="127.0.0.1:8501")
     parser.add_argument("--wait", default=30.0, type=float, help="seconds to wait for the server")
+    parser.add_argument("--find", action="store_true", help="the photos are not aligned crops")
     parser.add_argument("photos", nargs="+", type=Path)
     arguments = parser.parse_args()
     if len(arguments.photos) > 2 or not all(photo.is_file() for photo in arguments.photos):
         parser.error("give one or two photos that exist")
-    print(json.dumps(predict(arguments.server, request_for(arguments.photos), arguments.wait)))
+    request = request_for(arguments.photos, arguments.find)
+    print(json.dumps(predict(arguments.server, request, arguments.wait)))

@@ -33,7 +33,7 @@ _MODULES = {
     "prepare": "commands.prepare",
     "train": "commands.train",
     "register_head": "config.heads",
-    "Gallery": "recognition.gallery",
+    "Gallery": "recognition.gallery.gallery",
 }
 __all__ = list(_MODULES)
 

@@ -3,6 +3,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from graphs import write_detector, write_embedder
 from samples import TINY, write_people
 
 from lface_tf.cli import main
@@ -63,6 +64,16 @@ def trained(prepared, tmp_path_factory):
 @pytest.fixture
 def trained_copy(trained, tmp_path):
     return Path(shutil.copytree(trained, tmp_path / "copy"))
+
+
+@pytest.fixture(scope="session")
+def imported(tmp_path_factory):
+    """A tiny imported model with a detector. Tests that change it copy it first."""
+    folder = tmp_path_factory.mktemp("imported")
+    files = write_embedder(folder / "e.onnx"), write_detector(folder / "d.onnx")
+    flags = ["--scaling=raw", f"--detector={files[1]}", f"--output={folder}/model"]
+    assert main(["import", str(files[0]), *flags]) == 0
+    return folder / "model"
 
 
 @pytest.fixture(scope="session")

@@ -140,6 +140,8 @@ def test_arguments_keep_their_names_places_and_defaults(name, was):
     owner, *members = name.split(".")
     thing = LoadedModel if owner == "LoadedModel" else getattr(lf, owner)
     now = parameters(functools.reduce(getattr, members, thing))
+    required = {entry for entry in was if len(entry.split()) == 2}  # These may gain a default.
+    now = [bare if (bare := " ".join(entry.split()[:2])) in required else entry for entry in now]
     positional = [entry for entry in was if entry.startswith("POSITIONAL")]
     assert now[: len(positional)] == positional
     assert set(was) <= set(now)

@@ -54,14 +54,11 @@ class FaceOptions(PhotoOptions):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DecisionOptions(Options):
-    """A model, and how its scores become decisions."""
+class ModelOptions(Options):
+    """A model, and how it makes templates of photos."""
 
     model: PathLike = reads(MODEL, required=True)
     calibration: PathLike = reads(CALIBRATION)
-    threshold: float | None = option(
-        None, "Default: the calibration's, else the one set on the run's held-out people."
-    )
     detector: PathLike = reads(OTHER_DETECTOR, names=("yunet",))
     appearance_from: PathLike = reads(APPEARANCE)
     quality_gate: bool | None = option(
@@ -71,4 +68,13 @@ class DecisionOptions(Options):
     def decisions(self) -> dict[str, Any]:
         """The arguments of `LoadedModel.deciding_by`."""
         names = ("calibration", "threshold", "detector", "appearance_from", "quality_gate")
-        return {name: getattr(self, name) for name in names}
+        return {name: value for name, value in vars(self).items() if name in names}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DecisionOptions(ModelOptions):
+    """A model, and how its scores become decisions."""
+
+    threshold: float | None = option(
+        None, "Default: the calibration's, else the one set on the run's held-out people."
+    )

@@ -14,12 +14,12 @@ from lface_tf.faces.detector_file import OUTPUTS, STRIDES
 from lface_tf.faces.warping import as_points, template_frame, view
 
 # The whole photo is searched at the first side and, where that shows no face, at the next.
-_SEARCHES = (128, 512)
+_SEARCHES = (128, 256, 640)
 # A face is then looked at closely, in a view of this side that it half fills.
 _CLOSE = 96
 _MIN_SCORE = 0.6
-# What the photo as it stands gains over its other three turns.
-_UPRIGHT = 0.03
+# The way up is the turn whose best cells, this many, score highest. A tie goes to no turn.
+_VOTERS, _UPRIGHT = 8, 0.01
 
 
 class Cells(NamedTuple):
@@ -49,10 +49,12 @@ class Finder(tf.Module):
         )
 
     def _find(self, image: tf.Tensor) -> dict[str, tf.Tensor]:
-        face = self._search(image, _SEARCHES[0])
-        for side in _SEARCHES[1:]:
-            again = functools.partial(self._search, image, side)
-            face = tf.cond(face["found"], functools.partial(dict, face), again)
+        nothing = {"found": False, "box": tf.zeros(4), "landmarks": tf.zeros(5, tf.complex64)}
+        _, face = tf.while_loop(
+            lambda tried, face: (tried < len(_SEARCHES)) & ~tf.identity(face["found"]),
+            lambda tried, _: (tried + 1, self._search(image, tf.gather(_SEARCHES, tried))),
+            (0, nothing),
+        )
         # With no face the landmarks mean nothing, and any that can be aligned will do.
         centre, step = template_frame(
             tf.where(face["found"], face["landmarks"], np.arange(5, dtype="c8"))
@@ -67,10 +69,13 @@ class Finder(tf.Module):
             "quality": quality.measure(crop, tf.abs(step)),
         }
 
-    def _search(self, image: tf.Tensor, side: int) -> dict[str, tf.Tensor]:
+    def _search(self, image: tf.Tensor, side: tf.Tensor) -> dict[str, tf.Tensor]:
         """The main face has the greatest side less its distance from the photo's centre."""
         height, width = tf.unstack(tf.cast(tf.shape(image)[:2], tf.float32))
-        middle, step = as_points(width / 2, height / 2), tf.maximum(width, height) / side
+        middle, step = (
+            as_points(width / 2, height / 2),
+            tf.maximum(width, height) / tf.cast(side, tf.float32),
+        )
         cells = self._look(image, middle, step, side)
         sides = tf.sqrt(tf.math.real(cells.sizes) * tf.math.imag(cells.sizes))
         seen = cells.scores > _MIN_SCORE
@@ -89,7 +94,8 @@ class Finder(tf.Module):
         cells = self._look(image, centre, step, _CLOSE)
         scores = tf.where(tf.abs(cells.centres - centre) < step * (_CLOSE / 5), cells.scores, 0.0)
         best = tf.reduce_max(scores, 1)
-        turn = tf.argmax(best + np.array([_UPRIGHT, 0, 0, 0], "f4"))
+        votes = tf.reduce_mean(tf.math.top_k(scores, _VOTERS)[0], 1)
+        turn = tf.argmax(votes + np.array([_UPRIGHT, 0, 0, 0], "f4"))
         weights = tf.nn.relu(scores[turn] - 0.8 * best[turn])
         weights = as_points(tf.math.divide_no_nan(weights, tf.reduce_sum(weights)))
         middle, size = (
@@ -103,7 +109,7 @@ class Finder(tf.Module):
             "landmarks": _snapped(landmarks, step / 4),
         }
 
-    def _look(self, image: tf.Tensor, centre: tf.Tensor, step: tf.Tensor, side: int) -> Cells:
+    def _look(self, image: tf.Tensor, centre: tf.Tensor, step: tf.Tensor, side: Any) -> Cells:
         seen = view(image, centre, as_points(step), side)[..., ::-1]
         across = tf.transpose(seen, (1, 0, 2))
         outputs = self._network(tf.stack([seen, across[::-1], seen[::-1, ::-1], across[:, ::-1]]))
@@ -114,7 +120,7 @@ class Finder(tf.Module):
         back = as_points(step) * np.array([[1], [1j], [-1], [-1j]], "c8")
 
         def placed(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-            return centre + back * (corners + strides.astype("c8") * as_points(x, y))
+            return centre + back * (corners + as_points(strides) * as_points(x, y))
 
         sides = tf.exp(box[..., 2:]) * strides[:, None] * step
         sides = tf.where(np.arange(4)[:, None, None] % 2 == 1, sides[..., ::-1], sides)
@@ -127,12 +133,12 @@ class Finder(tf.Module):
         )
 
 
-def _grid(side: int) -> tuple[np.ndarray, np.ndarray]:
+def _grid(side: Any) -> tuple[tf.Tensor, tf.Tensor]:
     """Each cell's corner, from the view's centre, and its stride: row by row, stride by stride."""
-    lines = [np.arange(0, side, stride) - side / 2 for stride in STRIDES]
-    corners = np.concatenate([(line + 1j * line[:, None]).ravel() for line in lines])
-    strides = np.repeat(STRIDES, [len(line) ** 2 for line in lines])
-    return corners.astype("c8"), strides.astype("f4")
+    lines = [tf.range(-side // 2, side // 2, stride) for stride in STRIDES]
+    corners = [tf.reshape(as_points(*tf.meshgrid(line, line)), [-1]) for line in lines]
+    strides = [tf.fill(tf.shape(c), float(s)) for c, s in zip(corners, STRIDES, strict=True)]
+    return tf.concat(corners, 0), tf.concat(strides, 0)
 
 
 def _at_best(merits: tf.Tensor) -> Callable[[tf.Tensor], tf.Tensor]:

@@ -14,11 +14,11 @@ def as_points(x: tf.Tensor, y: tf.Tensor | float = 0.0) -> tf.Tensor:
     return tf.complex(x, tf.cast(y, tf.float32))
 
 
-def view(image: tf.Tensor, centre: tf.Tensor, step: tf.Tensor, size: int) -> tf.Tensor:
+def view(image: tf.Tensor, centre: tf.Tensor, step: tf.Tensor, size: int | tf.Tensor) -> tf.Tensor:
     """A float (size, size, 3) around `centre`, where one pixel to the right is `step`."""
     samples = tf.cast(tf.clip_by_value(tf.round(tf.abs(step)), 1, _MAX_SAMPLES), tf.int32)
     fine = step / as_points(samples)
-    first = centre + (fine / 2 - step * (size / 2)) * (1 + 1j) - (0.5 + 0.5j)
+    first = centre + (fine / 2 - step * as_points(size) / 2) * (1 + 1j) - (0.5 + 0.5j)
     a, b = tf.math.real(fine), tf.math.imag(fine)
     sampled = tf.raw_ops.ImageProjectiveTransformV3(
         images=image[None],
@@ -27,7 +27,9 @@ def view(image: tf.Tensor, centre: tf.Tensor, step: tf.Tensor, size: int) -> tf.
         fill_value=0.0,
         interpolation="BILINEAR",
     )
-    rows = tf.reduce_mean(tf.cast(tf.reshape(sampled, (size, samples, -1)), tf.float32), 1)
+    rows = tf.reduce_mean(
+        tf.cast(tf.reshape(sampled, (size, samples, size * samples * 3)), tf.float32), 1
+    )
     return tf.reduce_mean(tf.reshape(rows, (size, size, samples, 3)), 2)
 
 

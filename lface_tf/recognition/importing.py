@@ -105,5 +105,5 @@ def _translate(
     if not difference <= TOLERANCE:
         return plain, [f"a translation that differs from ONNX Runtime by {difference:.2g}"]
     _log.info("Its Keras layers agree with ONNX Runtime to %.1g.", difference)
-    onnx_input.add_features(model, found.last_map, found.channels_first)
+    onnx_input.add_features(model, found.last_map, found.channels_first, found.mirrors)
     return spec, []

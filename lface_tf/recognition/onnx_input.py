@@ -48,36 +48,44 @@ class Input:
         )
 
 
+class _Chain:
+    """Nodes that each take the one before, and perhaps a constant."""
+
+    def __init__(self, name: str, start: str) -> None:
+        self._name, self.end = name, start
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: list[onnx.TensorProto] = []
+
+    def then(self, kind: str, constant: np.ndarray | None = None, **attributes: Any) -> None:
+        inputs, self.end = [self.end], f"{self._name}/{len(self.nodes)}"
+        if constant is not None:
+            inputs.append(f"{self.end}/constant")
+            self.constants.append(numpy_helper.from_array(constant, inputs[1]))
+        self.nodes.append(helper.make_node(kind, inputs, [self.end], **attributes))
+
+
 def taking_pixels(model: onnx.ModelProto, scaling: str, channels: str) -> onnx.ModelProto:
     """A copy from channels-last RGB pixels, 0 to 255, to the embedding alone."""
-    takes, old, nodes, constants = Input.of(model), model.graph.input[0], [], []
-
-    def then(kind: str, constant: np.ndarray | None = None, **attributes: Any) -> None:
-        inputs = [f"lface/{len(nodes)}"]
-        if constant is not None:
-            inputs.append(f"{inputs[0]}/constant")
-            constants.append(numpy_helper.from_array(constant, inputs[1]))
-        nodes.append(helper.make_node(kind, inputs, [f"lface/{len(nodes) + 1}"], **attributes))
-
+    takes, old, chain = Input.of(model), model.graph.input[0], _Chain("lface/input", "lface/pixels")
     if takes.width < takes.height:
-        then("Gather", np.arange(takes.width) + (takes.height - takes.width) // 2, axis=2)
+        chain.then("Gather", np.arange(takes.width) + (takes.height - takes.width) // 2, axis=2)
     for kind, value, neutral in zip(("Mul", "Add"), SCALINGS[scaling], (1, 0), strict=True):
         if np.any(value != neutral):
-            then(kind, np.array(value, np.float32))
+            chain.then(kind, np.array(value, np.float32))
     if channels == "bgr":
-        then("Gather", np.array([2, 1, 0]), axis=3)
+        chain.then("Gather", np.array([2, 1, 0]), axis=3)
     if takes.channels_first:
-        then("Transpose", perm=(0, 3, 1, 2))
-    then("Cast", to=old.type.tensor_type.elem_type)
-    nodes[-1].output[0] = old.name
+        chain.then("Transpose", perm=(0, 3, 1, 2))
+    chain.then("Cast", to=old.type.tensor_type.elem_type)
+    chain.nodes[-1].output[0] = old.name
 
     shape = ("images", takes.height, takes.height, 3)
     graph = helper.make_graph(
-        [*nodes, *model.graph.node],
+        [*chain.nodes, *model.graph.node],
         model.graph.name or "network",
-        [helper.make_tensor_value_info("lface/0", onnx.TensorProto.FLOAT, shape)],
+        [helper.make_tensor_value_info("lface/pixels", onnx.TensorProto.FLOAT, shape)],
         [helper.make_empty_tensor_value_info(_embedding(model))],
-        [*constants, *model.graph.initializer],
+        [*chain.constants, *model.graph.initializer],
     )
     return helper.make_model(graph, opset_imports=model.opset_import, ir_version=model.ir_version)
 
@@ -99,9 +107,16 @@ def drop_negligible_weights(model: onnx.ModelProto) -> None:
             tensor.CopyFrom(numpy_helper.from_array(kept, tensor.name))
 
 
-def add_features(model: onnx.ModelProto, last_map: str, channels_first: bool) -> None:
-    """Gives the graph a second output: the mean of `last_map` over its positions."""
-    order, names = (0, 1, 2, 3) if channels_first else (0, 3, 1, 2), ("lface/map", "lface/features")
-    model.graph.node.append(helper.make_node("Transpose", [last_map], names[:1], perm=order))
-    model.graph.node.append(helper.make_node("GlobalAveragePool", names[:1], names[1:]))
-    model.graph.output.append(helper.make_empty_tensor_value_info(names[1]))
+def add_features(model: onnx.ModelProto, last_map: str, channels_first: bool, two: bool) -> None:
+    """Adds a second output: the mean of `last_map` over its positions, and its `two` views."""
+    chain = _Chain("lface/features", last_map)
+    if not channels_first:
+        chain.then("Transpose", perm=(0, 3, 1, 2))
+    chain.then("GlobalAveragePool")
+    if two:
+        chain.then("Reshape", np.array([2, -1]))
+        chain.then("Transpose")
+        chain.then("MatMul", np.full((2, 1), 0.5, np.float32))
+    model.graph.node.extend(chain.nodes)
+    model.graph.initializer.extend(chain.constants)
+    model.graph.output.append(helper.make_empty_tensor_value_info(chain.end))

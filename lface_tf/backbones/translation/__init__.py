@@ -11,7 +11,7 @@ from lface_tf.backbones.translation.values import CHANNELS_LAST, Value
 
 
 class Translated(NamedTuple):
-    """A backbone, the graph's name for its trunk's output, and `Translation.mirrors`."""
+    """A backbone, the graph's name for its trunk's output, and whether it adds a mirror."""
 
     backbone: keras.Model
     last_map: str
@@ -23,6 +23,7 @@ def translate_embedder(model: onnx.ModelProto, image_size: int) -> Translated:
     """`model` takes channels-last pixels and scales them itself. Its first output is used."""
     pixels, output = keras.Input((image_size, image_size, 3)), model.graph.output[0].name
     translation = Translation(model, Value.plain(keras.layers.Identity(name="start")(pixels)))
+    output = translation.halved or output
     embeddings, cut = translation.value(output).tensor, translation.last_map(output)
     features = translation.value(cut)
     backbone = joined(
@@ -35,7 +36,7 @@ def translate_embedder(model: onnx.ModelProto, image_size: int) -> Translated:
             name="neck",
         ),
     )
-    return Translated(backbone, cut, features.axes == CHANNELS_LAST, translation.mirrors)
+    return Translated(backbone, cut, features.axes == CHANNELS_LAST, bool(translation.halved))
 
 
 def translate_detector(model: onnx.ModelProto) -> keras.Model:

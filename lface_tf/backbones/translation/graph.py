@@ -34,12 +34,12 @@ class Translation:
     names, so they must not change.
 
     Attributes:
-        mirrors: whether the graph stacks a second view under the batch and adds the halves, as an
-            export with `mirror` does. Only the first view is translated.
+        halved: the tensor whose halves are added, if the graph stacks a second view under the
+            batch as an export with `mirror` does. Only the first view is translated.
     """
 
     def __init__(self, model: onnx.ModelProto, image: Value) -> None:
-        graph, self.mirrors = model.graph, False
+        graph, self.halved = model.graph, ""
         self._input = graph.input[0].name
         self._opsets = {entry.domain: entry.version for entry in model.opset_import}
         # A name holds an array, a Value, or the set of obstacles that it depends on.
@@ -82,8 +82,8 @@ class Translation:
         attributes = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
         first = self._values.get(names[0]) if names else None
         if isinstance(first, Value) and kind in ("Concat", "Split") and not attributes.get("axis"):
-            self.mirrors, names = True, names[:1]
-            self._keep(outputs, [first] * len(outputs), names)
+            self.halved = names[0]
+            self._keep(outputs, [first] * len(outputs), names[:1])
             return
         inputs = [self._values.get(name, {"a node out of order"}) for name in names]
         obstacles = set().union(*(value for value in inputs if isinstance(value, set)))

@@ -54,9 +54,13 @@ def _conv(node: Node, x: Value, kernel: np.ndarray, bias: np.ndarray | None = No
     padding, ends = _padding(node, maps, window)
     if ends:
         maps = layers.ZeroPadding2D(ends, name=f"{node.name}_padding")(maps)
+    strides = node.get("strides", [1, 1])
+    if size == [1, 1] != strides and depth % 16:
+        # The same sums. Left to stride over so few channels, oneDNN crashes in the gradient.
+        maps, strides = maps[:, :: strides[0], :: strides[1]], [1, 1]
     settings = {
         "kernel_size": size,
-        "strides": node.get("strides", 1),
+        "strides": strides,
         "padding": padding,
         "dilation_rate": dilations,
         "use_bias": bias is not None,

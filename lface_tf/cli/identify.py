@@ -1,0 +1,29 @@
+"""`lface identify`."""
+
+import dataclasses
+import json
+
+from lface_tf.cli.terminal import printable
+from lface_tf.commands.gallery import identify
+from lface_tf.config.gallery import IdentifyConfig
+from lface_tf.recognition.gallery.results import Identification
+
+SETTINGS = IdentifyConfig
+TAKES = "PHOTO ..."
+
+
+def run(config: IdentifyConfig, *photos: str) -> None:
+    for photo, found in identify(*photos, **vars(config)):
+        if config.json:
+            print(json.dumps({"photo": photo, **dataclasses.asdict(found)}))
+        else:
+            print(printable(f"{photo}: {_answer(found)}"))
+
+
+def _answer(found: Identification) -> str:
+    if found.score is None:
+        return "stranger (nobody is enrolled)" if found.status == "ok" else found.status
+    details = f"score {found.score:.3f}, threshold {found.threshold:.3f}"
+    if found.runner_up is not None:
+        details += f'; runner-up "{found.runner_up}", {found.runner_up_score:.3f}'
+    return f"stranger ({details})" if found.name is None else f'"{found.name}" ({details})'

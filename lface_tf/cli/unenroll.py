@@ -1,0 +1,22 @@
+"""`lface unenroll`."""
+
+import json
+
+from lface_tf.config.gallery import UnenrollConfig
+from lface_tf.errors import LfaceError
+from lface_tf.recognition.gallery.gallery import Gallery
+
+SETTINGS = UnenrollConfig
+TAKES = "NAME ..."
+
+
+def run(config: UnenrollConfig, *names: str) -> None:
+    if not names:
+        raise LfaceError("Give the names of the people to erase.")
+    with Gallery(config.gallery) as gallery:
+        gallery.unenroll(*names)
+        left = len(gallery)
+    if config.json:
+        print(json.dumps({"erased": names, "left": left}))
+    else:
+        print(f"Erased {len(set(names)):,} from {config.gallery}, which has {left:,} people left.")

@@ -1,0 +1,62 @@
+"""What `enroll` and `identify` do around `lf.Gallery`."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from lface_tf.commands.running import check_inputs, running
+from lface_tf.config.gallery import EnrollConfig, GalleryOptions, IdentifyConfig
+from lface_tf.errors import LfaceError, some_of
+from lface_tf.formats.folder import list_folder, list_people
+from lface_tf.formats.subset import select_subset
+from lface_tf.recognition.gallery.gallery import Gallery
+from lface_tf.recognition.gallery.results import Enrolment, Identification
+from lface_tf.recognition.loading import load_model
+
+_log = logging.getLogger(__name__)
+
+
+def enroll(*photos: str, **flags: Any) -> list[Enrolment]:
+    with running(EnrollConfig, **flags) as config:
+        check_inputs(config, photos, "a photo")
+        if bool(photos) != bool(config.name):
+            raise LfaceError("Give --images, or else --name with that person's photos.")
+        people: Any = {config.name: photos} if photos else _people(config)
+        path = Path(config.gallery)
+        is_new = not path.exists()
+        with _opened(path, config) as gallery:
+            try:
+                return gallery.enroll_all(people)
+            except LfaceError:
+                if is_new and not len(gallery):
+                    gallery.close()
+                    path.unlink()
+                raise
+
+
+def identify(*photos: str, **flags: Any) -> Iterator[tuple[str, Identification]]:
+    with running(IdentifyConfig, **flags) as config:
+        if folder := config.images:
+            photos += tuple(str(Path(folder, path)) for path in list_folder(Path(folder)).paths)
+        if not photos:
+            raise LfaceError("Give the photos to identify.")
+        Gallery(config.gallery).close()  # With no model, it makes no new file.
+        with _opened(Path(config.gallery), config) as gallery:
+            yield from ((photo, gallery.identify(photo)) for photo in photos)
+
+
+def _opened(path: Path, config: GalleryOptions) -> Gallery:
+    model = load_model(config.model).deciding_by(**config.decisions())
+    return Gallery(path, model, config.fpir, align=config.align)
+
+
+def _people(config: EnrollConfig) -> dict[str, list[Path]]:
+    folder, people = Path(config.images), defaultdict(list)
+    paths, names, left_out = list_people(folder, config.person_depth)
+    for row in select_subset(Path(config.subset), paths) if config.subset else range(len(paths)):
+        people[names[row]].append(folder / paths[row])
+    if left_out:
+        _log.warning("Left out: %s.", some_of([f"{p!r} ({why})" for p, why in left_out.items()]))
+    return people

@@ -1,0 +1,53 @@
+"""The settings of `enroll`, `identify` and `unenroll`."""
+
+import dataclasses
+
+from lface_tf.config.options import Options, PathLike, option, reads, writes
+from lface_tf.config.photos import ALIGN, ALIGNS, PERSON_DEPTH, SUBSET, ModelOptions
+
+_GALLERY = "The gallery's file."
+_JSON = "Print one JSON object a line."
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GalleryOptions(ModelOptions):
+    """A model, and how it searches a gallery."""
+
+    align: str = option("auto", ALIGN, choices=ALIGNS)
+    fpir: float = option(
+        0.01, "The share of strangers that may be taken for someone enrolled.", above=0, below=1
+    )
+    json: bool = option(False, _JSON)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EnrollConfig(GalleryOptions):
+    """Add people who have agreed to it to a gallery."""
+
+    gallery: PathLike = writes(f"{_GALLERY} It is made if it is not there.", required=True)
+    images: PathLike = reads("A folder of <person>/<photo>.")
+    subset: PathLike = reads(SUBSET)
+    person_depth: int = option(0, PERSON_DEPTH, at_least=0)
+    name: str = option("", "Enrol one person, from the photos that are given as arguments.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._exactly_one("images", "name")
+        self._only_with("images", "subset", "person_depth")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class IdentifyConfig(GalleryOptions):
+    """Say which enrolled person each photo shows, or that it is a stranger."""
+
+    gallery: PathLike = reads(_GALLERY, required=True)
+    images: PathLike = reads("Identify every photo under this folder too.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class UnenrollConfig(Options):
+    """Erase people from a gallery."""
+
+    gallery: PathLike = writes(_GALLERY, required=True)
+    model: PathLike = reads("Accepted so that one flagfile serves; erasing needs no model.")
+    json: bool = option(False, _JSON)

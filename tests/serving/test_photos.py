@@ -1,0 +1,186 @@
+"""Raw photos, offline and served."""
+
+import io
+import json
+import runpy
+import struct
+import sys
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from PIL import Image
+from samples import ROOT, encoded, pattern, python, write
+from tensorflow.core.protobuf import saved_model_pb2
+
+import lface_tf as lf
+from lface_tf.recognition.metadata import ModelInfo
+from lface_tf.recognition.support import looseness, people_needed
+from lface_tf.serving.signatures import MAX_IMAGES
+
+
+def face(seed, size=96):
+    grain = np.random.default_rng(seed).normal(0, 20, (size, size, 3))
+    return Image.fromarray(
+        (np.asarray(pattern(seed, (size, size))) + grain).clip(0, 255).astype("u1")
+    )
+
+
+def declaring(width, height):
+    header = b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
+    png = encoded(face(0), "PNG")
+    return png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:]
+
+
+def sideways(image):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    return encoded(image.rotate(90), "PNG", exif=exif)
+
+
+PHOTOS = [
+    (encoded(face(0)), "ok"),
+    (encoded(face(0))[:900], "unreadable"),
+    (encoded(face(0))[:30], "unreadable"),
+    (encoded(face(1), "PNG"), "ok"),
+    (encoded(face(1), "PNG")[:2000], "unreadable"),
+    (encoded(face(1), "PNG")[:18], "unreadable"),
+    (b"", "unreadable"),
+    (encoded(Image.new("RGB", (80, 60))), "no_face"),
+    (declaring(30_000, 30_000), "too_large"),
+    (declaring(1, 20_000_000), "too_large"),
+    (encoded(face(2, 8), "PNG"), "low_quality"),
+    (sideways(face(1)), "ok"),
+]
+FILES, STATUSES = map(list, zip(*PHOTOS, strict=True))
+
+
+@pytest.fixture(scope="module")
+def export(imported, trained, photos, tmp_path_factory):
+    """Calibrated on a second network's features, with a threshold that all that is ok passes."""
+    folder = tmp_path_factory.mktemp("photos_export")
+    cohort = {"images": photos, "align": "none", "fmr": 0.05, "method": "appearance"}
+    lf.calibrate(model=imported, appearance_from=trained, output=folder / "c.npz", **cohort)
+    return lf.export(
+        model=imported, calibration=folder / "c.npz", threshold=-9, output=folder / "m"
+    )
+
+
+@pytest.fixture(scope="module")
+def served(export):
+    loaded = tf.saved_model.load(str(export))
+
+    def call(signature, **inputs):
+        given = {name: tf.constant(files, tf.string) for name, files in inputs.items()}
+        return {name: out.numpy() for name, out in loaded.signatures[signature](**given).items()}
+
+    return call
+
+
+def test_each_photo_gets_its_status_and_served_equals_offline(served, export):
+    found, offline = (
+        served("embed_photos", image_bytes=FILES),
+        lf.load_model(export).embed_photos(FILES),
+    )
+    assert [status.decode() for status in found["status"]] == offline.status == STATUSES
+    expected = (offline.embeddings, *offline.templates, offline.boxes)
+    for name, values in zip(("embedding", "vector", "offset", "box"), expected, strict=True):
+        np.testing.assert_allclose(found[name], values, atol=1e-4)
+    np.testing.assert_allclose(np.linalg.norm(found["embedding"], axis=1), offline.ok, atol=1e-5)
+    np.testing.assert_allclose(found["embedding"][-1], found["embedding"][3], atol=1e-6)
+    assert 0 < np.abs(found["offset"][offline.ok]).max() < 5
+
+
+def test_a_photo_that_is_not_ok_never_matches(served, export):
+    found, model = served("verify_photos", image_a=FILES, image_b=FILES), lf.load_model(export)
+    assert found["match"].tolist() == [status == "ok" for status in STATUSES]
+    assert found["status_a"].tolist() == found["status_b"].tolist() == [*map(str.encode, STATUSES)]
+    for row in (0, 1, 7):
+        offline = model.verify(FILES[row], FILES[row])
+        assert (offline.match, bool(offline)) == (found["match"][row],) * 2
+        assert offline.score == pytest.approx(found["score"][row], abs=1e-4)
+    templates = model.embed_photos(FILES[:2]).templates
+    assert templates.against(templates)[1].max() < -9
+
+
+def test_requests_of_any_size_up_to_the_limit(served):
+    files = [encoded(pattern(seed)) for seed in range(70)]
+    together = served("template", image_bytes=files)["vector"]
+    np.testing.assert_allclose(
+        together[60:], served("template", image_bytes=files[60:])["vector"], atol=1e-5
+    )
+    assert served("embed_photos", image_bytes=[])["embedding"].shape == (0, 64)
+    for signature in ("serving_default", "embed_photos"):
+        with pytest.raises(tf.errors.InvalidArgumentError, match="images at most"):
+            served(signature, image_bytes=files[:1] * (MAX_IMAGES + 1))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the library's name is Linux's")
+def test_bad_photos_fail_nothing_in_tf_servings_own_loader(export, served, tmp_path):
+    saved = saved_model_pb2.SavedModel.FromString((export / "saved_model.pb").read_bytes())
+    signature = saved.meta_graphs[0].signature_def["embed_photos"]
+    paths = [str(write(tmp_path / str(place), file)) for place, file in enumerate(FILES)]
+    request = {
+        "inputs": {signature.inputs["image_bytes"].name: paths},
+        "outputs": [signature.outputs["embedding"].name],
+    }
+    printed = python(
+        *("-I", "-S", ROOT / "tests/programs/session_loader.py"),
+        *(Path(tf.__file__).with_name("libtensorflow_cc.so.2"), export),
+        write(tmp_path / "r.json", json.dumps(request)),
+        TF_ENABLE_ONEDNN_OPTS="0",
+    )
+    expected = served("embed_photos", image_bytes=FILES)["embedding"].ravel()
+    np.testing.assert_allclose(json.loads(printed.split("output ")[-1]), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_the_clients_ask_for_the_photo_signatures(served, photos, count):
+    rest, rpc = (runpy.run_path(str(ROOT / f"examples/{k}_client.py")) for k in ("rest", "grpc"))
+    paths = sorted(photos.glob("p000/*"))[:count]
+    message = rpc["request_for"](paths, find=True)
+    name = rest["request_for"](paths, find=True)["signature_name"]
+    assert name == message.model_spec.signature_name and name.endswith("_photos")
+    found = served(name, **{key: tf.make_ndarray(value) for key, value in message.inputs.items()})
+    assert {len(rows) for rows in found.values()} == {1}  # As batching needs.
+
+
+def test_paths_bytes_images_and_arrays_are_the_same_photo(imported, tmp_path):
+    model, image, path = lf.load_model(imported), face(1), write(tmp_path / "a.png", FILES[3])
+    turned = Image.open(io.BytesIO(FILES[-1]))
+    kinds = [path, str(path), FILES[3], image, turned, np.asarray(image.convert("RGBA"))]
+    found = model.embed_photos(iter([*kinds, np.asarray(image, float)]))
+    np.testing.assert_allclose(
+        found.embeddings, [model.embed_photos(path).embeddings[0]] * 7, atol=1e-6
+    )
+    bad = model.embed_photos([None, np.asarray(image) / 255, np.zeros((0, 4, 3)), tmp_path, "no"])
+    assert set(bad.status) == {"unreadable"} and "0 to 255" in bad.reasons[1]
+    assert model.verify(path, image).match is None
+    assert model.deciding_by(quality_gate=False).embed_photos(FILES[-2]).status == ["ok"]
+    assert model.embed_photos([]).embeddings.shape == (0, 64)
+
+
+def test_crops_that_would_be_misread_are_refused(imported):
+    model = lf.load_model(imported)
+    for pixels, said in (
+        (np.full((1, 32, 32, 3), 0.5), "0 to 255"),
+        (np.ones((32, 32, 3)), "crops"),
+    ):
+        with pytest.raises(lf.LfaceError, match=said):
+            model.embed(pixels)
+
+
+def test_a_threshold_from_too_few_people_draws_a_warning(trained, photos, lface):
+    pair = sorted(photos.glob("p000/*"))[:2]
+    said = lface("verify", f"--model={trained}/export", *pair)
+    assert "set on 4 people (216 impostor pairs)" in said and "About 15 people" in said
+    assert "Warning" not in lface("verify", f"--model={trained}", "--threshold=.5", *pair)
+
+    def warning(people, pairs):
+        return looseness(ModelInfo(None, "", "", 0.3, 1e-3, None, people, pairs))
+
+    assert people_needed(1e-3) == 142 == next(n for n in range(999) if n * (n - 1) / 2 >= 1e4)
+    assert warning(141, 10**6) and not warning(142, 10**6)
+    assert "About 400 people" in warning(200, 2500)
