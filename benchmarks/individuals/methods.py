@@ -13,12 +13,14 @@ class Method:
             photo, or how much to `augment` it. `narrow` gives the neglected the narrower margin.
         balance: each class's loss is weighted by its number of photos to minus this power.
         control: give every class the mean d_c that the method had in that epoch, with that seed.
-        offset: the weight of a score offset for each known person. It needs no training.
+        offset: the weight of a score offset for each known person, by how alike their photos are.
+        pull: how far each embedding is moved towards the known people whom it resembles.
     """
 
     scale: float
     rate: float
     epochs: int
+    batch: int
     margin: float = 0.3
     augment: float = 1.0
     head: str = "arcface"
@@ -31,14 +33,70 @@ class Method:
     lookalike: float = 0.0
     control: int = 0
     offset: float = 0.0
+    pull: float = 0.0
 
     def changed(self, text: str) -> "Method":
         changes = dict(entry.split("=") for entry in text.split(",") if entry != "arcface")
-        return dataclasses.replace(self, **{k: type(getattr(self, k))(v) for k, v in changes.items()})
+        return dataclasses.replace(
+            self, **{k: type(getattr(self, k))(v) for k, v in changes.items()}
+        )
 
     @property
     def name(self) -> str:
         return "_".join(str(value) for value in dataclasses.astuple(self))
 
 
-RECIPES = {"small": Method(32.0, 0.004, 15), "y1": Method(32.0, 0.001, 10)}
+RECIPES = {"small": Method(16.0, 0.006, 12, 128), "y1": Method(16.0, 0.003, 10, 64, augment=3.0)}
+
+_LEVERS = ("weight", "sample", "augment")
+_HELD_OUT = "gamma=10,signal=held_out"
+_AFTER_TRAINING = {
+    "An offset for each person": ["offset=0.5", "offset=1", "offset=1.5"],
+    "Pulled towards known people": ["pull=0.5", "pull=1", "pull=1.5"],
+}
+# Each family's candidates. The one with the lowest worst tenth on the first people is reported.
+FAMILIES = {
+    "small": {
+        "ArcFace": ["arcface"],
+        "LabellessFace": ["gamma=10"],
+        "LabellessFace, tuned": [
+            "gamma=3", "gamma=30", "gamma=10,h=0", "gamma=10,confidence=base",
+            "gamma=10,confidence=plain",
+        ],
+        "f_c from held-out photos": [_HELD_OUT, f"{_HELD_OUT},lever=weight"],
+        "d_c on another lever": [f"gamma=10,lever={lever}" for lever in _LEVERS],
+        "Class-balanced loss": ["balance=0.5", "balance=1"],
+        **_AFTER_TRAINING,
+    },
+    "y1": {
+        "ArcFace": ["arcface"],
+        "Not fine-tuned": ["epochs=0"],
+        "LabellessFace": ["gamma=10"],
+        "LabellessFace, tuned": [
+            f"gamma={gamma},h={h},confidence={confidence}"
+            for gamma in (3, 10, 30)
+            for h in (0, 1)
+            for confidence in ("margin", "plain", "base")
+        ],
+        "f_c from held-out photos": [f"{_HELD_OUT},lever={x}" for x in ("margin", *_LEVERS)],
+        "d_c on another lever": [
+            f"gamma={gamma},lever={lever}" for gamma in (3, 10) for lever in (*_LEVERS, "narrow")
+        ],
+        **_AFTER_TRAINING,
+    },
+}  # fmt: skip
+CONTROLLED = ("LabellessFace", "LabellessFace, tuned")
+# The heads that are built on CosFace, at the scale of the study of groups.
+HEADS = {
+    "ArcFace": "scale=32",
+    **{
+        title: f"head={head},margin=0.35,scale=32"
+        for title, head in {
+            "CosFace": "cosface",
+            "CIFP": "cifp",
+            "CIFP, no gradient through r": "fixed_cifp",
+            "MixFairFace": "mixfairface",
+            "MixFairFace, no gradient through ε": "fixed_bias",
+        }.items()
+    },
+}

@@ -9,7 +9,9 @@ import onnx
 import onnxruntime
 from PIL import Image
 
+from lface_tf.errors import LfaceError
 from lface_tf.faces.alignment import align
+from lface_tf.storage import write_arrays
 
 STAGES = ("choose", "report")
 TEST_PHOTOS, FEW, MOST_FOR_Y1 = 6, 3, 10
@@ -37,7 +39,7 @@ class Split:
 
 def load(setting: str, stage: str, celeba: Path, y1: Path, people: int, cache: Path) -> Split:
     if not cache.exists():
-        np.savez(cache, **_make(setting, stage, celeba, y1, people))
+        write_arrays(cache, _make(setting, stage, celeba, y1, people))
     with np.load(cache) as stored:
         parts = (Photos(stored[n], stored[f"{n}_labels"]) for n in ("train", "known", "new"))
         return Split(*parts, stored["deprived"])
@@ -51,6 +53,8 @@ def _make(setting: str, stage: str, celeba: Path, y1: Path, people: int) -> dict
         [photos for photos in everyone if len(photos) in counts][STAGES.index(stage) :: 2][:people]
         for counts in (range(14, 1000), range(TEST_PHOTOS, 14))
     )
+    if (enough := min(len(known), len(new))) < people:
+        raise LfaceError(f"{celeba} has enough photos for --people={enough}, not {people}.")
     deprived = np.arange(people) % (3 if setting == "small" else 5) == 0
     kept = np.where(deprived, FEW, 1000) if setting == "small" else [MOST_FOR_Y1] * people
     parts = {

@@ -19,7 +19,7 @@ from lface_tf.layers.fair_class_margin import Favoritism, next_favoritism
 from lface_tf.training.fusion import fuse
 from lface_tf.training.optimizers import AdamW
 
-BATCH, _DECAY, _HELD_OUT_EVERY = 64, 0.05, 5
+_DECAY, _HELD_OUT_EVERY = 0.05, 5
 
 
 class FixedBias(lf.MixFairFace):
@@ -37,7 +37,7 @@ class FixedCIFP(lf.CIFP):
 
 
 _HEADS = {
-    "cosface": lf.CosFace, "adaface": lf.AdaFace, "cifp": lf.CIFP, "fixed_cifp": FixedCIFP,
+    "cosface": lf.CosFace, "cifp": lf.CIFP, "fixed_cifp": FixedCIFP,
     "mixfairface": lf.MixFairFace, "fixed_bias": FixedBias,
 }  # fmt: skip
 
@@ -143,7 +143,7 @@ def train(
     head, generator = trainer.head, np.random.default_rng(seed)
     place = np.arange(len(labels)) - np.searchsorted(labels, labels)
     held = (place % _HELD_OUT_EVERY == 0) & (method.signal == "held_out")
-    rows, steps = np.flatnonzero(~held), len(labels) // BATCH
+    rows, steps = np.flatnonzero(~held), len(labels) // method.batch
     balance = np.bincount(labels[rows]) ** -method.balance
     done = (np.arange(method.epochs * steps) + 1) / steps
     rates = np.minimum(done, (1 + np.cos(np.pi * (done - 1) / max(method.epochs - 1, 1))) / 2)
@@ -155,19 +155,25 @@ def train(
         margins = levers["margin"] if mean_d_c is None else np.full(classes, mean_d_c[epoch])
         if fair:
             head.d_c.assign(margins * method.margin / head.margin)
-        order = _draw(rows, levers["sample"][labels[rows]], steps * BATCH, generator)
+        order = _draw(rows, levers["sample"][labels[rows]], steps * method.batch, generator)
         y = labels[order]
         x = network.augment(inputs[order], method.augment * levers["augment"][y], generator)
         weights = np.float32((balance * levers["weight"])[y])
-        batches = (a.reshape(steps, BATCH, *a.shape[1:]) for a in (x, y, weights / weights.mean()))
+        batches = (
+            a.reshape(steps, method.batch, *a.shape[1:]) for a in (x, y, weights / weights.mean())
+        )
         accuracy = float(trainer.epoch(*batches, rate))
         if fair:
             update = head.update_favoritism(method.gamma, method.h)
         if held.any():
             class_weights = head.class_weights.numpy()
-            table = class_table(trainer.embed(inputs[held]), labels[held], class_weights, head.scale)
+            table = class_table(
+                trainer.embed(inputs[held]), labels[held], class_weights, head.scale
+            )
             summed = table.held_out_confidence * table.held_out_photos
-            update = next_favoritism(summed, table.held_out_photos, f_c, d_c, method.gamma, method.h)
+            update = next_favoritism(
+                summed, table.held_out_photos, f_c, d_c, method.gamma, method.h
+            )
         if fair:
             f_c, d_c = update.f_c, update.d_c
         history.append((accuracy, margins[y].mean(), update.saturated, *update.confidence))
