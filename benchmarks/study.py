@@ -110,6 +110,7 @@ def claim_output(study: Study) -> None:
         del settings[name]
     shared = [f"--flagfile={study.recipe}", f"--data={study.data}", f"--run_dir={study.output}"]
     settings["recipe"] = parse(TrainConfig, shared)[0].recipe()
+    settings["recipe"]["head"] = TrainConfig.head  # Each method names its own.
     record = Path(study.output, "study.json")
     if record.exists() and any(Path(study.output).glob("runs/*/embeddings.npz")):
         stored = json.loads(record.read_text())

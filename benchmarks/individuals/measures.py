@@ -31,7 +31,7 @@ def templates(run: Any, split: Split, method: Method) -> list[Templates]:
 
 
 def against_strangers(known: Templates, new: Templates, split: Split) -> dict[str, list[float]]:
-    """FNMRs at the thresholds that let new people pass as known ones at an FMR of 0.1% and 0.01%."""
+    """FNMRs at the thresholds where new people pass as known ones at FMRs of 0.1% and 0.01%."""
     thresholds = np.quantile(known.against(new), [0.999, 0.9999])
     figures = {}
     for name, found in (("known", known), ("new", new)):

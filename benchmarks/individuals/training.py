@@ -57,7 +57,7 @@ class Network:
         return keras.layers.Identity(), neck
 
     def augment(self, inputs: np.ndarray, strength: np.ndarray, generator: Any) -> np.ndarray:
-        """`train`'s light augmentation for pixels, or dropout for features, by each row's strength."""
+        """`train`'s light augmentation of pixels, or dropout of features, at each strength."""
         count = len(inputs)
         if self.y1:
             rate = 0.1 * strength[:, None]
