@@ -1,78 +1,95 @@
-"""An evaluation, from its flags to its folder."""
+"""`lf.evaluate`: opens what the settings name, scores the pairs, assesses them, and saves."""
 
 import hashlib
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from lface_tf.calibration import Calibration
+from lface_tf.commands.running import command
 from lface_tf.config.evaluate import EvaluateConfig
+from lface_tf.config.options import PathLike
 from lface_tf.errors import LfaceError
-from lface_tf.evaluation.protocol import Protocol
-from lface_tf.evaluation.scoring import Scorer
+from lface_tf.evaluation.assess import assess
+from lface_tf.evaluation.selection import Selection
+from lface_tf.evaluation.subject import Subject
 from lface_tf.faces.face import Face
 from lface_tf.formats.insightface_bin import read_bin
-from lface_tf.formats.pairs import PairList, read_pairs, read_scores
+from lface_tf.formats.pairs import PairList, read_pairs
 from lface_tf.recognition.image_sets import ImageSet, face_set, photo_set, stored_set
 from lface_tf.recognition.photos import open_model
-from lface_tf.reporting.publish import report_on, report_on_model
-
-if TYPE_CHECKING:
-    pass
+from lface_tf.reporting.evaluation import Evaluation
 
 
-def evaluate(config: EvaluateConfig) -> dict[str, Any]:
-    """Writes the evaluation folder, and returns the content of its metrics.json."""
-    if Path(config.output).is_file():
-        raise LfaceError(f"--output: {config.output} is a file; give a folder.")
+@command(EvaluateConfig)
+def evaluate(config: EvaluateConfig) -> Evaluation:
+    """Audits a model, its embeddings or its scores, and writes the report to `output`.
+
+    It takes `lface evaluate`'s flags. For arrays in memory there is `lf.audit`.
+
+    >>> result = lf.evaluate(model="run", images="photos", fmr=0.05, bootstrap=0, output="audit")
+    >>> result.name, result.people, result.genuine
+    ('run', 16, 240)
+    """
+    columns = [name.strip() for name in config.groups.split(",") if name.strip()]
+    selection = Selection(
+        config.subset, config.attributes, columns, config.person_depth, config.seed
+    )
     if config.scores:
-        protocol = Scorer(config).given(*read_scores(Path(config.scores), config.score_column))
-        return report_on(protocol, config, Path(config.scores).stem)
+        subject = Subject(Path(config.scores).stem)
+        protocol = selection.given(Path(config.scores), config.score_column, config.distances)
+    else:
+        subject, faces, calibration, pairs = _open(config)
+        if pairs:
+            protocol = selection.listed(faces, pairs, calibration, config.skip_missing)
+        else:
+            protocol = selection.every_pair(
+                faces, calibration, config.max_per_person, config.enrolled
+            )
+    evaluation = Evaluation(assess(protocol, subject, config.criteria()))
+    evaluation.save(config.output)
+    return evaluation
 
+
+def _open(config: EvaluateConfig) -> tuple[Subject, ImageSet, Calibration | None, PairList | None]:
+    """Nothing is embedded yet, and the files are read before the model is loaded."""
     is_bin = str(config.pairs).lower().endswith(".bin")
     pairs = read_pairs(Path(config.pairs)) if config.pairs and not is_bin else None
     if config.embeddings:
         if is_bin:
             raise LfaceError("A .bin holds images, so it needs --model, not --embeddings.")
-        calibration = Calibration.load(Path(config.calibration)) if config.calibration else None
-        protocol = _score(config, calibration, stored_set(Path(config.embeddings)), pairs)
-        threshold = calibration.threshold if calibration else None
-        return report_on(protocol, config, Path(config.embeddings).stem, threshold)
-
-    packed = _unpack(config) if is_bin else None
-    images = None if packed else _images_folder(config)
-    model = open_model(config.model).deciding_by(config.calibration)
-    if packed:
-        gallery, pairs = face_set(model, Path(config.pairs), packed[0], "none"), packed[1]
-    elif images:
-        gallery = photo_set(model, images, config)
-    return report_on_model(_score(config, model.calibration, gallery, pairs), config, model)
-
-
-def _score(
-    config: EvaluateConfig,
-    calibration: Calibration | None,
-    gallery: ImageSet,
-    pairs: PairList | None,
-) -> Protocol:
-    scorer = Scorer(config, calibration)
-    return scorer.listed(gallery, pairs) if pairs else scorer.all_pairs(gallery)
+        file = Path(config.embeddings)
+        calibration = Calibration.load(config.calibration) if config.calibration else None
+        subject = Subject(file.stem, threshold=calibration.threshold if calibration else None)
+        return subject, stored_set(file), calibration, pairs
+    if is_bin:
+        if config.images or config.landmarks or config.align == "detect":
+            raise LfaceError(
+                "A .bin holds its own aligned images; drop --images, --landmarks, --align."
+            )
+        packed, pairs = _unpack(Path(config.pairs))
+    else:
+        folder = _photos(config.images, config.pairs)
+    model = open_model(config.model).deciding_by(
+        config.calibration, appearance_from=config.appearance_from, detector=config.detector
+    )
+    if is_bin:
+        faces = face_set(model, Path(config.pairs), packed, "none")
+    else:
+        faces = photo_set(model, folder, config)
+    return Subject.of_model(Path(config.model), model.info), faces, model.calibration, pairs
 
 
-def _images_folder(config: EvaluateConfig) -> Path:
-    if config.images:
-        return Path(config.images)
-    if config.pairs and Path(config.pairs, "data").is_dir():  # RFW's own.
-        return Path(config.pairs, "data")
+def _photos(images: PathLike, pairs: PathLike) -> Path:
+    """RFW's and CFP's folders hold their own."""
+    if images:
+        return Path(images)
+    for folder in (Path(pairs, "Data/Images"), Path(pairs, "data")):
+        if pairs and folder.is_dir():
+            return folder
     raise LfaceError("--model needs --images, a folder of <person>/<photo>.")
 
 
-def _unpack(config: EvaluateConfig) -> tuple[list[Face], PairList]:
+def _unpack(path: Path) -> tuple[list[Face], PairList]:
     """Images are named by their content, so that one that recurs is embedded once."""
-    if config.images or config.landmarks or config.align == "detect":
-        raise LfaceError(
-            "A .bin holds its own aligned images; drop --images, --landmarks, --align."
-        )
-    path = Path(config.pairs)
     images, same = read_bin(path)
     names = [f"image-{hashlib.sha256(image).hexdigest()[:12]}" for image in images]
     faces = [Face(n, "", path, content=image) for n, image in zip(names, images, strict=True)]

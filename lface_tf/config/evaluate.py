@@ -1,49 +1,80 @@
-"""The settings of `evaluate`."""
+"""The settings of `evaluate`, and those that `lf.audit` shares with it."""
 
 import dataclasses
 
-from lface_tf.config.options import PathLike, option, reads, writes
-from lface_tf.config.photos import (
-    CALIBRATION,
-    FaceOptions,
-)
+from lface_tf.config.options import Options, PathLike, option, reads, writes
+from lface_tf.config.photos import CALIBRATION, FaceOptions
 from lface_tf.errors import LfaceError
+
+_STATUS = "The exit status is then 0 for meets, 3 for fails and 4 for undecided."
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class EvaluateConfig(FaceOptions):
-    """Measure a model's verification accuracy and fairness."""
+class Criteria(Options):
+    """What is asked of some scored pairs, wherever they came from."""
 
-    scores: PathLike = reads("A CSV of score and same; path_a, path_b and group are optional.")
-    score_column: str = option("score", "The column of --scores to use, as BFW has several.")
-    pairs: PathLike = reads(
-        "LFW pairs, RFW's folder, BFW's table, a .bin or a CSV. Default: all pairs."
-    )
-    max_per_person: int = option(0, "With all pairs, cap each person's images.", at_least=0)
-    attributes: PathLike = reads("lfw_attributes.txt, or a CSV by path or by person.")
-    groups: str = option("", "The attribute columns to use, separated by commas. Default: all.")
     fmr: float = option(1e-3, "The overall FMR that sets the threshold.", above=0, below=1)
-    calibration: PathLike = reads(CALIBRATION)
+    fpir: float = option(
+        0.01, "With --enrolled, the FPIR that sets the 1:N threshold.", above=0, below=1
+    )
+    max_group_fmr: float | None = option(
+        None, f"Require that no group's FMR is above this. {_STATUS}", above=0, below=1
+    )
+    max_fnmr: float | None = option(
+        None, f"Require that the overall FNMR is not above this. {_STATUS}", above=0, below=1
+    )
     bootstrap: int = option(
         200, "Replicates for the intervals: 0 for none, else 20 or more.", at_least=0, at_most=10000
     )
     seed: int = option(0, "Fixes the resampling, the cap and the clusters.", at_least=0)
+    name: str = option("", "The model's name. `compare` takes equal names as seeds of one method.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if 0 < self.bootstrap < 20:
+            raise LfaceError(f"--bootstrap must be 0, or at least 20; got {self.bootstrap}.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EvaluateConfig(Criteria, FaceOptions):
+    """Measure a model's accuracy and fairness, and judge them against a requirement."""
+
+    scores: PathLike = reads("A CSV of score and same; path_a, path_b and group are optional.")
+    score_column: str = option("score", "The column of --scores to use, as BFW has several.")
+    distances: bool = option(False, "In --scores, lower means more alike.")
+    pairs: PathLike = reads(
+        "LFW's, CPLFW's or CALFW's pairs, RFW's or CFP's folder, BFW's table, a .bin or a CSV. "
+        "Default: all pairs."
+    )
+    max_per_person: int = option(0, "With all pairs, cap each person's images.", at_least=0)
+    enrolled: PathLike = reads(
+        "Also audit 1:N: a list of the gallery's images. The rest are probes."
+    )
+    attributes: PathLike = reads("lfw_attributes.txt, or a CSV by path or by person.")
+    groups: str = option("", "The attribute columns to use, separated by commas. Default: all.")
+    calibration: PathLike = reads(CALIBRATION)
     skip_missing: bool = option(
         False, "List pairs whose image is missing or unreadable, and go on without them."
     )
-    name: str = option("", "The model's name. `compare` takes equal names as seeds of one method.")
     output: PathLike = writes(
-        "The folder for report.html and metrics.json.", default="runs/evaluation"
+        "The folder for report.html and metrics.json.", default="runs/evaluation", kind="evaluation"
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._exactly_one("model", "embeddings", "scores")
-        self._only_with("scores", "score_column")
-        if 0 < self.bootstrap < 20:
-            raise LfaceError(f"--bootstrap must be 0, or at least 20; got {self.bootstrap}.")
-        if self.pairs and self.max_per_person:
-            raise LfaceError("--max_per_person applies to all pairs; drop it, or --pairs.")
-        for name in ("pairs", "calibration", "max_per_person"):
+        self._only_with("scores", "score_column", "distances")
+        self._only_with("enrolled", "fpir")
+        for name in ("max_per_person", "enrolled"):
+            if self.pairs and getattr(self, name):
+                raise LfaceError(f"--{name} applies to all pairs; drop it, or --pairs.")
+        if self.enrolled and self.max_per_person:
+            raise LfaceError("--max_per_person could drop enrolled images; use --subset instead.")
+        for name in ("pairs", "calibration", "max_per_person", "enrolled"):
             if self.scores and getattr(self, name):
                 raise LfaceError(f"--{name} needs --model or --embeddings, not --scores.")
+        if self.max_group_fmr and not (self.attributes or self.pairs or self.scores):
+            raise LfaceError("--max_group_fmr needs groups to judge: give --attributes.")
+
+    def criteria(self) -> Criteria:
+        return Criteria(**{f.name: getattr(self, f.name) for f in dataclasses.fields(Criteria)})

@@ -3,7 +3,6 @@
 import warnings
 
 import numpy as np
-from sklearn.cluster import KMeans
 
 from lface_tf.metrics.templates import unit
 
@@ -17,6 +16,8 @@ def cluster_people(embeddings: np.ndarray, people: np.ndarray, seed: int) -> dic
     np.add.at(centres, people, unit(embeddings))
     if len(centres) < 8:
         return {}
+    from sklearn.cluster import KMeans  # It is slow to load, and every command loads this module.
+
     count = min(_MOST, max(2, len(centres) // _PEOPLE_EACH))
     with warnings.catch_warnings(action="ignore"):  # Identical embeddings give fewer clusters.
         found = KMeans(count, n_init=3, random_state=seed % 2**32).fit_predict(unit(centres))

@@ -63,6 +63,14 @@ class Curve:
     def auc(self) -> float:
         return float(1 - np.diff(self.fmr) @ (self.fnmr[1:] + self.fnmr[:-1]) / 2)
 
+    def with_lost(self, lost: float) -> "Curve":
+        """With `lost` more genuine pairs, which score below every other pair."""
+        return Curve(
+            self.edges,
+            np.append(self.genuine_accepted, self.genuine + lost),
+            np.append(self.impostors_accepted, self.impostors),
+        )
+
     def allowed(self, fmr: float) -> int:
         return allowed_errors(fmr, self.impostors)
 

@@ -4,9 +4,11 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
+from scipy import special
 
 from lface_tf.metrics.resampling import LEVEL
+
+NO_DIFFERENCE = "no detectable difference"
 
 
 class Runs(NamedTuple):
@@ -49,7 +51,16 @@ def paired_difference(baseline: Runs, other: Runs, *, relative: bool = False) ->
     if variance < 1e-24:
         exact = back(estimate)
         return Difference(exact, exact, exact, float(abs(estimate) < 1e-12))
-    student = stats.t(variance**2 / sum(part**2 / freedom for part, freedom in parts))
-    reach = student.ppf((1 + LEVEL) / 2) * math.sqrt(variance)
-    p = 2 * student.sf(abs(estimate) / math.sqrt(variance))
+    degrees = variance**2 / sum(part**2 / freedom for part, freedom in parts)
+    reach = special.stdtrit(degrees, (1 + LEVEL) / 2) * math.sqrt(variance)
+    p = 2 * special.stdtr(degrees, -abs(estimate) / math.sqrt(variance))
     return Difference(back(estimate), back(estimate - reach), back(estimate + reach), float(p))
+
+
+def direction(found: Difference, better: str, *, relative: bool = False) -> str:
+    """What a difference shows, for a figure of which "lower" or "higher" is better."""
+    if math.isnan(found.p):
+        return "cannot tell"
+    if found.p >= 1 - LEVEL:
+        return NO_DIFFERENCE
+    return "better" if (found.estimate > relative) == (better == "higher") else "worse"

@@ -18,8 +18,8 @@ def gini(values: np.ndarray) -> float:
     return float(ranks @ np.sort(values) / ((count - 1) * values.sum()))
 
 
-def _ratio(top: float, bottom: float) -> float:
-    return float(top / bottom) if bottom else (math.inf if top else math.nan)
+def ratio(top: float, bottom: float) -> float:
+    return float(top / bottom) if bottom else (math.inf if top > 0 else math.nan)
 
 
 def _summary(rates: np.ndarray) -> dict[str, float]:
@@ -32,8 +32,8 @@ def _summary(rates: np.ndarray) -> dict[str, float]:
         summary |= {
             "std": float(rates.std(ddof=1)),
             "range": float(np.ptp(rates)),
-            "max_min": _ratio(rates.max(), rates.min()),
-            "max_geomean": _ratio(rates.max(), geomean),
+            "max_min": ratio(rates.max(), rates.min()),
+            "max_geomean": ratio(rates.max(), geomean),
         }
     return summary | {"gini": gini(rates)}
 

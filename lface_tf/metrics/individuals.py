@@ -74,7 +74,8 @@ def individuals(trials: AllPairs, threshold: float | None = None, seed: int = 0)
     people = np.flatnonzero(trials.images >= MIN_PHOTOS)
     people = people if len(people) >= MIN_RATED else people[:0]
     # In the order of their vectors, so that the halves do not depend on anyone's name.
-    people = people[np.argsort([trials.keys[rows.start] for rows in trials.rows_of(people)])]
+    keys = [trials.keys[rows].tolist() for rows in trials.rows_of(people)]
+    people = people[sorted(range(len(keys)), key=keys.__getitem__)]
     fmrs = _photo_fmrs(trials, threshold) if len(people) else np.empty(0)
     generator = np.random.default_rng(seed)
     errors, products = np.empty((2, len(people)))

@@ -20,6 +20,7 @@ from lface_tf.metrics.trials import Pairs, join
 
 KEPT = 32_000
 LEVEL = 0.95
+_CHUNK = 1_000_000
 
 
 def person_weights(num_people: int, replicates: int, seed: int) -> Iterator[np.ndarray]:
@@ -47,7 +48,7 @@ class Thinner:
     """Gathers the thinned impostors of a curve, a block at a time."""
 
     def __init__(self, curve: Curve, seed: int) -> None:
-        self._random = np.random.default_rng(seed)
+        self._random, self._curve = np.random.default_rng(seed), curve
         self._edges = curve.edges[::-1]
         # A score's rank is at least the count above the next edge, so this keeps more, not fewer.
         ranks = np.append(curve.impostors_accepted[1:-1:2][::-1], 0)
@@ -67,12 +68,16 @@ class Thinner:
         self._parts.append(pairs.where(draws[possible] < self._chance(pairs.scores)))
 
     def finish(self, genuine: Pairs) -> "Resampler":
-        impostors = join(self._parts)
-        ranks = np.argsort(np.argsort(genuine.scores)) + 1
-        chances = KEPT / np.maximum(ranks, KEPT)
-        kept = self._random.random(len(ranks)) < chances
+        below = self._curve.genuine - self._curve.genuine_accepted[2:-1:2][::-1]
+        chances = KEPT / np.maximum(np.append(0, below), KEPT)
+        parts = []
+        for start in range(0, len(genuine.scores), _CHUNK):
+            some = Pairs(*(values[start : start + _CHUNK] for values in genuine))
+            chance = chances[np.searchsorted(self._edges, some.scores, side="right")]
+            parts.append(some.where(self._random.random(len(chance)) < chance))
+        genuine, impostors = join(parts), join(self._parts)
         return Resampler(
-            _Side(genuine.where(kept), 1 / chances[kept]),
+            _Side(genuine, 1 / chances[np.searchsorted(self._edges, genuine.scores, side="right")]),
             _Side(impostors, 1 / self._chance(impostors.scores)),
         )
 
@@ -96,19 +101,26 @@ class _Side:
 
 class Resampler:
     def __init__(self, genuine: _Side, impostors: _Side) -> None:
-        self._sides = genuine, impostors
-        self._edges = np.unique(genuine.rising)[::-1]
-        self._places = [tally(side.rising, self._edges) for side in self._sides]
+        self.sides = genuine, impostors
+        self.edges = np.unique(genuine.rising)[::-1]
+        self.places = [tally(side.rising, self.edges) for side in self.sides]
 
-    def replicate(
-        self, copies: np.ndarray, fmr: float, threshold: float | None = None
-    ) -> tuple[Curve, float, float, float]:
-        """The curve, the threshold (set for `fmr` unless given), and the FMR and FNMR at it."""
-        genuine, impostors = self._sides
-        running = [side.running(copies) for side in self._sides]
-        curve = Curve(self._edges, running[0][self._places[0]], running[1][self._places[1]])
-        if threshold is None:
-            rank = int(np.searchsorted(running[1], curve.allowed(fmr), side="right")) - 1
-            threshold = float(impostors.pairs.scores[min(rank, len(impostors.rising) - 1)])
-        false_matches = impostors.share_above(running[1], threshold)
-        return curve, threshold, false_matches, 1 - genuine.share_above(running[0], threshold)
+
+class Replicate:
+    """Thinned pairs, weighted by one draw of the people."""
+
+    def __init__(self, source: Resampler, copies: np.ndarray) -> None:
+        self._genuine, self._impostors = source.sides
+        self._running = [side.running(copies) for side in source.sides]
+        accepted = map(np.take, self._running, source.places)
+        self.curve = Curve(source.edges, *accepted)
+
+    def threshold_at(self, fmr: float) -> float:
+        rank = int(np.searchsorted(self._running[1], self.curve.allowed(fmr), side="right")) - 1
+        scores = self._impostors.pairs.scores
+        return float(scores[min(rank, len(scores) - 1)])
+
+    def rates_at(self, threshold: float) -> tuple[float, float]:
+        """The FMR and the FNMR."""
+        accepted = self._genuine.share_above(self._running[0], threshold)
+        return self._impostors.share_above(self._running[1], threshold), 1 - accepted

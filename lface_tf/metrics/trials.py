@@ -23,7 +23,7 @@ class Pairs(NamedTuple):
     b: np.ndarray
 
     def where(self, mask: np.ndarray) -> "Pairs":
-        places = np.unravel_index(np.flatnonzero(mask), mask.shape)
+        places = np.unravel_index(np.flatnonzero(mask), mask.shape) if mask.ndim > 1 else mask
         return Pairs(*(np.broadcast_to(values, mask.shape)[places] for values in self))
 
     def per_person(self, num_people: int) -> np.ndarray:

@@ -3,20 +3,26 @@
 import contextlib
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
-from lface_tf.evaluation.results import get
-from lface_tf.metrics.audit import Audit
+from lface_tf.evaluation.figures import Figures, can_judge, get
+from lface_tf.metrics import catalogue
+from lface_tf.reporting.summary import by_fmr
 
 BLUE, GREY = "#0b5cad", "#9aa3ad"
-_HIGHLIGHTS = ("#d55e00", "#e69f00", "#cc79a7", "#56b4e9", "#009e73")
+_LINES = [
+    {"color": colour, "linestyle": dashes}
+    for dashes in ("-", "--", ":", "-.")
+    for colour in ("#d55e00", "#e69f00", "#cc79a7", "#56b4e9", "#009e73", "#0072b2", "#8c6d31")
+]
 _STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "lface",
@@ -59,60 +65,71 @@ def _rate_axis(axes: Axes, which: str, *, log: bool) -> None:
     axis.set_minor_formatter(NullFormatter())
 
 
-def by_fmr(result: dict[str, Any], family: str) -> list[str]:
-    """The names, from the most falsely matched down."""
-    return sorted(result[family], key=lambda name: -(result[family][name]["fmr"] or 0))
+def _from_zero(axes: Axes, which: str) -> None:
+    """No rate is below 0 or above 1, however few values there are to scale the axis by."""
+    high = (axes.dataLim.x1 if which == "x" else axes.dataLim.y1) * 1.05
+    axes.set(**{f"{which}lim": (0, min(high, 1) if high > 0 else 0.01)})
+    for line in axes.lines:
+        line.set_clip_on(False)
 
 
-def det_curves(result: dict[str, Any], audit: Audit, family: str) -> str:
-    """The four most and the one least falsely matched are named; any others are grey."""
-    names = [n for n in by_fmr(result, family) if result[family][n]["eer"] is not None]
-    colours = dict(zip(dict.fromkeys(names[:4] + names[-1:]), _HIGHLIGHTS, strict=False))
-    curves = [((family, name), name, colours.get(name)) for name in names[::-1]]
+def det_curves(figures: Figures, det: Mapping[catalogue.Key, np.ndarray], family: str) -> str:
+    """The legend accounts for every group. Past the line styles, the best served are grey."""
+    names = by_fmr(figures, family)
+    curves: list[tuple[catalogue.Key, str, dict[str, Any]]] = [((), "everyone", {"color": "black"})]
+    curves += [((family, name), name, style) for name, style in zip(names, _LINES, strict=False)]
+    rest, faint = names[len(_LINES) :], {"color": "#d5d9de", "linewidth": 0.8, "zorder": 1}
     with drawing(4.6, 1) as ([axes], out):
-        lines = {}
         # A logarithmic axis has no zero, so a rate below its floor is drawn on the floor.
-        floors = min(result["target_fmr"] / 10, 1e-3), min(0.5 / result["genuine"] ** 0.75, 0.01)
-        for key, name, colour in [*curves, ((), "everyone", "black")]:
-            fmr, fnmr = np.maximum(audit.counts[key].det, 1e-9)
-            style: Any = {"color": colour or "#d5d9de", "zorder": 3 if colour else 2}
-            (line,) = axes.plot(fmr, fnmr, linewidth=1.8 if colour else 0.8, **style)
-            point = np.maximum([get(result, (*key, rate)) for rate in ("fmr", "fnmr")], floors)
-            axes.plot(*point, "o", markersize=6 if colour else 3, clip_on=False, **style)
-            if colour:
-                lines[line] = label(name)
+        floors = (
+            min(figures["target_fmr"] / 10, 1e-3),
+            min(0.5 / figures["genuine"] ** 0.75, 0.01),
+        )
+        legend = {}
+        for key, name, style in [*curves, *(((family, name), "", faint) for name in rest)]:
+            part = get(figures, key)
+            if part["eer"] is not None:
+                axes.plot(*np.maximum(det[key], 1e-9), **style)
+                point = np.maximum([part["fmr"], part["fnmr"]], floors)
+                axes.plot(*point, marker="o", markersize=6 if name else 3, clip_on=False, **style)
+            # The space keeps a name that starts with an underscore, which Matplotlib would hide.
+            text = " " * name.startswith("_") + label(name) + " (no curve)" * (part["eer"] is None)
+            if name:
+                legend[Line2D([], [], **style)] = text
+        if rest:
+            legend[Line2D([], [], **faint)] = f"{len(rest)} more"  # type: ignore[arg-type]
         _rate_axis(axes, "x", log=True)
         _rate_axis(axes, "y", log=True)
         axes.set(xlabel="False match rate", ylabel="False non-match rate")
         axes.set(xlim=(floors[0], 1), ylim=(floors[1], 1))
-        axes.legend(
-            [*lines][::-1], [*lines.values()][::-1], loc="upper left", bbox_to_anchor=(1, 1)
-        )
+        place: Any = {"loc": "upper left", "bbox_to_anchor": (1, 1), "ncols": 1 + len(legend) // 20}
+        axes.legend([*legend], [*legend.values()], **place)
     return out.getvalue()
 
 
-def group_rates(result: dict[str, Any], family: str) -> str:
-    names = by_fmr(result, family)
+def group_rates(figures: Figures, family: str) -> str:
+    names = by_fmr(figures, family)
     titles = {"fmr": "False match rate", "fnmr": "False non-match rate", "eer": "Equal error rate"}
     with drawing(0.9 + 0.22 * max(len(names), 3), 3, sharey=True) as (panels, out):
         for axes, (rate, title) in zip(panels, titles.items(), strict=True):
-            values = [result[family][name][rate] for name in names]
+            values = [figures[family][name][rate] for name in names]
             known = [value for value in values if value] or [1]
             log = rate == "fmr" and 20 * min(known) < max(known)
             floor = min(known) / 3 if log else 0
             for row, (name, value) in enumerate(zip(names, values, strict=True)):
-                ends = get(result["intervals"], (family, name, rate))
+                ends = get(figures["intervals"], (family, name, rate))
                 if ends:
                     axes.hlines(row, max(ends[0], floor), ends[1], color=BLUE, linewidth=1.2)
                 if value is not None:
-                    fill = "white" if result[family][name]["marks"] else BLUE
+                    fill = BLUE if can_judge(figures[family][name], rate) else "white"
                     axes.plot(
                         max(value, floor), row, "o", color=BLUE, markerfacecolor=fill, markersize=5
                     )
-            axes.axvline(result[rate], color=GREY, linestyle="--", linewidth=1)
+            axes.axvline(figures[rate], color=GREY, linestyle="--", linewidth=1)
             _rate_axis(axes, "x", log=log)
             if not log:
                 axes.locator_params(axis="x", nbins=4)
+                _from_zero(axes, "x")
             axes.set_title(title)
             axes.tick_params(axis="x", labeltop=len(names) > 30)
         panels[0].set_yticks(range(len(names)), map(label, names))
@@ -120,14 +137,16 @@ def group_rates(result: dict[str, Any], family: str) -> str:
     return out.getvalue()
 
 
-def person_spread(rates: dict[str, np.ndarray], result: dict[str, Any]) -> str:
+def person_spread(rates: dict[str, np.ndarray], figures: Figures) -> str:
     shares = np.linspace(0, 1, 401)
     with drawing(3, 2) as (panels, out):
         for axes, (rate, values) in zip(panels, rates.items(), strict=True):
             axes.plot(shares, np.nanquantile(values, shares, method="nearest"), color=BLUE)
-            axes.axhline(result[rate], color=GREY, linestyle="--", linewidth=1)
+            axes.axhline(figures[rate], color=GREY, linestyle="--", linewidth=1)
             _rate_axis(axes, "x", log=False)
             _rate_axis(axes, "y", log=False)
+            _from_zero(axes, "y")
+            axes.set_xlim(0, 1)
             axes.set(
                 xlabel="People, from best served to worst", title=f"Each person's {rate.upper()}"
             )
@@ -146,4 +165,26 @@ def favoritism_bands(epochs: np.ndarray, columns: dict[str, np.ndarray]) -> str:
             axes.plot(steps, bands[2], ".-", color=BLUE)
             axes.set(xlabel="Epoch", title=name)
             axes.locator_params(axis="x", integer=True)
+    return out.getvalue()
+
+
+def entries(compared: Figures, shown: Sequence[catalogue.Figure]) -> str:
+    """A panel for each figure of a comparison, with a row for each entry."""
+    with drawing(1 + 0.3 * len(compared), len(shown), sharey=True) as (panels, out):
+        for axes, figure in zip(panels, shown, strict=True):
+            for row, entry in enumerate(compared.values()):
+                summary = entry["metrics"][figure.compared_as]
+                seeds = [value for value in summary["seeds"] if value is not None]
+                axes.plot(seeds, [row + 0.22] * len(seeds), ".", color=GREY)
+                if None not in summary["interval"]:
+                    axes.hlines(row, *summary["interval"], color=BLUE, linewidth=1.2)
+                if summary["mean"] is not None:
+                    axes.plot(summary["mean"], row, "o", color=BLUE, markersize=5)
+            axes.set_title(figure.name)
+            axes.locator_params(axis="x", nbins=4)
+            if figure.form == "rate":
+                _rate_axis(axes, "x", log=False)
+                _from_zero(axes, "x")
+        panels[0].set_yticks(range(len(compared)), map(label, compared))
+        panels[0].set_ylim(len(compared) - 0.5, -0.5)
     return out.getvalue()

@@ -1,48 +1,62 @@
-"""report.html: one file, with no script and nothing to fetch."""
+"""report.html."""
 
 from pathlib import Path
-from typing import Any
 
-import jinja2
 import numpy as np
 from markupsafe import Markup
 
-from lface_tf.evaluation.results import get, person_rates
-from lface_tf.metrics.audit import Audit
-from lface_tf.reporting import plots, wording
+from lface_tf.evaluation.assess import Assessment
+from lface_tf.evaluation.figures import MIN_PEOPLE, Figures, can_judge, get, person_rates
+from lface_tf.metrics import catalogue
+from lface_tf.reporting import cautions, decision, formatting, plots, summary, wording
+from lface_tf.reporting.pages import render_page
 
 
-def render_page(template: str, **content: Any) -> str:
-    pages = jinja2.Environment(
-        loader=jinja2.PackageLoader("lface_tf.reporting"), autoescape=True, trim_blocks=True
-    )
-    pages.filters["count"] = lambda value: "n/a" if value is None else f"{value:,}"
-    return pages.get_template(template).render(content)
-
-
-def render_report(result: dict[str, Any], audit: Audit, favoritism: Path | None) -> str:
-    families = [family for family in ("groups", "clusters") if result[family]]
+def render_report(assessment: Assessment) -> str:
+    figures, audit, run = assessment.record.figures, assessment.audit, assessment.subject.run
+    families = [family for family in ("groups", "clusters") if figures[family]]
     drawn = {}
-    if result["eer"] is not None:
-        drawn = {family: plots.group_rates(result, family) for family in families}
-        drawn["det"] = plots.det_curves(result, audit, families[0] if families else "groups")
-    if result["per_person"]:
-        drawn["people"] = plots.person_spread(person_rates(audit), result)
-    if favoritism and favoritism.is_file() and favoritism.stat().st_size:
-        epochs, f_c, d_c = np.loadtxt(
-            favoritism, delimiter=",", skiprows=1, usecols=(0, 4, 5), unpack=True,
-            quotechar='"', comments=None, encoding="utf-8",
-        )  # fmt: skip
-        drawn["favoritism"] = plots.favoritism_bands(epochs, {"f_c": f_c, "d_c": d_c})
+    if figures["eer"] is not None:
+        drawn = {family: plots.group_rates(figures, family) for family in families}
+        drawn["det"] = plots.det_curves(figures, audit.det, families[0] if families else "groups")
+    if figures["per_person"]:
+        drawn["people"] = plots.person_spread(person_rates(audit), figures)
+    if run and run.favoritism.is_file() and run.favoritism.stat().st_size:
+        drawn["favoritism"] = _favoritism(run.favoritism)
     return render_page(
         "report.html",
-        title=f"Face verification report: {result['name']}",
-        r=result,
+        title=f"Face verification report: {figures['name']}",
+        r=figures,
         plots={name: Markup(svg) for name, svg in drawn.items()},  # Matplotlib escapes its text.
-        finding=wording.finding(result),
-        cautions=wording.cautions(result),
-        number=wording.number,
-        bounds=wording.bounds,
+        catalogue=catalogue,
+        cautions=cautions,
+        decision=decision,
+        summary=summary,
+        wording=wording,
+        show=formatting,
         get=get,
-        by_fmr=plots.by_fmr,
+        can_judge=can_judge,
+        few_people=MIN_PEOPLE,
+        explained=_explained(figures),
     )
+
+
+def _explained(figures: Figures) -> list[catalogue.Figure]:
+    """Those that the page shows and that do not explain themselves."""
+    plain = ("_mean", "_worst", "safe.fmr", "fairness.std", ".fdr", ".ir", ".garbe")
+    return [
+        figure
+        for figure in catalogue.FIGURES
+        if get(figures, figure.key) is not None
+        and not figure.path.endswith(plain)
+        and figure.key[0] != "tar_at_fmr"
+        and (figures["groups"] or figure.key[0] != "safe")
+    ]
+
+
+def _favoritism(path: Path) -> str:
+    epochs, f_c, d_c = np.loadtxt(
+        path, delimiter=",", skiprows=1, usecols=(0, 4, 5), unpack=True,
+        quotechar='"', comments=None, encoding="utf-8",
+    )  # fmt: skip
+    return plots.favoritism_bands(epochs, {"f_c": f_c, "d_c": d_c})

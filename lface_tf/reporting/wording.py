@@ -1,162 +1,177 @@
-"""An evaluation in plain words and formatted numbers, for the terminal and the page."""
-
-from typing import Any
+"""What an evaluation found, in plain words, for the terminal and the page."""
 
 from lface_tf.errors import some_of
-from lface_tf.evaluation.results import MIN_ERRORS, RATIOS, get
-from lface_tf.metrics.audit import Key
+from lface_tf.evaluation.figures import FEW_PEOPLE, Figures, can_judge, get, worst_judged
+from lface_tf.metrics.bounds import unseen
+from lface_tf.metrics.catalogue import percent, round_percent
+from lface_tf.reporting.formatting import bounds, counted, number, one_in, people, with_bounds
 
-_PLAIN = frozenset({"auc", "threshold", "std", "gini", "fmr_gini", "fnmr_gini", "fdr", "garbe"})
 _VERBS = {
     "fmr": "falsely matched",
-    "fnmr": "rejected",
+    "fnmr": "refused",
     "eer": "misjudged, at its own equal-error threshold,",
 }
 
 
-def percent(rate: float) -> str:
-    value = 100 * rate
-    return (
-        f"{value:.2f}%" if value >= 1 else f"{value:.8f}%" if 0 < value < 1e-4 else f"{value:.3g}%"
-    )
-
-
-def number(name: str, value: float | None) -> str:
-    """A figure as its kind is usually written."""
-    if value is None:
-        return "n/a"
-    if name in RATIOS:
-        return f"{value:,.0f}×" if value >= 100 else f"{value:.3g}×"
-    return f"{value:.4f}" if name in _PLAIN else percent(value)
-
-
-def bounds(result: dict[str, Any], key: Key) -> str:
-    """A figure's interval, or nothing."""
-    if not (ends := get(result["intervals"], key)):
-        return ""
-    high = "unbounded" if ends[1] is None else number(key[-1], ends[1])
-    return f"{number(key[-1], ends[0])} to {high}"
-
-
-def figure(result: dict[str, Any], *key: str) -> str:
-    """A figure, with its interval in brackets."""
-    text, ends = number(key[-1], get(result, key)), bounds(result, key)
-    return f"{text} ({ends})" if ends else text
-
-
-def finding(result: dict[str, Any]) -> list[str]:
-    """What the evaluation found, a sentence or two at a time."""
-    if result["eer"] is None:
-        kind = "of two people" if result["impostor"] else "of one person"
+def finding(figures: Figures) -> list[str]:
+    """A sentence or two at a time."""
+    if figures["eer"] is None:
+        kind = "of two people" if figures["impostor"] else "of one person"
         return [f"Every pair is {kind}. The equal error rate, among others, needs both kinds."]
-    if not result["fmr_supported"]:
-        said = [f"The model's equal error rate is {figure(result, 'eer')}.", _gap(result, "eer")]
-        return list(filter(None, said))
-    said = [
-        f"At one threshold for everyone, the model falsely matches {percent(result['fmr'])} of "
-        f"pairs of different people, and fails to match {figure(result, 'fnmr')} of pairs of the "
-        f"same person. Its equal error rate is {figure(result, 'eer')}."
-    ]
-    said += filter(None, (_gap(result, "fmr"), _gap(result, "fnmr")))
-    if not result["groups"]:
+    eer = with_bounds(figures, "eer")
+    if not figures["fmr_supported"]:
+        said = [f"The model's equal error rate is {eer}.", gap(figures, "eer")]
+    else:
+        said = [
+            f"At one threshold for everyone, {number(figures, 'threshold')}, the model falsely "
+            f"matches {number(figures, 'fmr')} of pairs of different people, and "
+            f"{_refusals(figures)} Its equal error rate is {eer}.",
+            gap(figures, "fmr"),
+            gap(figures, "fnmr"),
+            safe(figures),
+        ]
+    if not figures["groups"]:
         said.append("There are no attributes, so this says nothing about any demographic group.")
-    if people := result["per_person"]:
-        spread = people["fmr"]
-        said.append(
-            f"The median person is falsely matched in {percent(spread['median'])} of their pairs, "
-            f"the worst-served tenth in {percent(spread['p90'])} or more, and the worst-served "
-            f"person in {percent(spread['max'])}."
-        )
-    return said
+    return list(filter(None, [*said, _individuals(figures)]))
 
 
-def _gap(result: dict[str, Any], rate: str) -> str:
-    """The extremes among the groups that have enough data, or among all if fewer than two do."""
-    groups = result["groups"]
-    rates = {name: group[rate] for name, group in groups.items() if group[rate] is not None}
-    if len(rates) < 2:
-        return ""
-    relevant = {"few people", "few false matches" if rate == "fmr" else "few genuine pairs"}
-    sound = [name for name in rates if not relevant & {*groups[name]["marks"]}]
-    best, *_, worst = sorted(sound if len(sound) > 1 else rates, key=rates.__getitem__)
-    if rates[worst] == rates[best]:
-        times = "as often as"
-    elif rates[best]:
-        times = f"{number('ser', rates[worst] / rates[best])[:-1]} times as often as"
-    else:
-        times = "more often than"
-    high, low = (get(result["intervals"], ("groups", name, rate)) for name in (worst, best))
-    if not (high and low):
-        chance = "Without an interval for both, this may be chance."
-    elif high[0] > low[1]:
-        chance = "Their intervals do not overlap."
-    else:
-        chance = "Their intervals overlap, so this may be chance."
-    text = (
-        f"The group “{worst}” is {_VERBS[rate]} {times} “{best}”: "
-        f"{figure(result, 'groups', worst, rate)} against {figure(result, 'groups', best, rate)}, "
-        f"where the mean over groups is {percent(result['fairness'][f'{rate}_mean'])}. {chance}"
+def _refusals(figures: Figures) -> str:
+    if figures["false_non_matches"]:
+        return f"refuses {with_bounds(figures, 'fnmr')} of pairs of the same person."
+    trials = figures["people_with_genuine"] or figures["genuine"]
+    among = people(trials) if figures["people"] else counted(trials, "pair")
+    return (
+        f"refuses no pair of the same person, which among {among} still allows a rate of "
+        f"{percent(unseen(figures['people_worth']))}."
     )
-    if thin := len(rates) - len(sound):
-        text += f" There is too little data to judge {thin} of the {len(rates)} groups"
-        overall = result["extremes"][rate]["worst"]
-        if rates[overall] > rates[worst]:
-            text += (
-                f"; of those, “{overall}” is worse, at {figure(result, 'groups', overall, rate)}"
-            )
-        text += "."
+
+
+def gap(figures: Figures, rate: str) -> str:
+    """The worst group that can be judged, against everyone. Groups may be of any attributes."""
+    groups, worst = figures["groups"], worst_judged(figures, rate)
+    if not groups or not figures[rate]:
+        return ""
+    thin = {n: g[rate] for n, g in groups.items() if g[rate] is not None and not can_judge(g, rate)}
+    if worst is None:
+        return f"No group has enough data to judge its {rate.upper()}."
+    key = ("groups", worst, f"{rate}_ratio")
+    if get(figures, key) <= 1:
+        text = f"No group that can be judged is {_VERBS[rate]} more often than everyone."
+    else:
+        ends = get(figures["intervals"], key)
+        text = (
+            f"The group “{worst}” is {_VERBS[rate]} {number(figures, *key)} as often as everyone"
+            + (f" ({bounds(figures, *key)})" if ends else "")
+            + f": {number(figures, 'groups', worst, rate)} against {number(figures, rate)}."
+            + ("" if ends and ends[0] > 1 else " This may be chance.")
+        )
+    if worse := [name for name in thin if thin[name] > max(groups[worst][rate], figures[rate])]:
+        text += f" There is too little data to judge {quoted(worse)}, which may fare worse."
     return text
 
 
-def cautions(result: dict[str, Any]) -> list[str]:
-    """What a reader must know before trusting the figures."""
+def safe(figures: Figures) -> str:
+    found, target = figures["safe"], round_percent(figures["target_fmr"])
+    if found["worst_group"] is None:
+        return ""
+    if found["set_by"] is None:
+        text = f"That threshold already holds each group to an FMR of {target}."
+    else:
+        text = (
+            f"Holding every group to an FMR of {target} takes the safe threshold, "
+            f"{number(figures, 'safe', 'threshold')}, which refuses "
+            f"{with_bounds(figures, 'safe', 'fnmr')} of pairs of the same person. {set_by(figures)}"
+        )
+    return f"{text} {left_out(figures)}".strip()
+
+
+def set_by(figures: Figures) -> str:
+    name = figures["safe"]["set_by"]
+    group = figures["groups"][name]
+    few = FEW_PEOPLE in group["marks"] and group["people"]
+    return f"“{name}” sets it" + (f", with only {people(group['people'])}." if few else ".")
+
+
+def left_out(figures: Figures) -> str:
+    names = figures["safe"]["left_out"]
+    return f"Left out, for too few impostor pairs: {quoted(names)}." if names else ""
+
+
+def _individuals(figures: Figures) -> str:
     said = []
-    if result["impostor"] and not result["fmr_supported"]:
+    if figures["per_person"] and figures["fmr_supported"]:
+        matched, refused = (figures["per_person"][rate] for rate in ("fmr", "fnmr"))
         said.append(
-            f"{result['impostor']:,} impostor pairs cannot support an FMR of "
-            f"{result['target_fmr']:g}, which needs {MIN_ERRORS / result['target_fmr']:,.0f}. "
-            "The rates at the threshold are unreliable; raise --fmr, or use all pairs."
+            f"At the shared threshold, {refused['affected']:,} of the {people(refused['people'])} "
+            f"with a genuine pair met a refusal, and {matched['affected']:,} of "
+            f"{matched['people']:,} a false match."
         )
-    if failed := result.get("images_left_out"):
-        pairs = f", and with them {lost:,} pairs" if (lost := result.get("pairs_left_out")) else ""
-        named = some_of([f"{path} ({reason})" for path, reason in failed.items()], 3)
-        said.append(f"{len(failed):,} images were left out{pairs}: {named}.")
-    missed = [
-        f"{name} {group['no_face']} of {group['images']:,}"
-        for name, group in sorted(result["groups"].items(), key=_by_miss_rate)
-        if group.get("no_face")
+    if figures["individuals"]["spread"] is not None:
+        own = {
+            name: with_bounds(figures, "individuals", name) for name in ("spread", "worst_tenth")
+        }
+        said.append(
+            f"Over the {people(figures['individuals']['people'])} with four images or more, a "
+            f"person's error is {number(figures, 'individuals', 'mean')} on average, with a spread "
+            f"of {own['spread']}, and {own['worst_tenth']} in the worst tenth."
+        )
+    return " ".join(said)
+
+
+def identification(figures: Figures) -> str:
+    found = figures.get("identification")
+    if not found:
+        return ""
+    said = [f"Identification, with {people(found['enrolled'])} enrolled:"]
+    if found["rank1"] is None:
+        said.append("none of them has another image to search with.")
+    else:
+        rank1 = with_bounds(figures, "identification", "rank1")
+        said.append(f"the best candidate is right for {rank1} of their other images.")
+    if found["fpir"] is None:
+        return " ".join([*said, "There are no strangers to set a threshold on."])
+    said.append(
+        f"At a threshold of {number(figures, 'identification', 'threshold')}, "
+        f"{number(figures, 'identification', 'fpir')} of strangers' images are taken for someone"
+    )
+    fnir = with_bounds(figures, "identification", "fnir")
+    missed = f", and {fnir} of the enrolled people's are missed or misnamed."
+    return " ".join(said) + ("." if found["fnir"] is None else missed)
+
+
+def calibration_effect(figures: Figures) -> list[str]:
+    """Who gains and who pays, among the changes that are beyond chance."""
+    before = figures.get("uncalibrated")
+    if not before or figures["eer"] is None or not figures["fmr_supported"]:
+        return []
+    said = [
+        f"With the calibration, genuine users refused go from {one_in(before['fnmr'])} to "
+        f"{one_in(figures['fnmr'])} at the same overall FMR"
     ]
-    if missed:
-        said.append(f"Finding no face is a bias of its own. By group: {some_of(missed, 8)}.")
-    if count := result.get("images_without_attributes"):
-        said.append(f"{count:,} images have no attributes, and so are in no group.")
-    for rate in ("fmr", "fnmr"):
-        if names := result["extremes"][rate]["without_pairs"]:
-            said.append(
-                f"With no pairs for an {rate.upper()}, and not in its gap: {some_of(names)}."
-            )
-    if result["resampled"] != "people" and result["bootstrap"]["replicates"]:
-        said.append(
-            f"The paths do not say who is who, so the intervals resample {result['resampled']}, "
-            "not people. They are too narrow if people recur."
+    if figures["safe"]["worst_group"]:
+        said[0] += (
+            f", and from {one_in(before['safe']['fnmr'])} to {one_in(figures['safe']['fnmr'])} "
+            "when every group is held to it"
         )
-    calibration = result.get("calibration") or {}
-    if names := calibration.get("people_in_cohort"):
-        said.append(
-            f"{len(names):,} test people also appear in the calibration's cohort, which distorts "
-            f"their scores: {some_of(names)}."
-        )
-    if calibration.get("looks_foreign"):
-        said.append(
-            "These embeddings are unlike the cohort's: is the calibration for another model?"
-        )
-    if names := result.get("people_in_training"):
-        said.append(
-            f"{len(names):,} test people have the name of a training person, and may flatter the "
-            f"model: {some_of(names)}."
-        )
+    said[0] += "."
+    if not (figures["groups"] and figures["bootstrap"]["replicates"]):
+        return said
+    for word, change, how in (("gains", "better", "less"), ("pays", "worse", "more")):
+        parts = [
+            f"{_VERBS[rate].capitalize()} {how} often: {quoted(names)}."
+            for rate in ("fmr", "fnmr")
+            if (names := [g for g in figures["groups"] if _change(figures, g, rate) == change])
+        ]
+        said.append(f"Who {word}? {' '.join(parts) or 'No group, beyond chance.'}")
     return said
 
 
-def _by_miss_rate(item: tuple[str, dict[str, Any]]) -> float:
-    return -item[1].get("no_face", 0) / (item[1].get("images") or 1)
+def _change(figures: Figures, group: str, rate: str) -> str:
+    return str(figures["uncalibrated"]["change"]["groups"][group][rate])
+
+
+def quoted(names: list[str]) -> str:
+    return some_of([f"“{name}”" for name in names], 6)
+
+
+figure = with_bounds  # Moved to formatting.with_bounds.

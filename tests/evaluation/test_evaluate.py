@@ -1,12 +1,14 @@
-"""`lface evaluate` and `lface compare` on embeddings and scores."""
+"""`lface evaluate` on embeddings and scores."""
 
-import json
 import re
 
 import naive
 import numpy as np
 import pytest
+from audits import save_missing
 from samples import read_metrics, read_rows, save_embeddings, synthetic_faces, write
+
+import lface_tf as lf
 
 NINE = "Male,Female,Asian,White,Black,Indian,Youth,Middle Aged,Senior"
 PATHS, VECTORS = synthetic_faces()
@@ -122,6 +124,10 @@ def test_users_text_stays_text(evaluate, lface, tmp_path):
         (["--scores=s.csv"], "exactly one of"),
         (["--images=x"], "no effect without --model"),
         (["--groups=Male"], "no effect without --attributes"),
+        (["--fpir=.1"], "no effect without --enrolled"),
+        (["--distances"], "no effect without --scores"),
+        (["--max_group_fmr=.1"], "give --attributes"),
+        (["--enrolled=e.txt", "--pairs=p.txt"], "applies to all pairs"),
         (["--fmr=1"], "above 0 and below 1"),
         (["--pairs=absent.txt"], "absent.txt: No such file"),
     ],
@@ -130,29 +136,85 @@ def test_mistakes_get_one_message(refused, faces, flags, message):
     assert message in refused("evaluate", faces, *flags)
 
 
-def test_compare_groups_seeds_and_judges_differences(evaluate, lface, refused, tmp_path):
-    folders = []
-    for seed, (name, noise) in enumerate([("base", 1.0), ("twin", 1.0), ("good", 0.5)] * 3):
-        file = save_embeddings(tmp_path / "e.npz", *synthetic_faces(seed=seed, noise=noise))
-        evaluate(
-            f"--embeddings={file}", "--fmr=.05", f"--name={name}", "--bootstrap=50", name=f"{seed}"
+def test_distances_are_noticed_and_can_be_declared(evaluate, tmp_path):
+    scores = np.random.default_rng(0).normal(np.arange(400) % 2 * 2).round(3)
+    files = {
+        sign: write(
+            tmp_path / f"{sign}.csv",
+            "score,same\n" + "".join(f"{sign * s},{n % 2}\n" for n, s in enumerate(scores)),
         )
-        folders.append(tmp_path / f"{seed}")
-    said = " ".join(lface("compare", *folders, f"--output={tmp_path}/c").split())
-    assert "twin against base: no detectable difference" in said
-    assert "good against base: better on EER" in said
-    comparison = json.loads((tmp_path / "c/comparison.json").read_text())
-    eers = [read_metrics(folder)["eer"] for folder in folders]
-    assert comparison["entries"]["base"]["metrics"]["eer"]["seed_std"] == pytest.approx(
-        np.std(eers[::3], ddof=1)
-    )
-    change = comparison["differences"]["good"]["eer"]["estimate"]
-    assert change == pytest.approx(np.mean(eers[2::3]) - np.mean(eers[::3]))
+        for sign in (1, -1)
+    }
+    plain = evaluate(f"--scores={files[1]}", "--fmr=.1", "--bootstrap=0")
+    assert "--distances" not in evaluate.said
+    evaluate(f"--scores={files[-1]}", "--fmr=.1", "--bootstrap=0")
+    assert "Lower scores seem to mean more alike" in evaluate.said
+    assert "pass --distances" in evaluate.said
+    turned = evaluate(f"--scores={files[-1]}", "--fmr=.1", "--bootstrap=0", "--distances")
+    assert (turned["eer"], turned["fnmr"]) == (plain["eer"], plain["fnmr"])
 
-    evaluate(f"--embeddings={file}", "--fmr=.05", "--max_per_person=3", name="other")
-    assert "different pairs" in refused("compare", folders[0], tmp_path / "other")
-    assert "twice" in refused("compare", f"a={folders[0]},{folders[0]}", folders[1])
-    assert "two or more" in refused("compare", folders[0])
+
+def test_failures_to_acquire_are_counted_and_cannot_pass_a_requirement(tmp_path):
+    rows = ["1 0.9", "-1 0.1"] * 200 + ["1 nan"] * 200 + ["-1 nan"]
+    scores = write(tmp_path / "bob.txt", "\n".join(rows))
+    result = lf.evaluate(scores=scores, fmr=0.1, max_fnmr=0.2, output=tmp_path / "out")
+    figures = result.to_dict()
+    assert (result.fnmr, figures["pairs_left_out"], figures["unscored_lines"][0]) == (0, 201, 401)
+    assert (result.verdict, figures["counting_missed"]["fnmr"]) == ("fails", 0.5)
+    assert any("201 pairs have no score" in text for text in result.cautions)
+
+
+def test_a_lists_own_groups_survive_an_image_with_no_face(evaluate, tmp_path):
+    rows = [
+        f"{PATHS[i]},{PATHS[j]},{'ab'[i >= 80]}" for i in range(0, 152, 4) for j in (i + 1, i + 4)
+    ]
+    pairs = write(tmp_path / "pairs.csv", "\n".join(["path_a,path_b,group", *rows]))
+    file = save_missing(tmp_path / "e.npz", PATHS, VECTORS, [PATHS[1]])
+    result = evaluate(f"--embeddings={file}", f"--pairs={pairs}", "--fmr=.3", "--bootstrap=20")
+    assert [result["groups"][name]["genuine"] for name in "ab"] == [19, 18]
+    assert (result["no_face"], result["pairs_left_out"]) == (1, 1)
+    refused = result["groups"]["a"]["false_non_matches"]
+    assert result["counting_missed"]["groups"]["a"]["fnmr"] == pytest.approx((refused + 1) / 20)
+
+
+def test_person_depth_gives_the_flat_folders_figures(evaluate, refused, faces, tmp_path):
+    nested = [p.replace("/", f"/{('frontal', 'profile')[n % 2]}/") for n, p in enumerate(PATHS)]
+    deep = f"--embeddings={save_embeddings(tmp_path / 'deep.npz', nested, VECTORS)}"
+    assert "--person_depth=1" in refused("evaluate", deep, f"--output={tmp_path}/out")
+    options = kinds(tmp_path), "--fmr=.05", "--bootstrap=20"
+    flat, found = evaluate(faces, *options), evaluate(deep, "--person_depth=1", *options)
+    for key in ("eer", "people", "groups", "safe", "individuals", "intervals"):
+        assert found[key] == flat[key]
+
+
+def test_missing_values_are_counted(evaluate, faces, tmp_path):
+    result = evaluate(faces, kinds(tmp_path, second="N/A"), "--bootstrap=0")
+    assert (list(result["groups"]), result["missing_values"]) == (["crowded"], {"kind": 76})
+    assert "no group of that column: kind 76" in evaluate.said
+
+
+def test_enrolled_images_must_be_evaluated_and_a_failed_enrolment_is_named(
+    evaluate, refused, tmp_path
+):
+    file = save_missing(tmp_path / "e.npz", PATHS, VECTORS, [PATHS[0]])
+    flags = (
+        f"--embeddings={file}",
+        f"--enrolled={write(tmp_path / 'g.txt', chr(10).join(PATHS[::8]))}",
+    )
+    found = evaluate(*flags, "--fpir=.2", "--bootstrap=0")["identification"]
+    assert [found[key] for key in ("enrolled", "probes", "strangers")] == [19, 57, 80]
+    assert found["not_enrolled"] == ["p000"] and "1 person could not be enrolled" in evaluate.said
+    subset = f"--subset={write(tmp_path / 's.txt', chr(10).join(PATHS[4:]))}"
+    assert PATHS[0] in refused("evaluate", *flags, subset, f"--output={tmp_path}/out")
+
+
+def test_the_command_and_the_function_keep_a_users_file(faces, refused, tmp_path, capfd):
+    labels = write(tmp_path / "out/people.csv", "person,kind\np000,a\n")
+    assert "people.csv" in refused("evaluate", faces, f"--output={labels.parent}")
+    with pytest.raises(lf.LfaceError, match="lface did not write it"):
+        lf.audit(VECTORS, np.arange(160) // 4, bootstrap=0).save(labels.parent)
+    assert labels.read_text() == "person,kind\np000,a\n"
+    assert capfd.readouterr() == ("", "")
 
 
 def test_dlibs_reference_values(evaluate, lface, reference, tmp_path):

@@ -10,6 +10,7 @@ from samples import synthetic_faces
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
+from lface_tf.metrics import curve as curves
 from lface_tf.metrics import resampling, trials
 from lface_tf.metrics.accuracy import cross_validate
 from lface_tf.metrics.audit import audit
@@ -126,6 +127,46 @@ def test_a_replicate_equals_an_evaluation_of_the_drawn_people():
         fnmr = naive.rates(genuine, impostor, naive.threshold(impostor, 0.1))[1]
         assert result.replicates["eer",][number] == pytest.approx(naive.eer(genuine, impostor))
         assert result.replicates["fnmr",][number] == pytest.approx(fnmr)
+
+
+def test_a_replicates_safe_threshold_is_that_of_the_drawn_people():
+    _, vectors = synthetic_faces(people=12, images=3, noise=1.2)
+    people = np.repeat(range(12), 3)
+    pairs, cosines = AllPairs(Templates.of(vectors), people, 12), naive.cosines(vectors, vectors)
+    result = audit(pairs, {"groups": {"g": people < 6}}, fmr=0.1, replicates=4, seed=1)
+    for number, copies in enumerate(resampling.person_weights(12, 4, 1)):
+        drawn = [(p, c, i) for i, p in enumerate(people) for c in range(int(copies[p]))]
+        both = list(itertools.combinations(drawn, 2))
+        safe = max(
+            naive.threshold([cosines[a[2], b[2]] for a, b in both if a[0] < b[0] < top], 0.1)
+            for top in (6, 12)
+        )
+        fnmr = np.mean([cosines[a[2], b[2]] <= safe for a, b in both if a[:2] == b[:2]])
+        found = [result.replicates["safe", name][number] for name in ("threshold", "fnmr")]
+        assert found == pytest.approx([safe, fnmr])
+
+
+def test_lost_pairs_count_as_the_lowest_genuine_scores():
+    generator = np.random.default_rng(0)
+    genuine, impostor = generator.normal(1.5, 1, 40), generator.normal(0, 1, 50)
+    lost = {(): np.arange(90) < 7}
+    found = audit(listed(genuine, impostor), {}, fmr=0.1, lost=lost).values
+    whole = audit(listed([*genuine, *[-9] * 7], impostor), {}, fmr=0.1).values
+    for key in (("eer",), ("auc",), ("fnmr",), ("safe", "fnmr"), ("tar_at_fmr", "1e-01")):
+        assert found["counting_missed", *key] == pytest.approx(whole[key])
+        assert found[key] != pytest.approx(whole[key])
+
+
+def test_fewer_edges_keep_the_curve_within_their_spacing(monkeypatch):
+    generator = np.random.default_rng(0)
+    pairs = listed(generator.normal(1, 1, 5000), generator.normal(0, 1, 5000))
+    exact = measure_curve(pairs)
+    monkeypatch.setattr(curves, "_EDGES", 500)
+    monkeypatch.setattr(trials, "_PROBES", 3)
+    rough = measure_curve(pairs)
+    assert len(rough.edges) < 510
+    assert (rough.eer, rough.auc) == pytest.approx((exact.eer, exact.auc), abs=2 / 500)
+    assert threshold_at(pairs, rough, 0.01) == threshold_at(pairs, exact, 0.01)
 
 
 def test_thinning_keeps_replicates_within_its_stated_error(monkeypatch):
