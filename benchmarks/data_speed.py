@@ -1,25 +1,30 @@
-"""Packing and reading aligned 112 px JPEGs: data_speed.py [IMAGES ...].
+"""How the commands grow with their input, and how fast records are read.
 
-The images are hard links to the ORL faces, so a million of them take little disk. Their records
-take about 3 kB each.
+    data_speed.py [prepare] [calibrate] [evaluate] [rec] [pipeline]
+
+Growth is in CPU time, less that of a tiny input, so that starting up flatters nothing. The images
+are hard links to the ORL faces, and the embeddings are random.
 """
 
-import resource
-import subprocess
+import struct
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+from child import run_child
 from PIL import Image
 from timing import peak_gb
 
+import lface_tf as lf
 from lface_tf.data.cache import unpack_demo
 from lface_tf.data.prepared import PreparedData
 from lface_tf.runtime import start_tensorflow
 
 IMAGES_EACH = 46  # As in BUPT-Balancedface.
+RACES = ("African", "Asian", "Caucasian", "Indian")
 
 
 def make_folder(root: Path, images: int) -> Path:
@@ -27,7 +32,7 @@ def make_folder(root: Path, images: int) -> Path:
     faces = [Image.open(path).resize((112, 112)) for path in unpack_demo(root).glob("*/*")]
     for number in range(images):
         person, index = divmod(number, IMAGES_EACH)
-        path = root / f"faces/race_per_7000/Race{person % 4}/m.{person:07x}/{index}-FaceId-0.jpg"
+        path = root / f"faces/race_per_7000/{RACES[person % 4]}/m.{person:07x}/{index}-FaceId-0.jpg"
         if index:
             path.hardlink_to(path.with_name("0-FaceId-0.jpg"))
         else:
@@ -36,15 +41,60 @@ def make_folder(root: Path, images: int) -> Path:
     return root / "faces"
 
 
-def pack(root: Path, images: int) -> None:
-    flags = [f"--source={make_folder(root, images)}", f"--output={root}/records"]
-    start = time.perf_counter()
-    subprocess.run([sys.executable, "-m", "lface_tf", "prepare", *flags], check=True)
-    seconds, peak = time.perf_counter() - start, peak_gb(resource.RUSAGE_CHILDREN)
-    print(f"prepare, {images:,}: {seconds:.1f} s, {images / seconds:,.0f}/s, peak {peak:.2f} GB")
+def make_embeddings(root: Path, images: int, each: int) -> Path:
+    generator, person = np.random.default_rng(0), np.arange(images) // each
+    vectors = generator.normal(size=(images, 128))[person] + generator.normal(size=(images, 128))
+    paths = [f"p{own}/{row}.jpg" for row, own in enumerate(person)]
+    np.savez(root / "faces.npz", paths=paths, embeddings=vectors.astype(np.float32))
+    return root / "faces.npz"
 
 
-def read(records: Path) -> None:
+def growth(
+    root: Path, command: str, usual: int, flag: Callable[[Path, int], str], job: int
+) -> None:
+    """`job` is 1 where the work is to visit every image, and 2 where it is every pair."""
+    seconds = []
+    for size in (200, usual, 10 * usual):
+        (folder := root / str(size)).mkdir()
+        ran = run_child("-m", "lface_tf", command, flag(folder, size), f"--output={folder}/out")
+        assert ran.status == 0, ran.output
+        seconds.append(ran.cpu_seconds)
+        print(f"{command}, {size:,}: {ran.cpu_seconds:.1f} s of CPU, peak {ran.peak_gb:.2f} GB")
+    ratio = (seconds[2] - seconds[0]) / (seconds[1] - seconds[0])
+    print(f"{command}: {ratio:.1f} times the time for {10**job} times the job", flush=True)
+
+
+def prepare(root: Path) -> None:
+    growth(root, "prepare", 13_000, lambda *at: f"--source={make_folder(*at)}", 1)
+
+
+def calibrate(root: Path) -> None:
+    growth(root, "calibrate", 1_500, lambda *at: f"--embeddings={make_embeddings(*at, 2)}", 2)
+
+
+def evaluate(root: Path) -> None:
+    growth(root, "evaluate", 5_000, lambda *at: f"--embeddings={make_embeddings(*at, 5)}", 2)
+
+
+def rec(root: Path) -> None:
+    """The whole process's peak, so nothing that the listing allocates is missed."""
+    program = (
+        "import sys, pathlib, lface_tf.data.sources as s; s.read_source(pathlib.Path(sys.argv[1]))"
+    )
+    runs, images = [], 2_000_000
+    for count in (1, images):
+        with (root / "a.rec").open("wb") as file:
+            for row in range(count):
+                label = row // IMAGES_EACH
+                file.write(struct.pack("<IIIfQQ4s", 0xCED7230A, 28, 0, label, row, 0, b"jpeg"))
+        runs.append(run_child("-c", program, root / "a.rec"))
+        assert runs[-1].status == 0, runs[-1].output
+    each = (runs[1].peak_gb - runs[0].peak_gb) * 1e9 / images
+    print(f"listing {images:,}: {runs[1].cpu_seconds:.1f} s of CPU, {each:.0f} bytes an image")
+
+
+def pipeline(root: Path) -> None:
+    lf.prepare(source=make_folder(root, 13_000), output=(records := root / "records"))
     start_tensorflow()
     from lface_tf.data.pipeline import Batches
 
@@ -58,8 +108,7 @@ def read(records: Path) -> None:
 
 
 if __name__ == "__main__":
-    sizes = sorted(map(int, sys.argv[1:])) or [13_000, 130_000]
-    with tempfile.TemporaryDirectory() as scratch:
-        for size in sizes:
-            pack(Path(scratch, str(size)), size)
-        read(Path(scratch, str(sizes[0]), "records"))
+    jobs = {job.__name__: job for job in (prepare, calibrate, evaluate, rec, pipeline)}
+    for name in sys.argv[1:] or jobs:
+        with tempfile.TemporaryDirectory() as scratch:
+            jobs[name](Path(scratch))
