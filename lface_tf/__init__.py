@@ -5,9 +5,9 @@ layer by name is what registers it with Keras.
 """
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _MODULES = {
     "AdaFace": "layers.adaface",
@@ -17,12 +17,13 @@ _MODULES = {
     "CosFace": "layers.cosface",
     "FairClassMargin": "layers.fair_class_margin",
     "FavoritismCallback": "callbacks",
+    "Gallery": "recognition.gallery.gallery",
     "LfaceError": "errors",
+    "LoadedModel": "recognition.model",
     "LookalikeMargin": "layers.lookalike_margin",
     "MagFace": "layers.magface",
     "MarginHead": "layers.margin_head",
     "MixFairFace": "layers.mixfairface",
-    "load_model": "recognition.loading",
     "audit": "commands.audit",
     "calibrate": "commands.calibrate",
     "compare": "commands.compare",
@@ -30,19 +31,46 @@ _MODULES = {
     "evaluate": "commands.evaluate",
     "export": "commands.export",
     "import_model": "commands.import_model",
+    "load_model": "recognition.loading",
     "prepare": "commands.prepare",
-    "train": "commands.train",
     "register_head": "config.heads",
-    "Gallery": "recognition.gallery.gallery",
+    "train": "commands.train",
 }
-__all__ = list(_MODULES)
 
+if TYPE_CHECKING:  # For editors and mypy. A test keeps it equal to the table.
+    from lface_tf.calibration import Calibration as Calibration
+    from lface_tf.callbacks import FavoritismCallback as FavoritismCallback
+    from lface_tf.commands.audit import audit as audit
+    from lface_tf.commands.calibrate import calibrate as calibrate
+    from lface_tf.commands.compare import compare as compare
+    from lface_tf.commands.embed import embed as embed
+    from lface_tf.commands.evaluate import evaluate as evaluate
+    from lface_tf.commands.export import export as export
+    from lface_tf.commands.import_model import import_model as import_model
+    from lface_tf.commands.prepare import prepare as prepare
+    from lface_tf.commands.train import train as train
+    from lface_tf.config.heads import register_head as register_head
+    from lface_tf.errors import LfaceError as LfaceError
+    from lface_tf.layers.adaface import AdaFace as AdaFace
+    from lface_tf.layers.arcface import ArcFace as ArcFace
+    from lface_tf.layers.cifp import CIFP as CIFP
+    from lface_tf.layers.cosface import CosFace as CosFace
+    from lface_tf.layers.fair_class_margin import FairClassMargin as FairClassMargin
+    from lface_tf.layers.lookalike_margin import LookalikeMargin as LookalikeMargin
+    from lface_tf.layers.magface import MagFace as MagFace
+    from lface_tf.layers.margin_head import MarginHead as MarginHead
+    from lface_tf.layers.mixfairface import MixFairFace as MixFairFace
+    from lface_tf.recognition.gallery.gallery import Gallery as Gallery
+    from lface_tf.recognition.loading import load_model as load_model
+    from lface_tf.recognition.model import LoadedModel as LoadedModel
+else:
+    __all__ = list(_MODULES)
 
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*_MODULES, "__version__"]

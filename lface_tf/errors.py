@@ -5,7 +5,14 @@ from itertools import islice
 
 
 class LfaceError(ValueError):
-    """Something the user can put right. The message says what, and where."""
+    """Something the user can put right. The message says what, and where.
+
+    >>> try:
+    ...     lf.prepare(source="photos", output="data", image_size=4)
+    ... except lf.LfaceError as error:
+    ...     print(error)
+    image_size must be at least 16 and at most 512; got 4.
+    """
 
 
 def some_of(names: Collection[object], limit: int = 5) -> str:

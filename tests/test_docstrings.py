@@ -4,8 +4,10 @@ An example has `lf` and `np`, and a folder of its own with `photos/p000/p000_000
 (16 people, 6 photos each), `prepared/` and a finished `run/`.
 """
 
+import ast
 import doctest
 import importlib
+import inspect
 import shutil
 
 import numpy as np
@@ -24,6 +26,14 @@ WITH_EXAMPLES = [
 @pytest.mark.parametrize("name", lf.__all__)
 def test_a_public_name_has_an_example(name):
     assert ">>> " in getattr(lf, name).__doc__
+
+
+def test_editors_see_every_public_name_and_its_arguments():
+    source = ast.parse((ROOT / "lface_tf/__init__.py").read_text())
+    imports = [node for node in ast.walk(source) if isinstance(node, ast.ImportFrom)]
+    typed = {name.asname: node.module for node in imports for name in node.names if name.asname}
+    assert typed == {name: f"lface_tf.{module}" for name, module in lf._MODULES.items()}
+    assert inspect.signature(lf.train).parameters["epochs"].default == 20
 
 
 @pytest.mark.parametrize("module", WITH_EXAMPLES)

@@ -35,7 +35,9 @@ def import_model(config: ImportConfig) -> LoadedModel:
     path = hub.locate(source, hub.EMBEDDERS)
     finder = str(config.detector) or ("yunet" if hub.is_on_hub(source, hub.EMBEDDERS) else "mtcnn")
     detector = None if finder.lower() == "mtcnn" else hub.read_detector(finder)
-    graph, record = convert(path, config.scaling, config.channels, bool(detector))
+    named = hub.EMBEDDERS.get(source.lower())
+    scaling = named.scaling if named and config.scaling == "auto" else config.scaling
+    graph, record = convert(path, scaling, config.channels, bool(detector))
     with replacing_files(output, "model", replace=config.overwrite) as draft:
         (draft / NETWORK).write_bytes(graph)
         if detector:

@@ -13,11 +13,12 @@ _PREFIX = "hf://"
 
 @dataclasses.dataclass(frozen=True)
 class Named:
-    """A published file. `channels` is the order that its makers feed it."""
+    """A published file. `scaling` and `channels` are how its makers feed it."""
 
     repository: str
     file: str
     sha256: str
+    scaling: str
     channels: str
     terms: str
 
@@ -27,6 +28,7 @@ EMBEDDERS = {
         "opencv/face_recognition_sface",
         "face_recognition_sface_2021dec_int8bq.onnx",
         "fb143eea07838aa532d1c95df5f69899974ea0140e1fba05e94204be13ed74ee",
+        "raw",
         "rgb",
         "OpenCV's SFace is under the Apache 2.0 licence. Its training data is undocumented, so "
         "neither its terms nor the consent of the people in it is known.",
@@ -37,6 +39,7 @@ DETECTORS = {
         "opencv/face_detection_yunet",
         "face_detection_yunet_2023mar.onnx",
         "8f2383e4dd3cfbb4553ea8718107fc0423210dc964f9f4280604804ed2552fa4",
+        "raw",
         "bgr",
         "OpenCV's YuNet is under the MIT licence. It was trained on WIDER FACE, whose own terms "
         "are non-commercial.",

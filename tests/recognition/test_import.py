@@ -200,7 +200,7 @@ def stand_in(tmp_path, monkeypatch):
 
 
 def test_named_models_are_downloaded_and_pinned(stand_in, lface, refused, tmp_path, monkeypatch):
-    command = ("import", "sface", "--scaling=raw", f"--output={tmp_path}/m")
+    command = ("import", "sface", f"--output={tmp_path}/m")
     sface = hub.EMBEDDERS["sface"]
     said = refused(*command)
     assert sface.file in said and sface.repository in said and "put it in this folder" in said
