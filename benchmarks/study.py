@@ -19,7 +19,7 @@ from lface_tf.evaluation.stored import METRICS
 from lface_tf.formats.attributes import read_attributes
 from lface_tf.formats.folder import list_folder
 from lface_tf.formats.pairs import read_pairs
-from lface_tf.formats.paths import person_of
+from lface_tf.formats.people import people_of
 from lface_tf.formats.subset import select_subset
 from lface_tf.runtime import THREAD_VARIABLES
 from lface_tf.storage import write_text
@@ -49,6 +49,7 @@ class Study(Options):
     groups: str = option("", "Some of the attributes, for a second audit over them alone.")
     pairs: str = option("", "A list of pairs, such as LFW's, to evaluate without calibration.")
     fmr: float = option(1e-2, "The overall FMR that sets the threshold.", above=0, below=1)
+    calibration: str = option("isolation", "The --method of `lface calibrate`.")
     bootstrap: int = option(200, "Replicates for the intervals.", at_least=20)
     methods: str = option(
         "arcface:3,margin:3,plain:3,lookalike:3,magface:1,cifp:1,mixfairface:1",
@@ -90,8 +91,9 @@ def check_inputs(study: Study) -> None:
         if (path := getattr(study, name)) and not Path(path).exists():
             raise LfaceError(f"--{name}: {path} does not exist.")
     paths = list_folder(Path(study.images)).paths
+    people = people_of(paths, 0, study.images)
     test, cohort = (
-        {person_of(paths[row]) for row in select_subset(Path(subset), paths)}
+        {people[row] for row in select_subset(Path(subset), paths)}
         for subset in (study.test, study.cohort)
     )
     if both := sorted(test & cohort):
@@ -141,7 +143,8 @@ def one_run(study: Study, method: str, seed: int) -> None:
         lface(log, "embed", f"--model={run}", f"--images={study.images}", f"--output={embeddings}")
     faces = [f"--embeddings={embeddings}", f"--fmr={study.fmr}"]
     if not calibration.exists():
-        lface(log, "calibrate", *faces, f"--subset={study.cohort}", f"--output={calibration}")
+        cohort = [f"--subset={study.cohort}", f"--method={study.calibration}"]
+        lface(log, "calibrate", *faces, *cohort, f"--output={calibration}")
     faces += [f"--attributes={study.attributes}", f"--bootstrap={study.bootstrap}"]
     for protocol, flags in study.protocols().items():
         for scoring in scorings(protocol):

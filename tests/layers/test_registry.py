@@ -1,7 +1,8 @@
 """The registry of heads, and the settings that read it."""
 
+import numpy as np
 import pytest
-from samples import python
+from samples import TINY, last_checkpoint, python, read_rows
 
 import lface_tf as lf
 from lface_tf.config.heads import HEADS, HeadOptions, register_head
@@ -20,7 +21,7 @@ class Powered(lf.MarginHead):
 def powered():
     register_head("powered", Powered, ["power"])
     yield
-    del HEADS["powered"]
+    HEADS.pop("powered", None)
 
 
 def test_reading_it_loads_no_framework():
@@ -71,3 +72,13 @@ def test_an_own_option_that_cannot_be_read_is_refused(powered, text):
 def test_a_name_that_is_taken_or_cannot_be_typed_is_refused(name):
     with pytest.raises(lf.LfaceError, match="name"):
         register_head(name, Powered)
+
+
+def test_a_head_from_outside_trains(powered, prepared, tmp_path, lface):
+    command = ("train", f"--data={prepared}", f"--run_dir={tmp_path}/run", *TINY, "--epochs=2")
+    said = lface(*command, "--head=powered", "--head_options=power=2", "--lookalike=.1", "--h=0")
+    assert said.count("--h has no effect with --head=powered") == 1
+    first, last = (float(row["loss"]) for row in read_rows(tmp_path / "run/history.csv"))
+    assert last < first and last_checkpoint(tmp_path / "run")["head/isolation"].any()
+    del HEADS["powered"]
+    assert lf.load_model(tmp_path / "run").embed(np.zeros((2, 32, 32, 3), "u1")).shape == (2, 16)

@@ -32,15 +32,26 @@ for kind in ("FairClassMargin", "MagFace") + by_batch * (len(sys.argv) == 2):
     dense.kernel.assign(3 * generator.normal(size=(6, 5)).astype("f4"))
     head.class_weights.assign(generator.normal(size=(8, 5)).astype("f4"))
     fair = kind == "FairClassMargin"
-    callbacks = [lface_tf.FavoritismCallback()] * isinstance(head, lface_tf.FairClassMargin)
+    callbacks = [lface_tf.FavoritismCallback(held_out=([x[::-1], labels], labels))]
     model.fit(
         [x, labels], labels, batch_size=16, epochs=3, shuffle=False, verbose=0,
         validation_data=([-x, labels], labels), callbacks=callbacks,
     )  # fmt: skip
     results |= {f"{kind}/kernel": dense.kernel.numpy(), f"{kind}/w": head.class_weights.numpy()}
+    results[f"{kind}/held_out"] = callbacks[0].tables[0].held_out_confidence
     if fair:
         results |= {"d_c": head.d_c.numpy(), "images": callbacks[0].latest[0].images}
         fair_model = model
+
+if len(sys.argv) > 2:  # The last batch has one row, so the second replica gets none.
+    with scope():
+        embeddings = keras.layers.Dense(5)(inputs[0])
+        kinds = (lface_tf.FairClassMargin, lface_tf.AdaFace, lface_tf.CIFP, lface_tf.MagFace)
+        outputs = [kind(8, lookalike=0.2)(embeddings, inputs[1]) for kind in kinds]
+        model = keras.Model(inputs, keras.layers.Add()(outputs))
+        model.compile("sgd", loss)
+    history = model.fit([x[:17], labels[:17]], labels[:17], batch_size=16, verbose=0).history
+    assert all(np.isfinite(value).all() for value in [history["loss"], *model.get_weights()])
 
 try:
     fair_model.predict_on_batch([x[:16], labels[:16] + 1])
