@@ -56,7 +56,11 @@ def write_embeddings(path: Path, embeddings: Embeddings) -> None:
 def read_embeddings(path: Path) -> Embeddings:
     with open_arrays(path) as arrays:
         names, vectors = _strings(arrays, "paths"), arrays["embeddings"]
-        if vectors.dtype.kind not in "fiu" or vectors.ndim != 2 or not 0 < len(names) == len(vectors):
+        if (
+            vectors.dtype.kind not in "fiu"
+            or vectors.ndim != 2
+            or not 0 < len(names) == len(vectors)
+        ):
             raise LfaceError(
                 f"{path}: expected one row of numbers for each of the {len(names):,} paths; "
                 f"'embeddings' is {vectors.dtype} of shape {vectors.shape}."
@@ -73,7 +77,9 @@ def read_embeddings(path: Path) -> Embeddings:
             raise LfaceError(f"{path}, row {row}: {name} is a duplicate of row {rows[name]}.")
     paths = list(rows)
     if features is not None and not (
-        features.dtype.kind == "f" and features.ndim == 2 and len(features) == len(paths)
+        features.dtype.kind == "f"
+        and features.ndim == 2
+        and len(features) == len(paths)
         and np.isfinite(features).all()
     ):
         raise LfaceError(f"{path}: 'features' must have one row of finite floats for each path.")
@@ -85,7 +91,9 @@ def read_embeddings(path: Path) -> Embeddings:
             row = int(bad.argmax())
             raise LfaceError(f"{path}, row {row}: the embedding of {paths[row]} {problem}.")
     failed = dict(zip(map(str, failed_paths), map(str, reasons), strict=False))
-    return Embeddings(paths, vectors, failed, "".join(model[:1]), features, "".join(features_model[:1]))
+    return Embeddings(
+        paths, vectors, failed, "".join(model[:1]), features, "".join(features_model[:1])
+    )
 
 
 def _cleaned(path: str) -> str:
@@ -97,4 +105,6 @@ def _strings(arrays: Arrays, name: str) -> np.ndarray:
     values = arrays[name]
     if values.dtype.kind not in "US" or values.ndim > 1:
         raise LfaceError(f"{arrays.path}: '{name}' must be a list of strings.")
-    return (np.char.decode(values, errors="replace") if values.dtype.kind == "S" else values).ravel()
+    return (
+        np.char.decode(values, errors="replace") if values.dtype.kind == "S" else values
+    ).ravel()

@@ -38,7 +38,9 @@ def select_subset(path: Path, known: Sequence[str]) -> list[int]:
     if missing:
         number, name = missing[0]
         count = f"{len(missing):,}{' or more' * (len(missing) == _MISSING_COUNTED)}"
-        raise line_error(path, number, f"{name!r} is not among the images ({count} missing in all).")
+        raise line_error(
+            path, number, f"{name!r} is not among the images ({count} missing in all)."
+        )
     if not chosen:
         raise LfaceError(f"{path} names no images.")
     return sorted(chosen)
