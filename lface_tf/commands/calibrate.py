@@ -36,6 +36,7 @@ def calibrate(config: CalibrateConfig) -> Calibration:
         model=cohort.model,
         features=cohort.features,
         features_model=cohort.features_model,
+        features_path=Path(config.appearance_from).resolve() if config.appearance_from else "",
     )
     calibration.save(config.output)
     if calibration.false_matches < MIN_ERRORS:

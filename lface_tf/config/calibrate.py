@@ -17,6 +17,8 @@ class Registered(NamedTuple):
 METHODS = {
     name: Registered(f"lface_tf.calibration.methods.{name}", does)
     for name, does in {
+        "auto": "chooses from the cohort alone, and says what it chose",
+        "appearance": "finds small groups in the network's last feature map",
         "isolation": "suits models whose embeddings still show broad appearance, such as dlib's",
         "local": "recentres each embedding on its neighbours",
         "offset": "evens out how often each face matches",
@@ -30,7 +32,7 @@ class CalibrateConfig(FaceOptions):
     """Fit a score calibration and a threshold on a cohort of faces, with no attributes."""
 
     method: str = option(
-        "isolation",
+        "auto",
         "; ".join(f"{name} {method.does}" for name, method in METHODS.items()) + ".",
         choices=METHODS,  # type: ignore[arg-type]
     )

@@ -79,8 +79,11 @@ def test_isolation_helps_a_small_group_that_the_offset_alone_leaves_behind():
 @pytest.mark.parametrize("images", [[1] * 10, [40] + [1] * 9, [2] * 11])
 def test_the_smallest_cohorts_fit(method, images):
     people = np.repeat([f"p{n}" for n in range(len(images))], images)
-    fitted = Calibration.fit(VECTORS[: len(people)], people, fmr=0.4, method=method)
-    assert np.isfinite([fitted.threshold, *fitted.templates(VECTORS[-3:]).offsets]).all()
+    faces = VECTORS[: len(people)]
+    fitted = Calibration.fit(faces, people, fmr=0.4, method=method, features=faces)
+    assert np.isfinite(
+        [fitted.threshold, *fitted.templates(VECTORS[-3:], VECTORS[-3:]).offsets]
+    ).all()
 
 
 def test_a_person_with_many_photos_in_the_cohort_still_matches():
@@ -128,9 +131,9 @@ def test_cohort_people_in_the_test_set_are_reported(calibration, lface, tmp_path
         "evaluate",
         f"--embeddings={faces}",
         f"--calibration={tmp_path}/c.npz",
-        f"--output={tmp_path}",
+        f"--output={tmp_path}/out",
     )
-    assert read_metrics(tmp_path)["calibration"]["people_in_cohort"] == ["p000", "p002"]
+    assert read_metrics(tmp_path / "out")["calibration"]["people_in_cohort"] == ["p000", "p002"]
     assert "2 test people also appear" in said
 
 
