@@ -203,7 +203,7 @@ def _verdict(figures: Figures) -> list[str]:
 
 
 def _reason(check: Figures) -> str:
-    subject, (low, high) = f"T{decision.subject_of(check)[1:]}", check["interval"]
+    subject, (low, high) = decision.subject_of(check), check["interval"]
     if high is None:
         return f"{subject} has too little data, or no replicates, for an interval."
     rates = f"goes from {percent(check['baseline'])} to {percent(check['value'])}"

@@ -14,6 +14,7 @@ HEADINGS = {
     "undecided": "Undecided: the data cannot show that it meets the requirement",
 }
 _REASONS_SHOWN = 3
+_ERRORS = {"fmr": "strangers accepted", "fnmr": "genuine users refused"}
 
 
 class Card(NamedTuple):
@@ -24,7 +25,7 @@ class Card(NamedTuple):
 
 def subject_of(check: Figures) -> str:
     rate = check["rate"].upper()
-    return f"the overall {rate}" if check["group"] is None else f"the {rate} of “{check['group']}”"
+    return f"The overall {rate}" if check["group"] is None else f"The {rate} of “{check['group']}”"
 
 
 def label(check: Figures) -> str:
@@ -47,13 +48,16 @@ def verdict(figures: Figures) -> list[str]:
     if asked["threshold"] is None:
         return ["There is no impostor pair to set a threshold on."]
     limits = [
-        f"{what} at most {round_percent(asked[key])}"
-        for key, what in (("max_group_fmr", "every group's FMR"), ("max_fnmr", "the overall FNMR"))
-        if asked[key] is not None
+        f"at most {one_in(limit)} {_ERRORS[rate]} {where} ({rate.upper()} {round_percent(limit)})"
+        for rate, where, limit in (
+            ("fmr", "in every group", asked["max_group_fmr"]),
+            ("fnmr", "overall", asked["max_fnmr"]),
+        )
+        if limit is not None
     ]
     said = [
-        f"Required: {' and '.join(limits)}, at {_role(figures, asked['role'])}, "
-        f"{asked['threshold']:.4f}."
+        f"Required: {' and '.join(limits)}. It is judged at {asked['threshold']:.4f}, "
+        f"{_role(figures, asked['role'])}."
     ]
     if figures["verdict"] == "meets":
         said[0] += " Every rate's 95% interval is within its limit."
@@ -65,13 +69,16 @@ def verdict(figures: Figures) -> list[str]:
 
 
 def _reason(check: Figures, of_people: bool) -> str:
-    subject = f"T{subject_of(check)[1:]}"
+    subject = subject_of(check)
     if not check["pairs"]:
         kind = "two images of one person" if check["rate"] == "fnmr" else "two people in it"
         return f"{subject} cannot be measured without {kind}."
     unit = ("person", "people") if of_people else ("independent pair", "independent pairs")
     among, ends = counted(check["people"], *unit), between((check["rate"],), check["interval"])
-    text = f"{subject} is {percent(check['value'])} ({ends}), among {among}."
+    text = (
+        f"{subject} is {percent(check['value'])} ({ends}): {one_in(check['value'])} "
+        f"{_ERRORS[check['rate']]}, among {among}."
+    )
     if not check["errors"]:
         text = (
             f"{subject} shows no error, but {among} leave room for {percent(check['interval'][1])}."
@@ -87,6 +94,7 @@ def _reason(check: Figures, of_people: bool) -> str:
 def check_rows(figures: Figures) -> Rows:
     rows = [["Rate", "Verdict", "Found", "95% interval", "Limit", "People", "More needed"]]
     for check in figures["requirement"]["checks"]:
+        too_many = "too many" if check["verdict"] == "undecided" and check["pairs"] else ""
         rows.append(
             [
                 label(check),
@@ -95,7 +103,7 @@ def check_rows(figures: Figures) -> Rows:
                 between((check["rate"],), check["interval"]),
                 round_percent(check["limit"]),
                 f"{check['people']:,}",
-                f"{check['people_needed']:,}" if check["people_needed"] else "",
+                f"{check['people_needed']:,}" if check["people_needed"] else too_many,
             ]
         )
     return rows
@@ -104,8 +112,7 @@ def check_rows(figures: Figures) -> Rows:
 def _role(figures: Figures, role: str) -> str:
     if role == "stored":
         return f"the {'calibration' if 'calibration' in figures else 'model'}'s own threshold"
-    target = f"the threshold for an FMR of {round_percent(figures['target_fmr'])}"
-    return "the safe threshold" if role == "safe" else target
+    return f"the threshold for an FMR of {round_percent(figures['target_fmr'])}"
 
 
 def chosen(figures: Figures) -> Figures | None:
@@ -123,6 +130,11 @@ def cards(figures: Figures) -> list[Card]:
     if "verdict" in figures:
         title = title if figures["verdict"] == "meets" else "Threshold judged"
         text = f"This is {_role(figures, figures['requirement']['role'])}."
+        if figures["verdict"] != "meets" and figures["safe"]["set_by"]:
+            text += (
+                f" The safe one, {number(figures, 'safe', 'threshold')}, holds strangers accepted "
+                f"to {target} in each group."
+            )
     elif figures["safe"]["worst_group"]:
         setter = wording.set_by(figures) if figures["safe"]["set_by"] else ""
         text = f"It holds strangers accepted to {target} in each group. {setter} "

@@ -1,7 +1,8 @@
 """Figures as text."""
 
 from lface_tf.evaluation.figures import Figures, get
-from lface_tf.metrics.catalogue import Key, figure_at
+from lface_tf.metrics.bounds import unseen
+from lface_tf.metrics.catalogue import Key, figure_at, percent
 
 
 def number(figures: Figures, *key: str) -> str:
@@ -17,7 +18,10 @@ def between(key: Key, ends: list[float | None] | None) -> str:
 
 
 def bounds(figures: Figures, *key: str) -> str:
-    """A figure's interval, or nothing."""
+    """A figure's interval, or nothing. An FNMR of zero gets a bound that counts people."""
+    worth = get(figures, (*key[:-1], "people_worth"))
+    if key[-1] == "fnmr" and worth and get(figures, key) == 0:
+        return f"up to {percent(unseen(worth))}"
     return between(key, get(figures["intervals"], key))
 
 
