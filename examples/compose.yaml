@@ -5,6 +5,8 @@ services:
     image: tensorflow/serving:${SERVING_VERSION:-2.20.0}
     environment:
       MODEL_NAME: lface
+      # On AVX2, oneDNN is very slow on a batch of one.
+      TF_ENABLE_ONEDNN_OPTS: "0"
     command:
       - --enable_batching=true
       - --batching_parameters_file=/config/batching.config

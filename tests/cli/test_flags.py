@@ -3,10 +3,11 @@
 import dataclasses
 
 import pytest
+from manual import PAGE, flags_page
 from samples import ROOT, python, save_embeddings, synthetic_faces, write
 
-from lface_tf.cli import COMMANDS
-from lface_tf.cli.flags import describe, parse
+
+from lface_tf.cli.flags import parse
 from lface_tf.config.train import TrainConfig
 from lface_tf.errors import LfaceError
 from lface_tf.formats.flagfile import flagfile_text
@@ -82,11 +83,7 @@ def test_help_shows_only_the_commands_own_flags(lface):
 
 
 def test_the_manual_describes_every_flag_as_help_does():
-    manual = (ROOT / "docs/flags.md").read_text(encoding="utf-8")
-    for command, (settings, _) in COMMANDS.items():
-        section = manual.split(f"## lface {command}\n")[1].split("\n## ")[0]
-        for field in dataclasses.fields(settings):
-            assert f"| `--{field.name}` | {describe(field).replace('<', '&lt;')} |" in section
+    assert PAGE.read_text(encoding="utf-8") == flags_page(), "Run: python tests/manual.py"
 
 
 def test_commands_that_run_no_model_import_no_framework(photos, tmp_path):

@@ -56,10 +56,11 @@ def test_our_own_mirrored_export_comes_back_as_layers(trained_copy, tmp_path, lf
     assert "Warning" not in lface("import", file, f"--output={tmp_path}/m")
     ours, back = lf.load_model(trained_copy), lf.load_model(tmp_path / "m")
     assert back.info.spec == dataclasses.replace(ours.info.spec, backbone="onnx")
-    for found, expected in zip(
-        back.embed_with_features(PIXELS), ours.embed_with_features(PIXELS), strict=True
-    ):
-        np.testing.assert_allclose(found, expected, atol=1e-4)
+    (found, features), (expected, own) = (m.embed_with_features(PIXELS) for m in (back, ours))
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+    # The graph is cut after the neck's BatchNorm, which a calibration standardises away.
+    norm = ours.backbone.get_layer("neck").get_layer("features_norm")
+    np.testing.assert_allclose(features, norm(own[:, None, None])[:, 0, 0], atol=1e-4)
 
 
 def test_a_graph_with_no_translation_does_all_but_train_and_export(
