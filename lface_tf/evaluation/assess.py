@@ -84,8 +84,10 @@ def _verdict(protocol: Protocol, subject: Subject, criteria: Criteria, measured:
     threshold = measured.thresholds[role]
     pairs, lost = (protocol.trials, protocol.families["groups"]), protocol.lost.get((), 0)
     checks = [] if math.isnan(threshold) else judge(*pairs, threshold, **limits, lost=lost)
+    # Equal scores accept nobody, which must not pass for a low FMR.
+    verdicts = [check["verdict"] for check in checks] + ["undecided"] * measured.all_equal
     return {
-        "verdict": overall(check["verdict"] for check in checks),
+        "verdict": overall(verdicts),
         "requirement": {**limits, "threshold": finite(threshold), "role": role, "checks": checks},
     }
 

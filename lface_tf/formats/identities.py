@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import unicodedata
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -53,8 +54,13 @@ def read_identities(path: Path, folder: Path | None = None) -> Identities:
         raise LfaceError(f"--images: {folder} is not a folder.")
     folder = folder or (path.parent if any("/" in name for name in names) else _home(path, rows))
     for name in [name for name in people if not os.path.lexists(folder / name)]:
-        left_out[name] = "listed, but not in the folder"
-        del people[name]
+        # macOS and other systems write an accented letter in different ways.
+        forms = {unicodedata.normalize(form, name) for form in ("NFC", "NFD")} - rows.keys()
+        person = people.pop(name)
+        if found := [form for form in forms if os.path.lexists(folder / form)]:
+            people[found[0]] = person
+        else:
+            left_out[name] = "listed, but not in the folder"
     if not people:
         raise LfaceError(
             f"No image of {path}, such as {names[0]}, has a person and is in {folder}. "

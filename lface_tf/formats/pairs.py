@@ -120,7 +120,9 @@ def _from_table(table: Table) -> PairList:
         names = [x if x.casefold() == y.casefold() else "" for x, y in both]
     folds = None
     if "fold" in table.cells:
-        folds = np.unique(table.filled("fold"), return_inverse=True)[1]
+        if marks := [*filter(is_missing, dict.fromkeys(table.cells["fold"]))]:
+            raise table.error(table.cells["fold"].index(marks[0]), "the fold is missing.")
+        folds = np.unique(table.cells["fold"], return_inverse=True)[1]
     places = [(table.path, line) for line in table.lines]
     return PairList(first, second, same, places, folds, categories(names, f"{table.path}: 'group'"))
 

@@ -17,6 +17,7 @@ from lface_tf.errors import LfaceError, some_of
 from lface_tf.formats.paths import is_image_name
 from lface_tf.formats.text import (
     content_lines,
+    is_comment,
     is_number,
     line_error,
     raw_lines,
@@ -134,7 +135,7 @@ def read_table(path: Path, *layouts: Sequence[str]) -> Table:
     try:
         for row in reader:
             row, number = [cell.strip() for cell in row], skipped + reader.line_num
-            if not any(row) or row == header or (row[0].startswith("#") and not any(row[1:])):
+            if not any(row) or row == header or (is_comment(row[0]) and not any(row[1:])):
                 continue
             if len(row) < width or any(row[width:]):
                 raise line_error(path, number, f"expected {width} fields, found {len(row)}.")

@@ -13,6 +13,8 @@ _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _MISSING = frozenset(
     {"", "?", "-", "–", "—", "na", "n/a", "n.a", "#na", "#n/a", "<na>", "nan", "-nan", "null"}
 )
+# A spreadsheet's error, such as #REF!, is a damaged cell.
+_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])")
 MAX_LINE = 1_000_000
 
 
@@ -34,8 +36,12 @@ def content_lines(path: Path) -> Iterator[tuple[int, str]]:
     """Numbered, stripped lines, without comments and empty rows."""
     for number, line in enumerate(raw_lines(path), 1):
         line = line.strip()
-        if line.strip(',;\t" ') and not line.startswith("#"):
+        if line.strip(',;\t" ') and not is_comment(line):
             yield number, line
+
+
+def is_comment(text: str) -> bool:
+    return bool(_COMMENT.match(text))
 
 
 def split_fields(line: str) -> list[str]:

@@ -11,6 +11,11 @@ from lface_tf.reporting.formatting import counted, number, people
 _CHANCE = 0.45
 
 
+def is_useless(figures: Figures) -> bool:
+    """Whether the scores tell people apart no better than chance."""
+    return bool(figures["scores_all_equal"] or (figures["eer"] or 0) >= _CHANCE)
+
+
 def cautions(figures: Figures) -> list[str]:
     return [*_scores(figures), *_too_little(figures), *_left_out(figures), *_leaks(figures)]
 
@@ -34,7 +39,7 @@ def _scores(figures: Figures) -> Iterator[str]:
         yield (
             f"{side} scores seem to mean more alike here, as {kind} do. If so, {step} --distances."
         )
-    elif eer >= _CHANCE:
+    elif is_useless(figures):
         yield f"With an EER of {number(figures, 'eer')}, the scores are no better than chance."
     if turned:
         yield (

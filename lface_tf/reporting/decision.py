@@ -5,6 +5,7 @@ from typing import NamedTuple
 from lface_tf.evaluation.figures import Figures, get, worst_judged
 from lface_tf.metrics.catalogue import FMR_GRID, MISSED, percent, round_percent
 from lface_tf.reporting import wording
+from lface_tf.reporting.cautions import is_useless
 from lface_tf.reporting.formatting import between, counted, number, one_in, people
 from lface_tf.reporting.text import Rows
 
@@ -117,7 +118,8 @@ def _role(figures: Figures, role: str) -> str:
 
 def chosen(figures: Figures) -> Figures | None:
     """The row of `thresholds` that was judged; with no requirement, the safe one."""
-    role = get(figures, ("requirement", "role")) or ("safe" if figures["fmr_supported"] else "")
+    usable = figures["fmr_supported"] and not is_useless(figures)
+    role = get(figures, ("requirement", "role")) or ("safe" if usable else "")
     return next((row for row in figures["thresholds"] if role in row["roles"]), None)
 
 
@@ -125,6 +127,7 @@ def cards(figures: Figures) -> list[Card]:
     row, target = chosen(figures), one_in(figures["target_fmr"])
     if row is None:
         text = f"There are too few pairs of different people to set one for {target}."
+        text = "These scores do not tell people apart." if is_useless(figures) else text
         return [Card("Threshold to use", "None yet", text), _worst_card(figures)]
     title, text = "Threshold to use", f"It holds strangers accepted to {target}."
     if "verdict" in figures:

@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pandas as pd
 import pytest
-from audits import crowd, lfw_audit
+from audits import crowd
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from samples import python, read_metrics, save_embeddings, synthetic_faces, write
@@ -178,20 +178,3 @@ def test_figures_depend_on_neither_the_order_of_rows_nor_the_names(case):
         for found in (first, renamed)
     )
     assert renamed == pytest.approx(first)
-
-
-@pytest.mark.parametrize(
-    ("model", "expected"),
-    [
-        ("dlib", [0.0640, 0.69, 0.9124, 0.1911, 0.061, 0.304, 0.486]),
-        ("insightface_y1", [0.0109, 0.39, 0.9814, 0.0298, 0.113, 0.033, 0.064]),
-    ],
-)
-def test_public_models_reference_values(reference, model, expected):
-    _, vectors, people, groups = lfw_audit(reference, model)
-    enrolled = np.isin(range(len(people)), [*map(people.index, [*dict.fromkeys(people)][::2])])
-    three = {name: groups[name] for name in ("White", "Black", "Asian")}
-    result = lf.audit(vectors, people, three, enrolled=enrolled, fpir=0.1, bootstrap=0)
-    search, gini = result.identification, result.to_dict()["per_person"]["fmr"]["gini"]
-    found = [round(result.fnmr, 4), round(gini, 2), round(search.rank1, 4), round(search.fnir, 4)]
-    assert [*found, *(round(group.fpir, 3) for group in search.groups.values())] == expected

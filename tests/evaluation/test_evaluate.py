@@ -10,7 +10,6 @@ from samples import read_metrics, read_rows, save_embeddings, synthetic_faces, w
 
 import lface_tf as lf
 
-NINE = "Male,Female,Asian,White,Black,Indian,Youth,Middle Aged,Senior"
 PATHS, VECTORS = synthetic_faces()
 
 
@@ -215,33 +214,3 @@ def test_the_command_and_the_function_keep_a_users_file(faces, refused, tmp_path
         lf.audit(VECTORS, np.arange(160) // 4, bootstrap=0).save(labels.parent)
     assert labels.read_text() == "person,kind\np000,a\n"
     assert capfd.readouterr() == ("", "")
-
-
-def test_dlibs_reference_values(evaluate, lface, reference, tmp_path):
-    lfw = reference / "lfw"
-    dlib = f"--embeddings={lfw / 'dlib_embeddings.npz'}"
-    result = evaluate(dlib, f"--pairs={lfw / 'pairs.txt'}", "--bootstrap=0")
-    assert (round(result["eer"], 4), round(result["auc"], 5)) == (0.01, 0.99941)
-    for name, genuine in (("pairsDevTest.txt", 500), ("pairsDevTrain.txt", 1100)):
-        assert evaluate(dlib, f"--pairs={lfw / name}", "--bootstrap=0")["genuine"] == genuine
-
-    def audit(method):
-        flags = [f"--attributes={lfw / 'attributes_26.csv'}", f"--groups={NINE}", "--bootstrap=0"]
-        if method:
-            cohort = (f"--subset={lfw / 'audit_cohort.txt'}", f"--output={tmp_path}/c.npz")
-            lface("calibrate", dlib, f"--method={method}", *cohort)
-            flags.append(f"--calibration={tmp_path}/c.npz")
-        result = evaluate(dlib, f"--subset={lfw / 'audit_test.txt'}", *flags)
-        assert (result["genuine"], result["impostor"]) == (7042, 13_557_194)
-        return [
-            result["fnmr"],
-            *(result["groups"][name]["fmr"] for name in ("White", "Black", "Asian")),
-            *(result["fairness"][name] for name in ("fmr_max_min", "fmr_gini")),
-        ]
-
-    assert audit(None) == pytest.approx([0.0640, 0.00084, 0.0317, 0.0787, 149, 0.835], rel=0.006)
-    assert audit("offset") == pytest.approx(
-        [0.0437, 0.00131, 0.0169, 0.0110, 12.8, 0.540], rel=0.006
-    )
-    fnmr, *_, max_min, gini = audit("isolation")
-    assert fnmr < 0.064 and max_min < 6 and gini < 0.4

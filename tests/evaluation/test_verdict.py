@@ -64,6 +64,12 @@ def test_a_group_with_no_false_match_or_no_pairs_cannot_pass():
     assert "“one” cannot be measured" in " ".join(repr(result).split())
 
 
+def test_embeddings_that_are_all_the_same_never_pass():
+    vectors, people, groups = crowd()
+    options = {"fmr": 0.05, "max_group_fmr": 0.5, "bootstrap": 0}
+    assert lf.audit(np.ones_like(vectors), people, groups, **options).verdict == "undecided"
+
+
 def test_independent_pairs_get_clopper_and_pearsons_interval():
     errors = np.arange(4000) < 200
     exact = stats.binomtest(200, 4000).proportion_ci()

@@ -153,3 +153,23 @@ def test_cfp_and_cplfw_are_evaluated_with_no_other_flag(lface, tmp_path):
         )
         figures = read_metrics(tmp_path / "out")
         assert (figures["genuine"], figures["impostor"], figures["eer"]) == (*counts, 0)
+
+
+@pytest.mark.parametrize("cell", ["#DIV/0!", "#N/A", "#NAME?"])
+@pytest.mark.parametrize("line", [1, 2])
+def test_a_spreadsheets_error_is_no_comment(tmp_path, cell, line):
+    rows = public.BOB.splitlines()
+    rows[line - 1] = f"{cell} 0.5"
+    with pytest.raises(LfaceError, match=f"line {line}: expected same, score"):
+        read_scores(write(tmp_path / "scores", "\n".join(rows)))
+
+
+def test_a_missing_fold_is_no_fold_of_its_own(tmp_path):
+    with pytest.raises(LfaceError, match="line 3: the fold is missing"):
+        read_pairs(write(tmp_path / "a.csv", "fold,p1,p2,label\n1,a/1,a/2,1\nNA,a/1,b/1,0\n"))
+
+
+def test_a_list_from_macos_finds_its_accented_files(tmp_path):
+    photo = write(tmp_path / "Jos\u00e9/1.jpg", "")
+    found = read_identities(write(tmp_path / "a.csv", "path,person\nJose\u0301/1.jpg,J\n"))
+    assert [(tmp_path / name).samefile(photo) for name in found.people] == [True]

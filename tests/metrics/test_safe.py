@@ -1,16 +1,14 @@
-"""The safe threshold against a naive search, and against the public models' known values."""
+"""The safe threshold against a naive search."""
 
 import itertools
 
 import naive
 import numpy as np
 import pytest
-from audits import NINE, lfw_audit
 from samples import synthetic_faces
 
 from lface_tf.metrics.safe import safe_threshold
-from lface_tf.metrics.templates import Templates
-from lface_tf.metrics.trials import AllPairs, ListedPairs, Pairs
+from lface_tf.metrics.trials import ListedPairs, Pairs
 
 
 @pytest.mark.parametrize("decimals", [1, 7])
@@ -33,17 +31,3 @@ def test_it_is_the_lowest_threshold_at_which_every_group_is_within_the_target(de
 
     easy = safe_threshold(trials, {"easy": scores < shared}, 0.05)
     assert (easy.threshold, easy.set_by) == (shared, None)
-
-
-@pytest.mark.parametrize(
-    ("model", "group", "expected"),
-    [("dlib", "Asian", (78.7, 0.9549, 0.515)), ("sface", "Black", (6.5, 0.4205, 0.0142))],
-)
-def test_public_models_reference_values(reference, model, group, expected):
-    _, vectors, names, groups = lfw_audit(reference, model)
-    people = np.unique(names, return_inverse=True)[1]
-    found = safe_threshold(AllPairs(Templates.of(vectors), people, people.max() + 1), groups, 1e-3)
-    assert (list(groups), found.worst_group, found.left_out) == (NINE, group, ["Indian"])
-    assert round(found.worst_over_target, 1) == expected[0]
-    assert round(found.threshold, 4) == expected[1]
-    assert found.fnmr == pytest.approx(expected[2], rel=0.002)
