@@ -2,10 +2,15 @@
 
 import math
 from collections.abc import Callable
+from pathlib import Path
 
+import onnx
 import torch
+from onnx import helper, numpy_helper
 from torch import nn
 from torch.nn import functional
+
+_PLAIN = {"Add": torch.add, "Sub": torch.sub, "Mul": torch.mul, "Gemm": functional.linear}
 
 
 def _conv(inputs: int, outputs: int, stride: int = 1, size: int = 3) -> nn.Sequential:
@@ -48,11 +53,57 @@ def network(name: str, image_size: int, embedding_size: int) -> nn.Module:
     return nn.Sequential(*layers).to(memory_format=torch.channels_last)
 
 
+class Imported(nn.Module):
+    """An ONNX network of y1's operators, with its weights and fixed BatchNorm statistics."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        graph = onnx.load(path).graph
+        self.ends, self.weights = (graph.input[0].name, graph.output[0].name), nn.ParameterList()
+        self.given = {i.name: torch.tensor(numpy_helper.to_array(i)) for i in graph.initializer}
+        self.nodes = []
+        for node in graph.node:
+            learnt = node.op_type in ("Conv", "Gemm", "PRelu", "BatchNormalization")
+            for name in node.input[1:3] if learnt else ():
+                value = self.given[name]
+                if node.op_type == "Conv" and value.dim() == 4:
+                    value = value.contiguous(memory_format=torch.channels_last)
+                self.given[name] = nn.Parameter(value)
+                self.weights.append(self.given[name])
+            settings = {a.name: helper.get_attribute_value(a) for a in node.attribute}
+            self.nodes.append((node.op_type, list(node.input), node.output[0], settings))
+
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        values = {**self.given, self.ends[0]: pixels.permute(0, 2, 3, 1)}
+        for kind, inputs, output, own in self.nodes:
+            x, *rest = (values[name] for name in inputs)
+            if kind == "Conv":
+                stride, padding = own.get("strides", 1), own.get("pads", [0, 0])[:2]
+                groups = own.get("group", 1)
+                x = functional.conv2d(x, *rest, stride=stride, padding=padding, groups=groups)
+            elif kind == "BatchNormalization":
+                x = functional.batch_norm(x, *rest[2:], *rest[:2], eps=own["epsilon"])
+            elif kind == "PRelu":
+                x = functional.prelu(x, rest[0].flatten())
+            elif kind == "Transpose":
+                x = x.permute(own["perm"])
+            elif kind == "GlobalAveragePool":
+                x = x.mean((2, 3), keepdim=True)
+            elif kind == "Cast":
+                x = x.float()
+            elif kind == "Flatten":
+                x = x.flatten(1)
+            else:
+                x = _PLAIN[kind](x, *rest)
+            values[output] = x
+        return values[self.ends[1]]
+
+
 def step_for(
     backbone: nn.Module, inputs: torch.Tensor, classes: int, embedding_size: int
 ) -> Callable[[], float]:
     weights = nn.Parameter(0.01 * torch.randn(classes, embedding_size))
-    optimizer = torch.optim.SGD([weights, *backbone.parameters()], 1e-3, 0.9, weight_decay=5e-4)
+    optimizer = torch.optim.SGD([weights, *backbone.parameters()], 1e-5, 0.9, weight_decay=5e-4)
     rows, labels = torch.arange(len(inputs)), torch.randint(classes, (len(inputs),))
 
     def step() -> float:

@@ -1,12 +1,16 @@
-"""The training step beside PyTorch's: train_speed.py small iresnet34 head favoritism million.
+"""The training step beside PyTorch's: train_speed.py small iresnet34 head favoritism million MODEL
 
-Needs: pip install torch
+MODEL is the folder of an imported model to fine-tune. `compiled`, before the networks, adds
+torch.compile as a contender. Needs: pip install torch
 """
 
+import functools
 import math
+import statistics
 import sys
 import timeit
 from collections.abc import Callable
+from pathlib import Path
 
 from timing import interleaved, peak_gb, report
 
@@ -19,39 +23,68 @@ from op_profile import print_profile  # noqa: E402
 
 from lface_tf import ArcFace, FairClassMargin  # noqa: E402
 from lface_tf.config.train import TrainConfig  # noqa: E402
-from lface_tf.runs.folder import EmbedderSpec  # noqa: E402
+from lface_tf.internals import nested_layers  # noqa: E402
+from lface_tf.recognition.embedder import new_backbone  # noqa: E402
+from lface_tf.recognition.origin import open_origin  # noqa: E402
+from lface_tf.runs.spec import EmbedderSpec  # noqa: E402
 from lface_tf.training.assembly import assemble  # noqa: E402
 from lface_tf.training.face_model import FaceModel  # noqa: E402
 from lface_tf.training.fusion import fuse  # noqa: E402
-from lface_tf.training.optimizers import MomentumSGD, new_optimizer  # noqa: E402
+from lface_tf.training.optimizers import MomentumSGD  # noqa: E402
+from lface_tf.training.strategy import Replicas  # noqa: E402
 
-CONFIG = TrainConfig(data="-", run_dir="-", optimizer="sgd", learning_rate=1e-3, weight_decay=5e-4)
-STRATEGY = tf.distribute.MirroredStrategy()
+CLASSES, REPLICAS = 3796, Replicas()
+
+
+def assembled(spec: EmbedderSpec, folder: Path | None = None) -> keras.Model:
+    config = TrainConfig(
+        data="-", run_dir="-", optimizer="sgd", learning_rate=1e-5, weight_decay=5e-4,
+        init_from=folder, freeze_batch_norm=bool(folder),
+    )  # fmt: skip
+    return assemble(config, functools.partial(new_backbone, spec, folder), CLASSES, 1000, REPLICAS)
 
 
 def model_step(model: keras.Model, size: int, batch: int) -> Callable[[], object]:
     """The function that `fit` calls."""
-    labels = tf.random.uniform([batch], maxval=model.head.num_classes, dtype=tf.int32)
+    labels = tf.random.uniform([batch], maxval=CLASSES, dtype=tf.int32)
     data = ((tf.random.uniform([batch, size, size, 3], maxval=255), labels),)
     model.make_train_function()
     return lambda: float(model.train_function([data])["loss"])
 
 
-def network(name: str, size: int, embedding: int, classes: int, batch: int, *turns: int) -> None:
+def operations(backbone: keras.Model) -> int:
+    """An image's floating-point operations in a step, as plain convolutions need them."""
+    return 6 * sum(
+        math.prod(layer.kernel.shape) * math.prod(layer.output.shape[1:-1])
+        for layer in nested_layers(backbone)
+        if isinstance(getattr(layer, "kernel", None), keras.Variable)
+    )
+
+
+def network(spec: EmbedderSpec, batch: int, *turns: int, folder: Path | None = None) -> None:
     import torch
     import torch_reference
 
-    with STRATEGY.scope():
-        model = assemble(CONFIG, EmbedderSpec(name, size, embedding), classes, 1000)
-    theirs = torch_reference.network(name, size, embedding)
+    model, size, embedding = assembled(spec, folder), spec.image_size, spec.embedding_size
+    if folder:
+        theirs = torch_reference.Imported(open_origin(folder).network).eval()
+    else:
+        theirs = torch_reference.network(spec.backbone, size, embedding)
     ours = sum(math.prod(weight.shape) for weight in model.backbone.trainable_weights)
     assert ours == sum(weight.numel() for weight in theirs.parameters())
-    pixels = torch.randn(batch, 3, size, size).contiguous(memory_format=torch.channels_last)
+    pixels = (255 * torch.rand(batch, 3, size, size)).contiguous(memory_format=torch.channels_last)
     steps = {
         "lface": model_step(model, size, batch),
-        "PyTorch": torch_reference.step_for(theirs, pixels, classes, embedding),
+        "PyTorch": torch_reference.step_for(theirs, pixels, CLASSES, embedding),
     }
-    report(f"{name}, {size} px, batch {batch}", interleaved(steps, *turns), batch)
+    if "compiled" in sys.argv:
+        compiled = torch.compile(theirs)
+        steps["torch.compile"] = torch_reference.step_for(compiled, pixels, CLASSES, embedding)
+    seconds, square = interleaved(steps, *turns), tf.random.normal((2048, 2048))
+    report(f"{folder or spec.backbone}, {size} px, batch {batch}", seconds, batch)
+    peak = 2 * 2048**3 / min(timeit.repeat(lambda: square @ square, number=1))
+    share = operations(model.backbone) * batch / statistics.median(seconds["lface"]) / peak
+    print(f"  {share:.0%} of the matrix product's {peak / 1e9:.0f} GFLOP/s")
     print_profile(steps["lface"])
 
 
@@ -89,11 +122,11 @@ def head() -> None:
 def favoritism() -> None:
     """Epochs of 440 steps, the CelebA set's, in alternating slices, and the update."""
     spec, steps = EmbedderSpec("small", 64, 128), 440
-    with STRATEGY.scope():
-        fair = assemble(CONFIG, spec, 3796, steps)
-        plain = FaceModel(assemble(CONFIG, spec, 3796, steps).backbone, ArcFace(3796))
+    fair, backbone = assembled(spec), assembled(spec).backbone
+    with REPLICAS.strategy.scope():
+        plain = FaceModel(backbone, ArcFace(CLASSES))
         fuse(plain)
-        plain.compile(new_optimizer(CONFIG, steps), jit_compile=False)
+        plain.compile(MomentumSGD(1e-5, 0.9, 5e-4), jit_compile=False)
     contenders = {"ArcFace": model_step(plain, 64, 128), "LabellessFace": model_step(fair, 64, 128)}
     seconds = interleaved(contenders, steps // 2, 2)
     totals = {name: 2 * sum(times) for name, times in seconds.items()}
@@ -113,11 +146,15 @@ def million() -> None:
 
 if __name__ == "__main__":
     jobs: dict[str, Callable[[], None]] = {
-        "small": lambda: network("small", 64, 128, 3796, 128, 16, 4),
-        "iresnet34": lambda: network("iresnet34", 112, 512, 3796, 16, 4, 1),
+        "small": lambda: network(EmbedderSpec("small", 64, 128), 128, 12, 4),
+        "iresnet34": lambda: network(EmbedderSpec("iresnet34", 112, 512), 16, 5, 1),
+        "compiled": lambda: None,
         "head": head,
         "favoritism": favoritism,
         "million": million,
     }
     for job in sys.argv[1:] or sys.exit(__doc__):
-        jobs[job]()
+        if job in jobs:
+            jobs[job]()
+        else:
+            network(open_origin(Path(job)).spec, 32, 8, 1, folder=Path(job))

@@ -14,18 +14,21 @@ from lface_tf.backbones.norm import Norm
 from lface_tf.internals import nested_layers
 from lface_tf.layers import geometry
 from lface_tf.layers.margin_head import MarginHead
+from lface_tf.training.winograd import use_winograd
 
 _compiled = tf.function(jit_compile=True, autograph=False)
 Tensors = tuple[tf.Tensor, ...]
 
 
 def fuse(model: keras.Layer) -> None:
-    """Makes the model's training steps use the kernels."""
+    """Makes the model's training steps use the kernels. A GPU's convolutions stay cuDNN's."""
     for layer in nested_layers(model):
         if isinstance(layer, Norm):
             layer.kernel = norm_kernel
         elif isinstance(layer, MarginHead):
             layer.softmax_terms = softmax_kernel
+        elif type(layer) is keras.layers.Conv2D and not tf.config.get_visible_devices("GPU"):
+            use_winograd(layer)
 
 
 def _rows(x: tf.Tensor) -> tf.Tensor:

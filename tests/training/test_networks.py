@@ -16,6 +16,7 @@ from lface_tf.recognition.embedder import named_variables
 from lface_tf.training.fusion import fuse
 from lface_tf.training.optimizers import AdamW, MomentumSGD
 from lface_tf.training.schedule import WarmupDecay
+from lface_tf.training.winograd import winograd
 
 
 # The IResNets have InsightFace's parameter counts. The digests pin the names and shapes under
@@ -119,3 +120,27 @@ def test_an_overflow_on_one_replica_skips_the_step_on_all():
         "after 1.0 4.0",
         "after 0.5 4.0",
     ]
+
+
+@pytest.mark.parametrize("shape", [(2, 4, 4, 3), (3, 7, 10, 5), (4, 49, 5, 2)])
+def test_winograd_gives_the_convolution_and_its_gradients(shape):
+    generator = np.random.default_rng(0)
+    x, kernel, upstream = (
+        generator.normal(size=size) for size in (shape, (3, 3, shape[3], 4), (*shape[:3], 4))
+    )
+    padded = np.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)])
+    y, d_padded, d_kernel = np.zeros_like(upstream), np.zeros_like(padded), np.zeros_like(kernel)
+    for i, j in np.ndindex(3, 3):
+        window = np.s_[:, i : i + shape[1], j : j + shape[2]]
+        y += padded[window] @ kernel[i, j]
+        d_padded[window] += upstream @ kernel[i, j].T
+        d_kernel[i, j] = np.einsum("bhwi,bhwo->io", padded[window], upstream)
+
+    @tf.function
+    def ours(x, kernel, upstream):
+        y = winograd(x, kernel)
+        return y, *tf.gradients(y, [x, kernel], upstream)
+
+    results = ours(*(tf.constant(value, "float32") for value in (x, kernel, upstream)))
+    for found, expected in zip(results, (y, d_padded[:, 1:-1, 1:-1], d_kernel), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-5 * np.abs(expected).max())
