@@ -1,7 +1,6 @@
 """The `lface` command. This package alone defines flags and prints."""
 
 import importlib
-import importlib.util
 import io
 import keyword
 import logging
@@ -20,11 +19,9 @@ _NAMES = (
     "import", "prepare", "train", "evaluate", "compare", "calibrate", "export", "embed", "verify",
     "enroll", "identify", "unenroll", "doctor",
 )  # fmt: skip
-_PLACES = {name: f"{__name__}.{name}{'_' * keyword.iskeyword(name)}" for name in _NAMES}
 _MODULES = {
-    name: importlib.import_module(place)
-    for name, place in _PLACES.items()
-    if importlib.util.find_spec(place)
+    name: importlib.import_module(f"{__name__}.{name}{'_' * keyword.iskeyword(name)}")
+    for name in _NAMES
 }
 COMMANDS: dict[str, tuple[type[Options], str]] = {
     name: (module.SETTINGS, getattr(module, "TAKES", "")) for name, module in _MODULES.items()

@@ -6,7 +6,7 @@ import sys
 from lface_tf.cli.terminal import headline
 from lface_tf.commands.train import train
 from lface_tf.config.train import TrainConfig
-from lface_tf.reporting.wording import figure
+from lface_tf.reporting.formatting import with_bounds
 from lface_tf.runs.folder import RunFolder
 from lface_tf.runs.outcome import Outcome
 
@@ -33,14 +33,14 @@ def run(config: TrainConfig) -> int:
 def _summarise(outcome: Outcome, config: TrainConfig) -> None:
     folder = RunFolder(outcome.run_dir)
     if known := outcome.known:
-        print(f"\nOn held-out photos of {known['people']:,} people who were trained on:")
-        print(headline(known))
+        print(f"\nOn held-out photos of {known.people:,} people who were trained on:")
+        print(headline(known.to_dict()))
         print(f"  See {folder.known / 'report.html'} and {folder.class_table}.")
     if new := outcome.evaluation:
-        print(f"\nOn {new['people']:,} people who were not trained on:\n{headline(new)}")
+        print(f"\nOn {new.people:,} people who were not trained on:\n{headline(new.to_dict())}")
     print(f"\nRun folder:  {folder.path}\nSavedModel:  {outcome.export}\n")
     if new:
-        found = f"an EER of {figure(new, 'eer')} on {new['people']:,} people it has never seen"
+        found = f"an EER of {with_bounds(new.to_dict(), 'eer')} on {new.people:,} new people"
         if change := outcome.change:
             found = f"{_VERDICTS[change.verdict]}: {change}"
         print(f"Found:  {found}.\nOpen:   {folder.validation / 'report.html'}")

@@ -9,6 +9,7 @@ from lface_tf.config.heads import HEADS, HeadOptions
 from lface_tf.config.options import Options, PathLike, option, reads, writes
 from lface_tf.errors import LfaceError
 
+PRECISIONS = ("float32", "mixed_float16", "mixed_bfloat16")
 # These may change when a run resumes. The data is compared by content, not by path.
 _OPERATIONAL = frozenset({
     "data", "validation_data", "run_dir", "strategy", "cpu_replicas", "threads",
@@ -133,11 +134,9 @@ class TrainConfig(HeadOptions, _Start):
         1, "With no GPU, split the CPU into this many replicas.", at_least=1, at_most=64
     )
     threads: int = option(0, "CPU threads; 0 uses every core.", at_least=0, at_most=4096)
-    precision: str = option(
-        "float32", "The backbone's policy.", choices=("float32", "mixed_float16", "mixed_bfloat16")
-    )
+    precision: str = option("float32", "The backbone's policy.", choices=PRECISIONS)
     sync_batch_norm: bool = option(False, "Take BatchNorm's statistics over all replicas.")
-    xla: bool = option(True, "Compile BatchNorm, PReLU and the softmax with XLA.")
+    xla: bool = option(True, "Use the fast kernels: XLA's, and on a CPU Winograd's convolution.")
     deterministic: bool = option(False, "Make a repeated or resumed run identical, bit for bit.")
     checkpoint_steps: int = option(
         2000, "Also save every this many steps; 0 saves at epoch ends only.", at_least=0

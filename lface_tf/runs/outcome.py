@@ -2,9 +2,12 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from lface_tf.metrics.difference import Difference
+
+if TYPE_CHECKING:
+    from lface_tf.reporting.evaluation import Evaluation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +56,6 @@ class Outcome:
     history: list[dict[str, float]] = dataclasses.field(repr=False)
     signal: int = 0
     export: Path | None = None
-    evaluation: Any = dataclasses.field(default=None, repr=False)
-    known: Any = dataclasses.field(default=None, repr=False)
+    evaluation: "Evaluation | None" = dataclasses.field(default=None, repr=False)
+    known: "Evaluation | None" = dataclasses.field(default=None, repr=False)
     change: Change | None = None

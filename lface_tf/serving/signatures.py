@@ -32,7 +32,8 @@ def serving_module(model: LoadedModel) -> tuple[tf.Module, dict[str, Any]]:
 
     @tf.function(input_signature=[tf.TensorSpec([None], tf.string)], autograph=False)
     def crops(files: tf.Tensor) -> tf.Tensor:
-        return _each(lambda encoded: decode_image(encoded, size), files, crop)
+        with tf.device("CPU"):  # Only the finished crops then cross to a GPU.
+            return _each(lambda encoded: decode_image(encoded, size), files, crop)
 
     def template(image_bytes: tf.Tensor) -> Tensors:
         made = describe(crops(image_bytes))

@@ -38,10 +38,8 @@ def assemble(
     freeze_early_layers(backbone.get_layer("trunk"), config.freeze_trunk)
     shards = None
     if config.shard_classes:
-        shape, slots = (
-            (num_classes, backbone.output.shape[1]),
-            OPTIMIZERS[config.optimizer].slot_names,
-        )
+        shape = (num_classes, backbone.output.shape[1])
+        slots = OPTIMIZERS[config.optimizer].slot_names
         shards = Shards(config.new_head, shape, slots, replicas, config.seed)
     with replicas.strategy.scope():
         model: Trained = (

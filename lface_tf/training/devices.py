@@ -10,6 +10,10 @@ from lface_tf.errors import LfaceError
 
 _log = logging.getLogger(__name__)
 FRESH_PROCESS = "TensorFlow cannot change that once it has started, so use a new process"
+GPU_REMEDY = (
+    "On Linux or WSL2, run in the source folder: pip install '.[gpu]'. If it is still unseen, "
+    "TF_CPP_MIN_LOG_LEVEL=0 shows the library that fails to load."
+)
 
 
 def local_devices(cpu_replicas: int) -> tuple[str, ...]:
@@ -57,7 +61,5 @@ def unseen_gpu() -> str:
         return ""
     name = listed.stdout.strip().partition("\n")[0]
     return name and (
-        f"This machine has an NVIDIA GPU ({name}) that TensorFlow cannot see, so the CPU is used. "
-        "On Linux or WSL2, run in the source folder: pip install '.[gpu]'. If it is still unseen, "
-        "TF_CPP_MIN_LOG_LEVEL=0 shows the library that fails to load."
+        f"This machine has an NVIDIA GPU ({name}) that TensorFlow cannot see, so the CPU is used."
     )

@@ -22,15 +22,14 @@ def conclude(outcome: Outcome, plan: Plan, run: RunFolder) -> Outcome:
     model, size = load_model(run.path), plan.record.spec.image_size
     export, evaluation, known, change = _export(model, run), None, None, None
     if plan.validation:
-        validation, embeddings = (
-            Validation(plan.validation),
-            plan.validation.embedded(model.embed, size),
-        )
+        validation = Validation(plan.validation)
+        embeddings = plan.validation.embedded(model.embed, size)
         change = measure_change(run, validation, embeddings)
-        evaluation = validation.report(model, embeddings, run, run.validation)
+        evaluation = validation.report(model.info, embeddings, run.path, run.validation)
     if plan.known and len(plan.known.rows) > len(plan.known.names) > 1:
         photos = plan.known.capped()
-        known = Validation(photos).report(model, photos.embedded(model.embed, size), run, run.known)
+        embeddings = photos.embedded(model.embed, size)
+        known = Validation(photos).report(model.info, embeddings, run.path, run.known)
     if change and change.verdict == "worse":
         _log.warning(
             "This run made the model worse: %s. Keep using %s. A lower --learning_rate, fewer "

@@ -25,7 +25,7 @@ from lface_tf.runs.spec import DETECTOR_FILE, NETWORK_FILES
 from lface_tf.storage import atomic_file, clear_partials, write_text
 from lface_tf.training.assembly import assemble
 from lface_tf.training.checkpoints import Checkpoints
-from lface_tf.training.devices import unseen_gpu, use_threads
+from lface_tf.training.devices import GPU_REMEDY, unseen_gpu, use_threads
 from lface_tf.training.ending import conclude
 from lface_tf.training.loop import Loop
 from lface_tf.training.plan import Plan, check_resumable, make_plan
@@ -46,8 +46,10 @@ def train(config: TrainConfig) -> Outcome:
     ):
         replicas = Replicas(config.strategy, config.cpu_replicas)
         replicas.check_batch(config.batch_size)
-        for warning in filter(None, [*config.head_warnings(), unseen_gpu()]):
+        for warning in config.head_warnings():
             _log.warning("%s", warning)
+        if unseen := unseen_gpu():
+            _log.warning("%s %s", unseen, GPU_REMEDY)
         plan = make_plan(config, run)
         if config.shard_classes and len(plan.training.names) < 2 * replicas.count:
             raise LfaceError("--shard_classes needs at least two people for each replica.")

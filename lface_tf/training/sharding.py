@@ -136,9 +136,8 @@ class ShardedModel(keras.Model):
 
         with tf.GradientTape() as tape:
             own = tf.cast(self.backbone(pixels, training=True), tf.float32)
-        embeddings, labels = context.all_gather(
-            [own, tf.identity(labels)], axis=0
-        )  # Gives it a device.
+        labels = tf.identity(labels)  # A collective needs each tensor to have a device.
+        embeddings, labels = context.all_gather([own, labels], axis=0)
         seed = tf.stack([self.shards.seed, tf.cast(iterations, tf.int64) * 2**16 + replica])
         loss, right, to_embeddings, to_classes = _head_step(shard, embeddings, labels, seed)
         to_own = tf.split(context.all_reduce("SUM", to_embeddings), context.num_replicas_in_sync)

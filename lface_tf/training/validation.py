@@ -1,20 +1,14 @@
 """Verification on photos that training never sees."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from lface_tf.config.evaluate import EvaluateConfig
-from lface_tf.evaluation.scoring import Scorer
-from lface_tf.formats.embeddings import Embeddings
 from lface_tf.metrics.curve import measure_curve, threshold_at
 from lface_tf.metrics.templates import Templates
 from lface_tf.metrics.trials import AllPairs
-from lface_tf.recognition.image_sets import ImageSet
-from lface_tf.recognition.model import LoadedModel
-from lface_tf.reporting.publish import report_on_model
-from lface_tf.runs.folder import RunFolder
+from lface_tf.recognition.metadata import ModelInfo
+from lface_tf.reporting.evaluation import Evaluation, evaluate_run
 from lface_tf.training.parts import Part
 
 
@@ -46,14 +40,13 @@ class Validation:
         }
 
     def report(
-        self, model: LoadedModel, embeddings: np.ndarray, run: RunFolder, output: Path
-    ) -> Any:
-        """The full evaluation of the finished model."""
-        config = EvaluateConfig(model=str(run.path), fmr=self.fmr, output=str(output))
+        self, info: ModelInfo, embeddings: np.ndarray, run: Path, output: Path
+    ) -> Evaluation:
+        """Writes the full evaluation of the finished model."""
         paths = [
             f"{self.part.names[person]}/{row}"
             for person, row in zip(self.people, self.part.rows, strict=True)
         ]
-        embedded = Embeddings(paths, embeddings, {}, model.info.fingerprint)
-        gallery = ImageSet(self.part.data.folder, sorted(paths), embedded.only)
-        return report_on_model(Scorer(config).all_pairs(gallery), config, model)
+        evaluation = evaluate_run(run, info, embeddings, paths, self.fmr)
+        evaluation.save(output)
+        return evaluation
