@@ -67,8 +67,10 @@ def _in_chunks(work: Callable[[tf.Tensor], Tensors], crop: tf.TensorSpec) -> Any
 
     @tf.function(input_signature=signature, autograph=False)
     def run(pixels: tf.Tensor) -> Tensors:
-        count = tf.shape(pixels)[0]
-        chunks = tf.maximum(-(-count // _CHUNK), 1)
+        asked = tf.shape(pixels)[0]
+        count = tf.maximum(asked, 1)  # oneDNN's convolution of no images has the wrong shape.
+        pixels = tf.pad(pixels, [[0, count - asked], [0, 0], [0, 0], [0, 0]])
+        chunks = -(-count // _CHUNK)
         parts = {
             name: tf.TensorArray(out.dtype, chunks, infer_shape=False, element_shape=out.shape)
             for name, out in once.get_concrete_function().structured_outputs.items()
@@ -81,7 +83,7 @@ def _in_chunks(work: Callable[[tf.Tensor], Tensors], crop: tf.TensorSpec) -> Any
         loop = tf.while_loop(
             lambda chunk, _: chunk < chunks, step, (0, parts), parallel_iterations=1
         )
-        return {name: part.concat() for name, part in loop[1].items()}
+        return {name: part.concat()[:asked] for name, part in loop[1].items()}
 
     return run
 

@@ -77,8 +77,8 @@ def test_a_blank_photo_has_no_face(finder):
 
 @pytest.mark.parametrize("step", [0.6 + 0.1j, 2.1 - 0.9j])
 def test_the_graph_aligns_as_pillow_does(step):
-    image, jitter = pattern(0, (400, 360)), np.random.default_rng(0).normal(size=(5, 2)) @ [1, 1j]
-    points = 190 + 170j + step * (POINTS - POINTS.mean() + jitter)
+    image, jitter = pattern(0, (500, 460)), np.random.default_rng(0).normal(size=(5, 2)) @ [1, 1j]
+    points = 250 + 230j + step * (POINTS - POINTS.mean() + jitter)
     crop = view(np.asarray(image), *template_frame((points + 0.5 + 0.5j).astype("c8")), 112)
     expected = align(image, np.stack([points.real, points.imag], 1), 112)
     assert np.abs(crop.numpy() - expected).max() <= 1.5

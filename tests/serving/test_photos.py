@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from PIL import Image
-from samples import ROOT, encoded, pattern, python, write
+from samples import ROOT, encoded, pattern, python, write, write_people
 from tensorflow.core.protobuf import saved_model_pb2
 
 import lface_tf as lf
@@ -58,9 +58,10 @@ FILES, STATUSES = map(list, zip(*PHOTOS, strict=True))
 
 
 @pytest.fixture(scope="module")
-def export(imported, trained, photos, tmp_path_factory):
+def export(imported, trained, tmp_path_factory):
     """Calibrated on a second network's features, with a threshold that all that is ok passes."""
     folder = tmp_path_factory.mktemp("photos_export")
+    photos = write_people(folder / "cohort", people=40)
     cohort = {"images": photos, "align": "none", "fmr": 0.05, "method": "appearance"}
     lf.calibrate(model=imported, appearance_from=trained, output=folder / "c.npz", **cohort)
     return lf.export(
