@@ -1,6 +1,8 @@
 """Detected landmarks against known ones, on photos as they are, turned and tightly cropped.
 
 python benchmarks/detection.py yunet|YUNET.onnx|mtcnn PHOTOS LANDMARKS ATTRIBUTES GROUP ...
+
+Of more than 300 photos, it takes the 300 that are nearest to a profile.
 """
 
 import sys
@@ -49,7 +51,11 @@ def tight(pixels, points):
 
 
 paths = list_people(photos).paths
-truth = read_landmarks(landmarks, paths)
+truth = np.array(read_landmarks(landmarks, paths))
+aside = np.abs(truth[:, 2, 0] - truth[:, :2, 0].mean(axis=1)) / np.ptp(truth[:, :2, 0], axis=1)
+rows = np.sort(np.argsort(-aside)[:300])
+paths, truth = [paths[row] for row in rows], truth[rows]
+print(f"The nose is a median {np.median(aside[rows]):.0%} of the eyes' distance from their middle.")
 groups = {"All": np.ones(len(paths), bool)} | read_attributes(
     attributes, paths, sys.argv[5:]
 ).groups

@@ -11,12 +11,12 @@ import tensorflow as tf
 from lface_tf.backbones.translation import translate_detector
 from lface_tf.faces import quality
 from lface_tf.faces.detector_file import OUTPUTS, STRIDES
-from lface_tf.faces.warping import as_points, template_frame, view
+from lface_tf.faces.warping import as_points, template_frame, view, window
 
 # The whole photo is searched at the first side and, where that shows no face, at the next.
 _SEARCHES = (128, 256, 640)
-# A face is then looked at closely, in a view of this side that it half fills.
-_CLOSE = 96
+# Unless its side there is within `_SUITED`, a face is looked at again, in a view that it half fills.
+_CLOSE, _SUITED = 96, (44, 80)
 _MIN_SCORE = 0.6
 # The way up is the turn whose best cells, this many, score highest. A tie goes to no turn.
 _VOTERS, _UPRIGHT = 8, 0.01
@@ -32,15 +32,15 @@ class Cells(NamedTuple):
 
 
 class Finder(tf.Module):
-    """`network` maps BGR images to YuNet's outputs, and `weights` are its variables.
+    """`network` maps BGR images to YuNet's outputs.
 
     `find` takes uint8 (height, width, 3) and gives `found`; `crop`, uint8 (size, size, 3); `box`,
     as x, y, width and height; `landmarks`, (5, 2); and the measures of `quality`.
     """
 
-    def __init__(self, network: Callable[[Any], Any], weights: list[Any], size: int) -> None:
+    def __init__(self, network: Callable[[Any], Any], size: int) -> None:
         super().__init__()
-        self.weights, self._size = weights, size
+        self._size = size
         self._network = tf.function(
             lambda images: network(images), [tf.TensorSpec((4, None, None, 3))], autograph=False
         )
@@ -82,35 +82,18 @@ class Finder(tf.Module):
         main = _at_best(tf.where(seen, sides - tf.abs(cells.centres - middle), -np.inf))
         near = tf.abs(cells.centres - main(cells.centres)) < main(sides) / 2
         best = _at_best(tf.where(near, cells.scores, -1.0))
-        centre = _snapped(best(cells.centres), step)
-        close = tf.math.ceil(best(sides) / step) * step * (2 / _CLOSE)
-        face = self._inspect(image, centre, close)
-        return face | {"found": face["found"] & tf.reduce_any(seen)}
-
-    def _inspect(
-        self, image: tf.Tensor, centre: tf.Tensor, step: tf.Tensor
-    ) -> dict[str, tf.Tensor]:
-        """Settles which way up the face is, and averages the cells that see it that way."""
-        cells = self._look(image, centre, step, _CLOSE)
-        scores = tf.where(tf.abs(cells.centres - centre) < step * (_CLOSE / 5), cells.scores, 0.0)
-        best = tf.reduce_max(scores, 1)
-        votes = tf.reduce_mean(tf.math.top_k(scores, _VOTERS)[0], 1)
-        turn = tf.argmax(votes + np.array([_UPRIGHT, 0, 0, 0], "f4"))
-        weights = tf.nn.relu(scores[turn] - 0.8 * best[turn])
-        weights = as_points(tf.math.divide_no_nan(weights, tf.reduce_sum(weights)))
-        middle, size = (
-            tf.reduce_sum(weights * part[turn]) for part in (cells.centres, cells.sizes)
+        centre, pixels = _snapped(best(cells.centres), step), tf.math.ceil(best(sides) / step)
+        close, found = pixels * step * (2 / _CLOSE), tf.reduce_any(seen)
+        cells = tf.cond(
+            found & ((pixels < _SUITED[0]) | (pixels > _SUITED[1])),
+            lambda: self._look(image, centre, close, _CLOSE),
+            lambda: cells,
         )
-        landmarks = tf.reduce_sum(weights[:, None] * cells.landmarks[turn], 0)
-        corner = middle - size / 2
-        return {
-            "found": best[turn] > _MIN_SCORE,
-            "box": tf.stack([f(z) for z in (corner, size) for f in (tf.math.real, tf.math.imag)]),
-            "landmarks": _snapped(landmarks, step / 4),
-        }
+        face = _settle(cells, centre, close)
+        return face | {"found": face["found"] & found}
 
     def _look(self, image: tf.Tensor, centre: tf.Tensor, step: tf.Tensor, side: Any) -> Cells:
-        seen = view(image, centre, as_points(step), side)[..., ::-1]
+        seen = window(image, centre, step, side)[..., ::-1]
         across = tf.transpose(seen, (1, 0, 2))
         outputs = self._network(tf.stack([seen, across[::-1], seen[::-1, ::-1], across[:, ::-1]]))
         kind, there, box, marks = (
@@ -131,6 +114,24 @@ class Finder(tf.Module):
             as_points(sides[..., 0], sides[..., 1]),
             tf.transpose(placed(marks[::2], marks[1::2]), (1, 2, 0)),
         )
+
+
+def _settle(cells: Cells, centre: tf.Tensor, step: tf.Tensor) -> dict[str, tf.Tensor]:
+    """Settles which way up the face is, and averages the cells that see it that way."""
+    scores = tf.where(tf.abs(cells.centres - centre) < step * (_CLOSE / 5), cells.scores, 0.0)
+    best = tf.reduce_max(scores, 1)
+    votes = tf.reduce_mean(tf.math.top_k(scores, _VOTERS)[0], 1)
+    turn = tf.argmax(votes + np.array([_UPRIGHT, 0, 0, 0], "f4"))
+    weights = tf.nn.relu(scores[turn] - 0.8 * best[turn])
+    weights = as_points(tf.math.divide_no_nan(weights, tf.reduce_sum(weights)))
+    middle, size = (tf.reduce_sum(weights * part[turn]) for part in (cells.centres, cells.sizes))
+    landmarks = tf.reduce_sum(weights[:, None] * cells.landmarks[turn], 0)
+    corner = middle - size / 2
+    return {
+        "found": best[turn] > _MIN_SCORE,
+        "box": tf.stack([f(z) for z in (corner, size) for f in (tf.math.real, tf.math.imag)]),
+        "landmarks": _snapped(landmarks, step / 4),
+    }
 
 
 def _grid(side: Any) -> tuple[tf.Tensor, tf.Tensor]:
@@ -154,4 +155,7 @@ def _snapped(points: tf.Tensor, unit: tf.Tensor) -> tf.Tensor:
 @functools.lru_cache(maxsize=4)
 def finder_for(detector: bytes, size: int) -> Finder:
     network = translate_detector(onnx.load_model_from_string(detector))
-    return Finder(network, [variable.value for variable in network.variables], size)
+    # As constants, the weights are laid out for the kernels once, and not for each photo.
+    weights = [variable.numpy() for variable in network.trainable_variables]
+    fixed = [variable.numpy() for variable in network.non_trainable_variables]
+    return Finder(lambda images: network.stateless_call(weights, fixed, images)[0], size)

@@ -14,9 +14,25 @@ def as_points(x: tf.Tensor, y: tf.Tensor | float = 0.0) -> tf.Tensor:
     return tf.complex(x, tf.cast(y, tf.float32))
 
 
+def _samples(step: tf.Tensor) -> tf.Tensor:
+    return tf.cast(tf.clip_by_value(tf.round(tf.abs(step)), 1, _MAX_SAMPLES), tf.int32)
+
+
+def window(image: tf.Tensor, centre: tf.Tensor, step: tf.Tensor, size: int | tf.Tensor) -> tf.Tensor:
+    """A rougher `view` for a real `step`, which is several times faster and suits a detector."""
+    count, side = tf.cast(_samples(step / 2), tf.float32), tf.cast(size, tf.float32)
+    shifts = ((tf.range(count) + 0.5) / count - side / 2) * step - 0.5
+    starts = tf.meshgrid(tf.math.imag(centre) + shifts, tf.math.real(centre) + shifts)
+    first = tf.reshape(tf.stack(starts, -1), (-1, 2))
+    last_pixel = tf.maximum(tf.cast(tf.shape(image)[:2], tf.float32) - 1, 1)
+    boxes = tf.concat([first / last_pixel, (first + step * (side - 1)) / last_pixel], 1)
+    places = tf.zeros(tf.shape(boxes)[:1], tf.int32)
+    return tf.reduce_mean(tf.image.crop_and_resize(image[None], boxes, places, [size, size]), 0)
+
+
 def view(image: tf.Tensor, centre: tf.Tensor, step: tf.Tensor, size: int | tf.Tensor) -> tf.Tensor:
     """A float (size, size, 3) around `centre`, where one pixel to the right is `step`."""
-    samples = tf.cast(tf.clip_by_value(tf.round(tf.abs(step)), 1, _MAX_SAMPLES), tf.int32)
+    samples = _samples(step)
     fine = step / as_points(samples)
     first = centre + (fine / 2 - step * as_points(size) / 2) * (1 + 1j) - (0.5 + 0.5j)
     a, b = tf.math.real(fine), tf.math.imag(fine)

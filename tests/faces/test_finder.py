@@ -50,7 +50,7 @@ def finder():
         names = [(f"{name}_{s}", depth) for s in STRIDES for name, depth in depths.items()]
         return {n: tf.ensure_shape(x, (4, None, d)) for (n, d), x in zip(names, found, strict=True)}
 
-    return Finder(network, [], 56)
+    return Finder(network, 56)
 
 
 @pytest.mark.parametrize("turn", range(4))
