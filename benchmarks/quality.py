@@ -42,9 +42,9 @@ CHANGES = {
 
 
 def measure(model, photos, pairs):
-    """For each pair and change: whether a face is found, its score, and the three measures."""
+    """For each pair and change: whether a face is found, its score, the measures, the embedding."""
     finder = finder_for(model.detector, model.info.spec.image_size)
-    rows = np.zeros((len(pairs), len(CHANGES), 5))
+    rows = np.zeros((len(pairs), len(CHANGES), 5 + model.info.spec.embedding_size))
     for row, paths in enumerate(pairs):
         first, second = (Image.open(photos / path) for path in paths)
         faces = [finder.find(np.asarray(first))]
@@ -54,7 +54,7 @@ def measure(model, photos, pairs):
         embeddings = model.embed(np.array([face["crop"] for face in faces]))
         for place, face in enumerate(faces[1:]):
             score = embeddings[0] @ embeddings[place + 1]
-            rows[row, place] = face["found"], score, *face["quality"]
+            rows[row, place] = face["found"], score, *face["quality"], *embeddings[place + 1]
     return rows
 
 
@@ -69,7 +69,7 @@ def main(model, photos, subset, attributes, threshold, output, people=60):
         np.savez(output, rows=measure(lf.load_model(model), Path(photos), pairs[chosen]))
     rows = np.load(output)["rows"]
     found, missed = rows[..., 0] > 0, rows[..., 1] <= float(threshold)
-    poor = found & quality.shortfalls(rows[..., 2:]).any(axis=-1)
+    poor = found & quality.shortfalls(rows[..., 2:5]).any(axis=-1)
     print(f"{len(rows)} people\nphoto       no_face  low_quality  FNMR if ok  FNMR if low_quality")
     for title, part in [*((t, np.s_[:, n]) for n, t in enumerate(CHANGES)), ("all", np.s_[:])]:
         kinds = (found[part] & ~poor[part], poor[part])
@@ -78,6 +78,10 @@ def main(model, photos, subset, attributes, threshold, output, people=60):
             f"{title:10} {(~found[part]).mean():8.1%} {poor[part].mean():12.1%}",
             *(f"{r:>11}" for r in rates),
         )
+    alike = np.einsum("ick,jck->cij", rows[..., 5:], rows[..., 5:]) > float(threshold)
+    for title, kind in (("ok", found & ~poor), ("low_quality", poor)):
+        both = kind.T[:, :, None] & kind.T[:, None] & ~np.eye(len(rows), dtype=bool)
+        print(f"FMR between two {title} photos, changed alike: {alike[both].mean():.2%}")
     print("group (people): no_face and low_quality, as it is, small, blurred and dark")
     for name, mask in groups.items():
         parts = (np.ix_(mask[chosen], c) for c in ([0], [1, 2, 3], [4, 5, 6], [7, 8, 9]))

@@ -68,9 +68,7 @@ def _open(config: EvaluateConfig) -> tuple[Subject, ImageSet, Calibration | None
         packed, pairs = _unpack(Path(config.pairs))
     else:
         folder = _photos(config.images, config.pairs)
-    model = open_model(config.model).deciding_by(
-        config.calibration, appearance_from=config.appearance_from, detector=config.detector
-    )
+    model = open_model(config.model).deciding_by(**config.decisions())
     if is_bin:
         faces = face_set(model, Path(config.pairs), packed, "none")
     else:

@@ -22,10 +22,18 @@ PERSON_DEPTH = (
     "that is ambiguous."
 )
 CALIBRATION = "A file from `lface calibrate`."
+QUALITY_GATE = "Turn away a face that is too small, blurred or dark. Default: as the model has it."
+
+
+class _Deciding(Options):
+    def decisions(self) -> dict[str, Any]:
+        """The arguments of `LoadedModel.deciding_by`."""
+        names = ("calibration", "threshold", "detector", "appearance_from", "quality_gate")
+        return {name: value for name, value in vars(self).items() if name in names}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class PhotoOptions(Options):
+class PhotoOptions(_Deciding):
     """A model, and a folder of photos for it to embed."""
 
     model: PathLike = reads(MODEL)
@@ -34,11 +42,14 @@ class PhotoOptions(Options):
     landmarks: PathLike = reads(LANDMARKS)
     detector: PathLike = reads(OTHER_DETECTOR, names=("yunet",))
     appearance_from: PathLike = reads(APPEARANCE)
+    quality_gate: bool | None = option(None, QUALITY_GATE)
     subset: PathLike = reads(SUBSET)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._only_with("model", "images", "align", "landmarks", "detector", "appearance_from")
+        self._only_with(
+            "model", "images", "align", "landmarks", "detector", "appearance_from", "quality_gate"
+        )
         if self.detector and (self.landmarks or self.align == "none"):
             raise LfaceError("--detector has no effect with --landmarks or --align=none.")
         if self.landmarks and self.align != "auto":
@@ -54,21 +65,14 @@ class FaceOptions(PhotoOptions):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ModelOptions(Options):
+class ModelOptions(_Deciding):
     """A model, and how it makes templates of photos."""
 
     model: PathLike = reads(MODEL, required=True)
     calibration: PathLike = reads(CALIBRATION)
     detector: PathLike = reads(OTHER_DETECTOR, names=("yunet",))
     appearance_from: PathLike = reads(APPEARANCE)
-    quality_gate: bool | None = option(
-        None, "Turn away a face that is too small, blurred or dark. Default: as the model has it."
-    )
-
-    def decisions(self) -> dict[str, Any]:
-        """The arguments of `LoadedModel.deciding_by`."""
-        names = ("calibration", "threshold", "detector", "appearance_from", "quality_gate")
-        return {name: value for name, value in vars(self).items() if name in names}
+    quality_gate: bool | None = option(None, QUALITY_GATE)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -3,8 +3,8 @@
 import numpy as np
 import tensorflow as tf
 
-# The least of each measure that passes, and what a face below it is called.
-LEAST = {"too small": 7.0, "blurred": 0.05, "too dark": 10.0}
+# What a face below the least of each measure is called. There, y1 refuses half of genuine pairs.
+LEAST = {"too small": 8.0, "blurred": 0.07, "too dark": 16.0}
 _EYES = 35.24  # Apart, in the template's pixels.
 _SIDE = 56
 

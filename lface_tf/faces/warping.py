@@ -18,7 +18,9 @@ def _samples(step: tf.Tensor) -> tf.Tensor:
     return tf.cast(tf.clip_by_value(tf.round(tf.abs(step)), 1, _MAX_SAMPLES), tf.int32)
 
 
-def window(image: tf.Tensor, centre: tf.Tensor, step: tf.Tensor, size: int | tf.Tensor) -> tf.Tensor:
+def window(
+    image: tf.Tensor, centre: tf.Tensor, step: tf.Tensor, size: int | tf.Tensor
+) -> tf.Tensor:
     """A rougher `view` for a real `step`, which is several times faster and suits a detector."""
     count, side = tf.cast(_samples(step / 2), tf.float32), tf.cast(size, tf.float32)
     shifts = ((tf.range(count) + 0.5) / count - side / 2) * step - 0.5

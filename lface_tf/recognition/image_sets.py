@@ -62,9 +62,7 @@ def face_set(model: "LoadedModel", origin: Path, faces: Sequence[Face], align: s
 def open_photos(config: PhotoOptions) -> ImageSet:
     if not config.images:
         raise LfaceError("--model needs --images, a folder of <person>/<photo>.")
-    model = open_model(config.model).deciding_by(
-        appearance_from=config.appearance_from, detector=config.detector
-    )
+    model = open_model(config.model).deciding_by(**config.decisions())
     return photo_set(model, Path(config.images), config)
 
 
