@@ -1,7 +1,7 @@
 """The training step beside PyTorch's: train_speed.py small iresnet34 head favoritism million MODEL
 
-MODEL is the folder of an imported model to fine-tune. `compiled`, before the networks, adds
-torch.compile as a contender. Needs: pip install torch
+MODEL is the folder of an imported model to fine-tune. `compiled` adds torch.compile as a contender,
+and `direct` our own step with oneDNN's convolutions. Needs: pip install torch
 """
 
 import functools
@@ -11,6 +11,7 @@ import sys
 import timeit
 from collections.abc import Callable
 from pathlib import Path
+from unittest import mock
 
 from timing import interleaved, peak_gb, report
 
@@ -65,6 +66,7 @@ def network(spec: EmbedderSpec, batch: int, *turns: int, folder: Path | None = N
     import torch
     import torch_reference
 
+    torch.set_flush_denormal(True)  # As TensorFlow does.
     model, size, embedding = assembled(spec, folder), spec.image_size, spec.embedding_size
     if folder:
         theirs = torch_reference.Imported(open_origin(folder).network).eval()
@@ -77,6 +79,9 @@ def network(spec: EmbedderSpec, batch: int, *turns: int, folder: Path | None = N
         "lface": model_step(model, size, batch),
         "PyTorch": torch_reference.step_for(theirs, pixels, CLASSES, embedding),
     }
+    if "direct" in sys.argv:
+        with mock.patch("lface_tf.training.fusion.use_matrix_products"):
+            steps["direct"] = model_step(assembled(spec, folder), size, batch)
     if "compiled" in sys.argv:
         compiled = torch.compile(theirs)
         steps["torch.compile"] = torch_reference.step_for(compiled, pixels, CLASSES, embedding)
@@ -148,7 +153,7 @@ if __name__ == "__main__":
     jobs: dict[str, Callable[[], None]] = {
         "small": lambda: network(EmbedderSpec("small", 64, 128), 128, 12, 4),
         "iresnet34": lambda: network(EmbedderSpec("iresnet34", 112, 512), 16, 5, 1),
-        "compiled": lambda: None,
+        **dict.fromkeys(("compiled", "direct"), lambda: None),
         "head": head,
         "favoritism": favoritism,
         "million": million,

@@ -136,7 +136,7 @@ class TrainConfig(HeadOptions, _Start):
     threads: int = option(0, "CPU threads; 0 uses every core.", at_least=0, at_most=4096)
     precision: str = option("float32", "The backbone's policy.", choices=PRECISIONS)
     sync_batch_norm: bool = option(False, "Take BatchNorm's statistics over all replicas.")
-    xla: bool = option(True, "Use the fast kernels: XLA's, and on a CPU Winograd's convolution.")
+    xla: bool = option(True, "Use the fast kernels: XLA's, and on a CPU faster convolutions.")
     deterministic: bool = option(False, "Make a repeated or resumed run identical, bit for bit.")
     checkpoint_steps: int = option(
         2000, "Also save every this many steps; 0 saves at epoch ends only.", at_least=0

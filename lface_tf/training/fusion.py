@@ -4,6 +4,7 @@ On a CPU, XLA's convolutions are slower than oneDNN's, while its fused elementwi
 faster. So the step as a whole is not compiled, and these parts are, each with its own gradient.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,10 +15,11 @@ from lface_tf.backbones.norm import Norm
 from lface_tf.internals import nested_layers
 from lface_tf.layers import geometry
 from lface_tf.layers.margin_head import MarginHead
-from lface_tf.training.winograd import use_winograd
+from lface_tf.training.convolution import use_matrix_products
 
 _compiled = tf.function(jit_compile=True, autograph=False)
 Tensors = tuple[tf.Tensor, ...]
+_BLOCK_ROWS, _FITS_THE_CACHE = 128, 1 << 19
 
 
 def fuse(model: keras.Layer) -> None:
@@ -27,8 +29,12 @@ def fuse(model: keras.Layer) -> None:
             layer.kernel = norm_kernel
         elif isinstance(layer, MarginHead):
             layer.softmax_terms = softmax_kernel
-        elif type(layer) is keras.layers.Conv2D and not tf.config.get_visible_devices("GPU"):
-            use_winograd(layer)
+        elif type(layer) is keras.layers.Conv2D and not _has_gpu():
+            use_matrix_products(layer)
+
+
+def _has_gpu() -> bool:
+    return bool(tf.config.get_visible_devices("GPU"))
 
 
 def _rows(x: tf.Tensor) -> tf.Tensor:
@@ -39,12 +45,33 @@ def _like(rows: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
     return tf.reshape(tf.cast(rows, x.dtype), tf.shape(x))
 
 
+def _sums(terms: Callable[..., list[tf.Tensor]], *matrices: tf.Tensor) -> list[tf.Tensor]:
+    """The column sums of each of `terms(*matrices)`.
+
+    On a CPU, XLA writes each term out in full before it sums it. So large ones go in blocks of
+    rows, which stay in the cache.
+    """
+    rows, columns = matrices[0].shape
+    block = math.gcd(rows or 1, _BLOCK_ROWS)
+    if _has_gpu() or block < _BLOCK_ROWS // 8 or rows * columns <= _FITS_THE_CACHE:
+        return [tf.reduce_sum(term, 0) for term in terms(*matrices)]
+    blocks = [tf.reshape(matrix, (-1, block, columns)) for matrix in matrices]
+
+    def add(at: tf.Tensor, totals: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        return at + 1, [*map(tf.add, totals, terms(*(matrix[at] for matrix in blocks)))]
+
+    first = terms(*(matrix[0] for matrix in blocks))
+    _, totals = tf.while_loop(lambda at, _: at < rows // block, add, (1, first))
+    return [tf.reduce_sum(total, 0) for total in totals]
+
+
 @_compiled
 def _norm_forward(x: tf.Tensor, weights: Tensors, fixed: Tensors, epsilon: float) -> Tensors:
     gamma, beta, *slope = weights
     rows = _rows(x)
+    count = tf.cast(tf.shape(rows)[0], tf.float32)
     mean = fixed[0] if fixed else tf.reduce_mean(rows, 0)
-    variance = fixed[1] if fixed else tf.reduce_mean(tf.square(rows - mean), 0)
+    variance = fixed[1] if fixed else _sums(lambda x: [tf.square(x - mean)], rows)[0] / count
     y = (rows - mean) * (tf.math.rsqrt(variance + epsilon) * gamma) + beta
     return _like(tf.where(y > 0, y, slope[0] * y) if slope else y, x), mean, variance
 
@@ -60,12 +87,17 @@ def _norm_backward(
 ) -> Tensors:
     (gamma, beta, *slope), (mean, variance) = weights, moments
     inverse = tf.math.rsqrt(variance + epsilon)
-    normal, dy, d_slope = (_rows(x) - mean) * inverse, _rows(upstream), []
-    if slope:
-        y = normal * gamma + beta
-        d_slope = [tf.reduce_sum(dy * tf.minimum(y, 0.0), 0)]
-        dy = tf.where(y > 0, dy, slope[0] * dy)
-    d_beta, d_gamma = tf.reduce_sum(dy, 0), tf.reduce_sum(dy * normal, 0)
+
+    def terms(x: tf.Tensor, dy: tf.Tensor) -> list[tf.Tensor]:
+        normal, d_slope = (x - mean) * inverse, []
+        if slope:
+            y = normal * gamma + beta
+            d_slope, dy = [dy * tf.minimum(y, 0.0)], tf.where(y > 0, dy, slope[0] * dy)
+        return [dy, dy * normal, *d_slope]
+
+    rows = _rows(x), _rows(upstream)
+    d_beta, d_gamma, *d_slope = _sums(terms, *rows)
+    normal, dy = (rows[0] - mean) * inverse, terms(*rows)[0]
     if not fixed:
         count = tf.cast(tf.shape(dy)[0], tf.float32)
         dy = dy - d_beta / count - normal * (d_gamma / count)

@@ -1,10 +1,13 @@
 """What a run writes about each epoch: its CSV files, and TensorBoard."""
 
+import contextlib
 import math
 import os
+from collections.abc import Iterator
 
 import tensorflow as tf
 
+from lface_tf.errors import LfaceError
 from lface_tf.formats.table import csv_text
 from lface_tf.layers.class_table import ClassTable
 from lface_tf.layers.fair_class_margin import Favoritism
@@ -24,27 +27,36 @@ class Journal:
                 run.favoritism, min(progress.favoritism_bytes, run.favoritism.stat().st_size)
             )
         self._write_history()
-        self._board = tf.summary.create_file_writer(str(run.logs))
+        with self._logging():
+            self._board = tf.summary.create_file_writer(str(run.logs))
 
     def record(self, favoritism: Favoritism | None, table: ClassTable | None) -> None:
         """Writes the last epoch of the progress's history."""
         figures = self._progress.history[-1]
         epoch = int(figures["epoch"])
         self._write_history()
-        with self._board.as_default(step=epoch):
+        with self._logging(), self._board.as_default(step=epoch):
             for name in figures.keys() - {"epoch", "step"}:
                 tf.summary.scalar(name, figures[name])
             if favoritism is not None:
                 tf.summary.histogram("d_c", favoritism.d_c)
                 tf.summary.histogram("f_c", favoritism.f_c)
-        self._board.flush()
+            self._board.flush()
         if favoritism is not None:
             self._append(epoch, favoritism)
         if table is not None:
             write_text(self._run.class_table, csv_text(table.rows(self._classes)))
 
     def close(self) -> None:
-        self._board.close()
+        with self._logging():
+            self._board.close()
+
+    @contextlib.contextmanager
+    def _logging(self) -> Iterator[None]:
+        try:
+            yield
+        except tf.errors.OpError as error:
+            raise LfaceError(f"Cannot write {self._run.logs}: {error.message}") from None
 
     def _write_history(self) -> None:
         if history := self._progress.history:

@@ -75,6 +75,8 @@ def _check_folders(config: TrainConfig, run: RunFolder, rank: int, workers: int)
         raise LfaceError("Several workers need prepared --data. Run `lface prepare` first.")
     if run.path.is_file():
         raise LfaceError(f"--run_dir: {run.path} is a file.")
+    if run.exists():
+        run.read_record()  # It refuses a run.json that is somebody else's.
     begun = rank > 0 or run.exists() or run.lock.exists()
     if not begun and (taken := [path for path in run.parts() if path.exists()]):
         raise LfaceError(f"{taken[0]} exists, and is not part of a run. Choose another --run_dir.")

@@ -13,10 +13,10 @@ from lface_tf.backbones import build_backbone
 from lface_tf.backbones.blocks import conv_norm
 from lface_tf.backbones.norm import Norm
 from lface_tf.recognition.embedder import named_variables
+from lface_tf.training.convolution import winograd
 from lface_tf.training.fusion import fuse
 from lface_tf.training.optimizers import AdamW, MomentumSGD
 from lface_tf.training.schedule import WarmupDecay
-from lface_tf.training.winograd import winograd
 
 
 # The IResNets have InsightFace's parameter counts. The digests pin the names and shapes under
@@ -52,10 +52,14 @@ def test_a_map_smaller_than_the_kernel_is_padded_first_to_the_same_result(side, 
     np.testing.assert_allclose(model(x), expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("activate", [False, True])
-def test_the_fused_norm_matches_keras_batch_norm_and_prelu(activate):
+@pytest.mark.parametrize(("activate", "blocks"), [(False, False), (True, False), (True, True)])
+def test_the_fused_norm_matches_keras_batch_norm_and_prelu(activate, blocks, monkeypatch):
+    shape = (6, 5, 5, 4)
+    if blocks:
+        shape = (6, 4, 4, 4)
+        monkeypatch.setattr("lface_tf.training.fusion._FITS_THE_CACHE", 0)
     generator = np.random.default_rng(0)
-    x, upstream = (tf.Variable(generator.normal(2, 3, (6, 5, 5, 4)), dtype="float32") for _ in "xy")
+    x, upstream = (tf.Variable(generator.normal(2, 3, shape), dtype="float32") for _ in "xy")
     ours, stock = Norm(activate), keras.Sequential([keras.layers.BatchNormalization(-1, 0.9, 1e-5)])
     if activate:
         stock.add(keras.layers.PReLU(shared_axes=[1, 2]))
@@ -144,3 +148,19 @@ def test_winograd_gives_the_convolution_and_its_gradients(shape):
     results = ours(*(tf.constant(value, "float32") for value in (x, kernel, upstream)))
     for found, expected in zip(results, (y, d_padded[:, 1:-1, 1:-1], d_kernel), strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-5 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize(("size", "padding"), [(1, "valid"), (3, "same"), (3, "valid")])
+def test_a_wide_layer_learns_the_same_when_it_is_fused(size, padding):
+    layer, x = keras.layers.Conv2D(96, size, padding=padding), tf.random.normal((16, 14, 14, 64))
+
+    def outputs():
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = layer(x)
+        return y, *tape.gradient(y, [x, layer.kernel], y)
+
+    direct = outputs()
+    fuse(layer)
+    for found, expected in zip(outputs(), direct, strict=True):
+        np.testing.assert_allclose(found, expected, atol=2e-5 * np.abs(expected).max())

@@ -1,6 +1,7 @@
-"""A 3×3 convolution and its gradients with a quarter of the multiplications, for CPUs.
+"""Convolutions and their gradients as matrix products, for CPUs.
 
-This is F(4×4, 3×3) of Lavin and Gray (2016). A 6×6 tile of the input and the filter are each
+A 1×1 convolution is one already. A 3×3 one needs a quarter of the multiplications in Winograd's
+form, F(4×4, 3×3) of Lavin and Gray (2016). A 6×6 tile of the input and the filter are each
 transformed, multiplied place by place, and transformed back to a 4×4 tile of the output. Over
 channels and tiles, each of the 36 places is one matrix product.
 """
@@ -88,22 +89,27 @@ def winograd(x: tf.Tensor, kernel: tf.Tensor) -> tuple[tf.Tensor, Callable[..., 
     return tf.concat(ys, 0), gradient
 
 
-def use_winograd(layer: keras.layers.Conv2D) -> None:
-    """For the calls in which it is the faster. Its transforms cost more than a small one saves."""
-    form = (layer.kernel_size, layer.strides, layer.dilation_rate, layer.groups, layer.padding)
-    if form != ((3, 3), (1, 1), (1, 1), 1, "same") or layer.data_format != "channels_last":
+def use_matrix_products(layer: keras.layers.Conv2D) -> None:
+    """For the calls in which they are the faster. In a small one they cost more than they save."""
+    form = (layer.strides, layer.dilation_rate, layer.groups, layer.data_format)
+    if form != ((1, 1), (1, 1), 1, "channels_last"):
         return
     direct = layer.convolution_op
 
     def convolve(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        inputs, outputs = kernel.shape[2:]
+        work = (x.shape.num_elements() or 0) * outputs
         if (
             x.dtype == tf.float32
-            and x.shape.is_fully_defined()
-            and min(kernel.shape[2:]) >= _FEWEST_CHANNELS
-            and min(x.shape[1:3]) >= _TILE
-            and x.shape.num_elements() * kernel.shape[3] >= _LEAST_WORK
+            and work >= _LEAST_WORK
+            and min(inputs, outputs) >= _FEWEST_CHANNELS
         ):
-            return winograd(x, tf.convert_to_tensor(kernel))
+            kernel = tf.convert_to_tensor(kernel)
+            if layer.kernel_size == (1, 1):
+                products = tf.reshape(x, (-1, inputs)) @ tf.reshape(kernel, (inputs, outputs))
+                return tf.reshape(products, (*x.shape[:3], outputs))
+            if (layer.kernel_size, layer.padding) == ((3, 3), "same") and x.shape[1] >= _TILE:
+                return winograd(x, kernel)
         return direct(x, kernel)
 
     layer.convolution_op = convolve
