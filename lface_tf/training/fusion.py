@@ -62,7 +62,8 @@ def _sums(terms: Callable[..., list[tf.Tensor]], *matrices: tf.Tensor) -> list[t
 
     first = terms(*(matrix[0] for matrix in blocks))
     _, totals = tf.while_loop(lambda at, _: at < rows // block, add, (1, first))
-    return [tf.reduce_sum(total, 0) for total in totals]
+    # Under an eager tape, TensorFlow would give the loop a gradient that XLA cannot compile.
+    return [tf.reduce_sum(tf.stop_gradient(total), 0) for total in totals]
 
 
 @_compiled
