@@ -1,7 +1,8 @@
 """The formula that finds small groups in a network's last feature map.
 
 A good embedding has had most of a face's broad appearance trained out of it. The features that it
-is made from still have it, beside pose and lighting, which the cohort's discriminants drop.
+is made from still have it, beside pose and lighting, which the cohort's discriminants drop. A
+face's direction among those discriminants is called its look.
 """
 
 import dataclasses
@@ -11,68 +12,73 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from lface_tf.calibration.formula import Faces, Formula, chunks
-from lface_tf.calibration.neighbours import WIDE_SHARE, Cohort, Method, isolation
-from lface_tf.calibration.ops import NUMPY, Ops, Tensor, cosines, unit_rows
+from lface_tf.calibration.formula import MOST_FACES, Faces, Formula, chunks
+from lface_tf.calibration.neighbours import isolation, reaches
+from lface_tf.calibration.ops import NUMPY, Ops, Tensor, cosines, mean_of_largest, unit_rows
 from lface_tf.errors import LfaceError
-from lface_tf.metrics.trials import first_of_each
 from lface_tf.storage import Arrays
 
-_DISCRIMINANTS, _RIDGE, _NEAREST = 32, 0.2, 10
+MAX_FEATURES = 4096
+_DISCRIMINANTS, _RIDGE, _NEAR_SHARE = 32, 0.2, 0.03
+# Floors, so that the rounding of something that hardly varies is never magnified into an offset:
+# a channel's deviation as a share of the mean one, and the deviation of isolation.
+_DEAD_CHANNEL, _FLAT = 0.05, 0.02
+_ARRAYS = ("embeddings", "centre", "projection", "looks")
 
 
 @dataclasses.dataclass(frozen=True)
 class AppearanceMethod:
-    base: Method
+    """How an offset is made. The vector stays the embedding. `fit` sets the last two.
+
+    Attributes:
+        strength: what a deviation of the look's isolation adds, in deviations of impostor cosines.
+        offset: the multiple of the embedding's mean cosine to the nearest 3% of the cohort.
+        weight: `strength`, as a multiple of the isolation itself.
+        mean: the cohort's mean offset, which is taken off, so that scores stay near cosines.
+    """
+
     strength: float
-    wide: int = 0
+    offset: float
     weight: float = 0.0
     mean: float = 0.0
 
     def fit(self, faces: Faces) -> "Appearance":
-        if faces.features is None:
-            raise LfaceError(
-                "The appearance method needs each image's features beside its embedding. "
-                "`lface embed` writes them; --appearance_from takes them from a second model."
-            )
-        centre, projection = discriminants(faces.features, faces.people)
-        kept = faces.take(np.sort(first_of_each(faces.people, 2)))
-        looks = unit_rows(NUMPY, (kept.features - centre) @ projection)
-        wide = max(1, round(WIDE_SHARE * len(kept)))
-        own = np.empty(len(kept))
+        centre, projection = discriminants(faces)
+        kept = faces.sample(MOST_FACES)
+        looks = looks_of(NUMPY, kept.features, centre, projection).astype("f4")
+        embeddings = kept.embeddings.astype("f4")
+        apart, near, (total, squares, pairs) = *np.empty((2, len(kept))), np.zeros(3)
+        # No face is compared with its own person, who would not be in the cohort in use.
         for rows in chunks(len(kept)):
-            alike = cosines(NUMPY, looks[rows], looks)
-            alike[kept.people[rows, None] == kept.people] = -2
-            own[rows] = isolation(NUMPY, alike, min(_NEAREST, wide), wide)
-        some = kept.take(slice(None, None, 1 + len(kept) // 2000))
-        sigma = (some.embeddings @ some.embeddings.T)[some.people[:, None] != some.people].std()
-        weight = self.strength * sigma / max(own.std(), 1e-6)
-        method = dataclasses.replace(self, wide=wide, weight=float(weight), mean=float(own.mean()))
-        base = self.base.fit(faces)
-        return Appearance(method, base, *(a.astype("f4") for a in (centre, projection, looks)))
+            own = kept.people[rows, None] == kept.people
+            alike, similar = (np.where(own, -2, x[rows] @ x.T) for x in (embeddings, looks))
+            apart[rows], near[rows] = _terms(NUMPY, similar, alike)
+            impostors = alike[~own].astype("f8")
+            total, squares = total + impostors.sum(), squares + impostors @ impostors
+            pairs += len(impostors)
+        deviation = np.sqrt(max(squares / pairs - (total / pairs) ** 2, 0))
+        weight = float(self.strength * deviation / max(apart.std(), _FLAT))
+        mean = float(np.mean(weight * apart + self.offset * near))
+        method = dataclasses.replace(self, weight=weight, mean=mean)
+        return Appearance(method, embeddings, centre, projection, looks)
 
 
 @dataclasses.dataclass(frozen=True)
 class Appearance(Formula):
+    """The cohort's embeddings and looks, and what turns features into a look."""
+
     method: AppearanceMethod
-    base: Cohort
+    embeddings: np.ndarray
     centre: np.ndarray
     projection: np.ndarray
     looks: np.ndarray
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "embeddings", self.base.embeddings)
-        object.__setattr__(self, "method", dataclasses.replace(self.method, base=self.base.method))
-
     @classmethod
     def load(cls, settings: Mapping[str, Any], arrays: Arrays) -> "Appearance":
-        base = Cohort.load(settings["base"], arrays)
-        method = AppearanceMethod(**{**settings, "base": base.method})
-        return cls(method, base, arrays["centre"], arrays["projection"], arrays["looks"])
+        return cls(AppearanceMethod(**settings), *(arrays[name] for name in _ARRAYS))
 
     def arrays(self) -> dict[str, np.ndarray]:
-        own = {"centre": self.centre, "projection": self.projection, "looks": self.looks}
-        return self.base.arrays() | own
+        return {name: getattr(self, name) for name in _ARRAYS}
 
     def refit(self, faces: Faces) -> "Appearance":
         return self.method.fit(faces)
@@ -84,21 +90,47 @@ class Appearance(Formula):
     def apply(
         self, ops: Ops, arrays: Mapping[str, Tensor], embeddings: Tensor, features: Tensor
     ) -> tuple[Tensor, Tensor]:
-        vectors, offsets = self.base.apply(ops, arrays, embeddings, features)
-        looks = unit_rows(ops, ops.matmul(features - arrays["centre"], arrays["projection"]))
-        wide = self.method.wide
-        apart = isolation(ops, cosines(ops, looks, arrays["looks"]), min(_NEAREST, wide), wide)
-        return vectors, offsets + self.method.weight * (apart - self.method.mean)
+        looks = looks_of(ops, features, arrays["centre"], arrays["projection"])
+        similar = cosines(ops, looks, arrays["looks"])
+        apart, near = _terms(ops, similar, cosines(ops, embeddings, arrays["embeddings"]))
+        method = self.method
+        return embeddings, method.weight * apart + method.offset * near - method.mean
 
 
-def discriminants(features: np.ndarray, people: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The centre, and the projection that best tells the people apart."""
-    centre, spread = features.mean(axis=0), np.maximum(features.std(axis=0), 1e-9)
-    standard = (features - centre) / spread
-    _, ids, counts = np.unique(people, return_inverse=True, return_counts=True)
-    means = np.zeros((len(counts), len(centre)))
+def looks_of(ops: Ops, features: Tensor, centre: Tensor, projection: Tensor) -> Tensor:
+    return unit_rows(ops, ops.matmul(features - centre, projection))
+
+
+def discriminants(faces: Faces) -> tuple[np.ndarray, np.ndarray]:
+    """The features' centre, and the projection that best tells the cohort's people apart."""
+    faces = faces.sample(4 * MOST_FACES, per_person=10)
+    if faces.features is None:
+        raise LfaceError(
+            "The appearance method needs each image's features beside its embedding. "
+            "`lface embed` writes them; --appearance_from takes them from a second model."
+        )
+    if (size := faces.features.shape[1]) > MAX_FEATURES:
+        raise LfaceError(
+            f"There are {size:,} features an image, past the limit of {MAX_FEATURES:,}. "
+            "Average the feature map over its positions."
+        )
+    centre, spread = faces.features.mean(axis=0), faces.features.std(axis=0)
+    spread = np.maximum(spread, _DEAD_CHANNEL * spread.mean() or 1)
+    standard = (faces.features - centre) / spread
+    _, ids, counts = np.unique(faces.people, return_inverse=True, return_counts=True)
+    means = np.zeros((len(counts), size))
     np.add.at(means, ids, standard / counts[ids, None])
-    within = (standard - means[ids]).T @ (standard - means[ids]) / max(len(ids) - len(counts), 1)
-    within += (_RIDGE * np.trace(within) / len(centre) or 1) * np.eye(len(centre))
-    directions = scipy.linalg.eigh(means.T @ means / len(means), within)[1]
-    return centre, directions[:, -_DISCRIMINANTS:] / spread[:, None]
+    residuals = (standard - means[ids])[counts[ids] > 1]
+    within = residuals.T @ residuals / max(len(ids) - len(counts), 1)
+    # With one photo a person there is no scatter, and these are principal components.
+    within += max(_RIDGE * np.trace(within) / size, 1e-3) * np.eye(size)
+    best = size - min(_DISCRIMINANTS, size, len(counts) - 1), size - 1
+    directions = scipy.linalg.eigh(means.T @ means, within, subset_by_index=best)[1]
+    return centre.astype("f4"), (directions / spread[:, None]).astype("f4")
+
+
+def _terms(ops: Ops, looks: Tensor, embeddings: Tensor) -> tuple[Tensor, Tensor]:
+    """From both kinds of cosine to the cohort: the look's isolation, and the embedding's crowd."""
+    size = looks.shape[1]
+    near = mean_of_largest(ops, embeddings, max(1, round(_NEAR_SHARE * size)))
+    return isolation(ops, looks, *reaches(size)), near

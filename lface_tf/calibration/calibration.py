@@ -224,7 +224,8 @@ class Calibration:
     def save(self, path: str | Path) -> None:
         header = stamp("calibration", {**self.summary(), "people": self.people})
         arrays = {"header": np.frombuffer(header.encode(), np.uint8), **self.cohort.arrays()}
-        write_arrays(Path(path), arrays if self.curve is None else {**arrays, "curve": self.curve})
+        curve = {} if self.curve is None else {"curve": self.curve}
+        write_arrays(Path(path), arrays | curve, "calibration")
 
     @classmethod
     def load(cls, path: str | Path) -> "Calibration":

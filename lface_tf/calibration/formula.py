@@ -10,8 +10,11 @@ import numpy as np
 
 from lface_tf.calibration.ops import NUMPY, Ops, Tensor
 from lface_tf.metrics.templates import Templates, unit
+from lface_tf.metrics.trials import first_of_each
 
 FOLDS = 5
+# A cohort gains little past this many faces, and the time to fit it grows as their square.
+MOST_FACES = 5000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +31,18 @@ class Faces:
     def take(self, rows: np.ndarray | slice) -> "Faces":
         features = None if self.features is None else self.features[rows]
         return Faces(self.embeddings[rows], self.people[rows], features)
+
+    def folds(self, count: int) -> np.ndarray:
+        """Each face's part, when the people are dealt at random into `count`."""
+        return self._places() % count
+
+    def sample(self, count: int, per_person: int = 2) -> "Faces":
+        """Each person's first few faces, of people drawn at random until there are `count`."""
+        return self.take(np.sort(first_of_each(self._places(), per_person)[:count]))
+
+    def _places(self) -> np.ndarray:
+        names, ids = np.unique(self.people, return_inverse=True)
+        return np.random.default_rng(0).permutation(len(names))[ids]
 
 
 class Formula(abc.ABC):

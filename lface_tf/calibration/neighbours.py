@@ -27,7 +27,7 @@ from lface_tf.storage import Arrays
 # A neighbourhood larger than a minority's share of the cohort would be mostly other people.
 _NEIGHBOURHOOD_SHARE, _FEWEST_NEIGHBOURS = 0.05, 10
 # And this one must be larger, so that it reaches past a minority.
-WIDE_SHARE = 0.3
+_WIDE_SHARE = 0.3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Cohort(Formula):
             method,
             neighbours=min(method.neighbours, local, strangers // 2),
             nearest=min(method.nearest, strangers),
-            wide=min(method.wide, max(method.nearest, round(WIDE_SHARE * len(people))), strangers),
+            wide=min(method.wide, max(method.nearest, round(_WIDE_SHARE * len(people))), strangers),
         )
         embeddings = unit(embeddings)
         recentred = embeddings.copy()
@@ -122,6 +122,11 @@ def isolation(ops: Ops, alike: Tensor, nearest: int, wide: int) -> Tensor:
     """How much higher each row's `nearest` highest cosines are than its `wide` highest."""
     widely = largest(ops, alike, wide)
     return mean_of_largest(ops, widely, nearest) - ops.mean(widely, axis=1)
+
+
+def reaches(faces: int) -> tuple[int, int]:
+    """The `nearest` and `wide` of an isolation against so many. The first is always fewer."""
+    return min(_FEWEST_NEIGHBOURS, max(1, round(0.02 * faces))), max(2, round(_WIDE_SHARE * faces))
 
 
 def _recentre(ops: Ops, method: Method, rows: Tensor, alike: Tensor, cohort: Tensor) -> Tensor:

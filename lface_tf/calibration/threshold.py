@@ -33,7 +33,7 @@ def measure(formula: Formula, faces: Faces, fmr: float) -> Measured:
 
     Two faces that are both in the cohort and resemble each other would lower each other's score.
     """
-    folds = np.random.default_rng(0).permutation(faces.people.max() + 1)[faces.people] % FOLDS
+    folds = faces.folds(FOLDS)
     impostors = sum(_impostors(faces.people[folds == fold]) for fold in range(FOLDS))
     allowed = min(math.floor(fmr * impostors * (1 + 1e-12)), impostors - 1)
     if allowed < 1:

@@ -6,8 +6,8 @@ from pathlib import Path
 from lface_tf.calibration.calibration import Calibration, check_size
 from lface_tf.commands.running import command
 from lface_tf.config.calibrate import CalibrateConfig
-from lface_tf.evaluation.results import MIN_ERRORS
-from lface_tf.formats.paths import person_of
+from lface_tf.formats.people import people_of
+from lface_tf.metrics.safe import MIN_ERRORS
 from lface_tf.recognition.image_sets import embed_subset, open_photos, stored_set
 
 _log = logging.getLogger(__name__)
@@ -24,8 +24,10 @@ def calibrate(config: CalibrateConfig) -> Calibration:
     images = open_photos(config) if config.model else stored_set(Path(config.embeddings))
     # Who is who, and whether they are too many, is settled before anything is embedded.
     paths = images.subset(config.subset)
+    owners = people_of(images.paths, config.person_depth, images.origin)
+    owner = dict(zip(images.paths, owners, strict=True))
     # An image outside any folder is taken as a person of its own.
-    people = {path: person_of(path) or path for path in paths}
+    people = {path: owner[path] or path for path in paths}
     check_size(len(set(people.values())), len(paths))
     cohort = embed_subset(images, config.subset)
     calibration = Calibration.fit(

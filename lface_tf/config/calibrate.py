@@ -37,7 +37,7 @@ class CalibrateConfig(FaceOptions):
         choices=METHODS,  # type: ignore[arg-type]
     )
     fmr: float = option(1e-3, "The FMR that the threshold is set for.", above=0, below=1)
-    output: PathLike = writes("The file to write.", required=True)
+    output: PathLike = writes("The file to write.", required=True, kind="calibration")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,25 +1,117 @@
-"""Chooses a method from what the cohort alone shows."""
+"""Chooses a method and its strength from the cohort alone, and does nothing without evidence."""
 
+import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from lface_tf.calibration.formula import Faces, Formula
+from lface_tf.calibration.appearance import MAX_FEATURES, AppearanceMethod
+from lface_tf.calibration.evidence import weigh
+from lface_tf.calibration.formula import FOLDS, MOST_FACES, Faces, Formula
 from lface_tf.calibration.methods import appearance, isolation, none
+from lface_tf.calibration.neighbours import Method
+from lface_tf.calibration.ops import Ops, Tensor
 from lface_tf.storage import Arrays
 
-
-def fit(faces: Faces) -> Formula:
-    some = faces.take(slice(6000))
-    probes, *halves = (some.take(some.people % 3 == part) for part in range(3))
-    if min(map(len, halves)) >= 40:
-        alike = (np.sort(probes.embeddings @ half.embeddings.T)[:, ::-1] for half in halves)
-        apart = [a[:, :10].mean(1) - a[:, : int(0.3 * a.shape[1])].mean(1) for a in alike]
-        if np.corrcoef(apart)[0, 1] > 0.6:
-            return isolation.fit(faces)
-    return (none if faces.features is None else appearance).fit(faces)
+_FEWEST_PEOPLE = 60
+# Reliabilities: of embeddings, to be used at all and to be preferred to features; of features, to
+# be used at all and at full strength.
+_EMBEDDINGS, _PREFERRED, _FEATURES, _FULL = 0.5, 0.8, 0.25, 0.6
+_EXCESS = 0.2
+# In a cohort of fewer people, a face's ten nearest reach past a small group.
+_MANY_PEOPLE = 1000
 
 
-def load(settings: Mapping[str, Any], arrays: Arrays) -> Formula:
-    return (appearance if "base" in settings else none).load(settings, arrays)
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    chosen: str
+    settings: Method | AppearanceMethod
+    reason: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Chosen(Formula):
+    """Another method's formula, with the reason for it."""
+
+    method: Choice
+    embeddings: np.ndarray
+    formula: Formula
+
+    @classmethod
+    def of(cls, chosen: str, formula: Formula, reason: str) -> "Chosen":
+        return cls(Choice(chosen, formula.method, reason), formula.embeddings, formula)
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return self.formula.arrays()
+
+    def apply(
+        self, ops: Ops, arrays: Mapping[str, Tensor], embeddings: Tensor, features: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return self.formula.apply(ops, arrays, embeddings, features)
+
+    def refit(self, faces: Faces) -> Formula:
+        fewer = MOST_FACES - MOST_FACES // FOLDS
+        return self.formula.refit(faces if self.feature_size else faces.sample(fewer))
+
+    @property
+    def feature_size(self) -> int:
+        return self.formula.feature_size
+
+    @property
+    def reason(self) -> str:
+        return self.method.reason
+
+
+def fit(faces: Faces) -> Chosen:
+    people = len(np.unique(faces.people))
+    if people < _FEWEST_PEOPLE:
+        return _none(faces, f"{people} people are too few to show a gain ({_FEWEST_PEOPLE} needed)")
+    own = weigh(faces, by_features=False).reliability
+    why = f"a face's isolation has a reliability of {own:.2f} in the embeddings"
+    if own >= _PREFERRED:
+        return _isolation(faces, people, why)
+    why += f" ({_EMBEDDINGS} needed)"
+    if faces.features is None or faces.features.shape[1] > MAX_FEATURES:
+        why += ", and there are no features to use"
+    else:
+        found = weigh(faces, by_features=True)
+        # Three standard errors of a correlation that is really 0.
+        needed = max(_FEATURES, 3 / math.sqrt(people))
+        why += f" and of {found.reliability:.2f} in the features ({needed:.2g} needed)"
+        if found.reliability >= needed:
+            if found.excess >= _EXCESS:
+                return _appearance(faces, min(1, found.reliability / _FULL), why)
+            why += ", but faces with like features are hardly matched more than others"
+    return _isolation(faces, people, why) if own >= _EMBEDDINGS else _none(faces, why)
+
+
+def load(settings: Mapping[str, Any], arrays: Arrays) -> Chosen:
+    module = appearance if settings["chosen"] == "appearance" else none
+    formula = module.load(settings["settings"], arrays)
+    return Chosen.of(settings["chosen"], formula, settings["reason"])
+
+
+def _appearance(faces: Faces, trust: float, why: str) -> Chosen:
+    """On its own the crowd's term favours small groups' impostors, so it is the first to go."""
+    full = appearance.METHOD
+    method = AppearanceMethod(full.strength * trust**0.5, full.offset * trust**2)
+    strength = f"{trust**0.5:.0%} of its strength" if trust < 0.99 else "full strength"
+    return Chosen.of("appearance", method.fit(faces), f"Chose appearance, at {strength}: {why}.")
+
+
+def _isolation(faces: Faces, people: int, why: str) -> Chosen:
+    """What a small cohort takes from the crowd's term, it gives to the isolation."""
+    full, share = isolation.METHOD, min(1, people / _MANY_PEOPLE)
+    method = dataclasses.replace(
+        full, offset=share * full.offset, isolation=full.isolation + 0.3 * (1 - share)
+    )
+    how = "at full strength" if share == 1 else f"weighted for a cohort of {people} people"
+    formula = method.fit(faces.sample(MOST_FACES))
+    return Chosen.of("isolation", formula, f"Chose isolation, {how}: {why}.")
+
+
+def _none(faces: Faces, why: str) -> Chosen:
+    formula = none.fit(faces.sample(MOST_FACES))
+    return Chosen.of("none", formula, f"Chose none, which only sets the threshold: {why}.")

@@ -2,5 +2,6 @@
 
 from lface_tf.calibration.neighbours import Cohort, Method
 
-fit = Method(0.3, 500, 1.0, 10, isolation=0.7, wide=15_000, per_person=2).fit
+METHOD = Method(0.3, 500, 1.0, 10, isolation=0.7, wide=15_000, per_person=2)
+fit = METHOD.fit
 load = Cohort.load
