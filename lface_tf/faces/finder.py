@@ -17,7 +17,7 @@ from lface_tf.faces.warping import as_points, template_frame, view, window
 _SEARCHES = (128, 256, 640)
 # Unless its side there is within `_SUITED`, a face is looked at again, in a view that it half fills.
 _CLOSE, _SUITED = 96, (44, 80)
-_MIN_SCORE = 0.6
+_MIN_SCORE, _MAX_CELLS = 0.6, 1024
 # The way up is the turn whose best cells, this many, score highest. A tie goes to no turn.
 _VOTERS, _UPRIGHT = 8, 0.01
 
@@ -70,20 +70,15 @@ class Finder(tf.Module):
         }
 
     def _search(self, image: tf.Tensor, side: tf.Tensor) -> dict[str, tf.Tensor]:
-        """The main face has the greatest side less its distance from the photo's centre."""
         height, width = tf.unstack(tf.cast(tf.shape(image)[:2], tf.float32))
         middle, step = (
             as_points(width / 2, height / 2),
             tf.maximum(width, height) / tf.cast(side, tf.float32),
         )
         cells = self._look(image, middle, step, side)
-        sides = tf.sqrt(tf.math.real(cells.sizes) * tf.math.imag(cells.sizes))
-        seen = cells.scores > _MIN_SCORE
-        main = _at_best(tf.where(seen, sides - tf.abs(cells.centres - middle), -np.inf))
-        near = tf.abs(cells.centres - main(cells.centres)) < main(sides) / 2
-        best = _at_best(tf.where(near, cells.scores, -1.0))
-        centre, pixels = _snapped(best(cells.centres), step), tf.math.ceil(best(sides) / step)
-        close, found = pixels * step * (2 / _CLOSE), tf.reduce_any(seen)
+        found, centre, extent = _main_face(cells, middle)
+        centre, pixels = _snapped(centre, step), tf.math.ceil(extent / step)
+        close = pixels * step * (2 / _CLOSE)
         cells = tf.cond(
             found & ((pixels < _SUITED[0]) | (pixels > _SUITED[1])),
             lambda: self._look(image, centre, close, _CLOSE),
@@ -116,6 +111,23 @@ class Finder(tf.Module):
         )
 
 
+def _main_face(cells: Cells, middle: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """Whether there is a face, and the centre and the side of the main one.
+
+    That has the greatest side less its distance from `middle`. A cell with a better one inside its
+    box is no face of its own: a turned view can take two heads for one large one.
+    """
+    scores, centres, sizes = (tf.reshape(part, [-1]) for part in cells[:3])
+    seen = tf.math.count_nonzero(scores > _MIN_SCORE, dtype=tf.int32)
+    best = tf.math.top_k(scores, tf.clip_by_value(seen, 1, _MAX_CELLS))[1]
+    centres, sizes = tf.gather(centres, best), tf.gather(sizes, best)
+    sides, ranks = tf.sqrt(tf.math.real(sizes) * tf.math.imag(sizes)), tf.range(tf.size(best))
+    inside = tf.abs(centres[:, None] - centres) < sides[:, None] / 2
+    beaten = tf.reduce_any(inside & (ranks < ranks[:, None]), 1)
+    main = tf.argmax(tf.where(beaten, -np.inf, sides - tf.abs(centres - middle)))
+    return seen > 0, centres[main], sides[main]
+
+
 def _settle(cells: Cells, centre: tf.Tensor, step: tf.Tensor) -> dict[str, tf.Tensor]:
     """Settles which way up the face is, and averages the cells that see it that way."""
     scores = tf.where(tf.abs(cells.centres - centre) < step * (_CLOSE / 5), cells.scores, 0.0)
@@ -140,11 +152,6 @@ def _grid(side: Any) -> tuple[tf.Tensor, tf.Tensor]:
     corners = [tf.reshape(as_points(*tf.meshgrid(line, line)), [-1]) for line in lines]
     strides = [tf.fill(tf.shape(c), float(s)) for c, s in zip(corners, STRIDES, strict=True)]
     return tf.concat(corners, 0), tf.concat(strides, 0)
-
-
-def _at_best(merits: tf.Tensor) -> Callable[[tf.Tensor], tf.Tensor]:
-    place = tf.argmax(tf.reshape(merits, [-1]))
-    return lambda values: tf.reshape(values, [-1])[place]
 
 
 def _snapped(points: tf.Tensor, unit: tf.Tensor) -> tf.Tensor:

@@ -12,7 +12,7 @@ from samples import pattern
 from lface_tf.faces import quality
 from lface_tf.faces.alignment import TEMPLATE, align
 from lface_tf.faces.detector_file import STRIDES, check_detector
-from lface_tf.faces.finder import Finder, finder_for
+from lface_tf.faces.finder import Cells, Finder, _main_face, finder_for
 from lface_tf.faces.warping import template_frame, view
 from lface_tf.formats.landmarks import read_landmarks
 from lface_tf.serving.probes import probe_face
@@ -68,6 +68,13 @@ def test_a_face_of_any_size_comes_out_upright(finder, turn, size, apart):
     sides = np.roll([2 * apart, 3 * apart], turn)
     np.testing.assert_allclose(face["box"][2:], sides, rtol=0.05)
     np.testing.assert_allclose(face["box"][:2] + sides / 2, face["landmarks"][2], atol=2)
+
+
+def test_the_main_face_is_large_and_central_and_is_not_two_heads_taken_for_one():
+    main, neighbour, both, faint = (0.9, 0, 100), (0.95, 80, 80), (0.7, 45, 170), (0.5, 0, 300)
+    scores, centres, sides = np.array([[faint, both, neighbour, main]], "f4").transpose(2, 0, 1)
+    cells = Cells(scores, centres.astype("c8"), (sides * (1 + 1j)).astype("c8"), None)
+    assert [part.numpy() for part in _main_face(cells, np.complex64(0))] == [True, 0, 100]
 
 
 def test_a_blank_photo_has_no_face(finder):
