@@ -25,10 +25,14 @@ PAIRED = {
     "worst_tenth": "Worst tenth", "spread": "Spread", "eer": "EER",
     "new_worst_tenth": "New: worst tenth", "new_spread": "New: spread", "new_eer": "New: EER",
 }  # fmt: skip
+STRANGERS = {
+    "pairs": "Two photos", "enrolled": "Enrolled", "new": "New people",
+    "pairs_others": "Others: two photos", "enrolled_others": "Others: enrolled",
+    "new_others": "Others: new people",
+}  # fmt: skip
 PLAIN = {
     "deprived": "Deprived people's error", "others": "Others' error",
-    "known_fnmr_3": "FNMR at 0.1%", "known_fnmr_4": "FNMR at 0.01%",
-    "new_fnmr_3": "New: FNMR at 0.1%", "agreement": "Agreement × 100", "saturated": "Saturated",
+    "agreement": "Agreement × 100", "saturated": "Saturated",
 }  # fmt: skip
 
 
@@ -108,7 +112,8 @@ def main(argv: list[str]) -> None:
     chosen = choose(first)
     table(["Chosen"], chosen.items())
     methods = {title: second.figures(text) for title, text in chosen.items()}
-    compare(methods, PAIRED, methods["ArcFace"])
+    for columns in (PAIRED, STRANGERS):
+        compare(methods, columns, methods["ArcFace"])
     rows = ([title, *(mean(found[name]) for name in PLAIN)] for title, found in methods.items())
     table(PLAIN.values(), rows)
     for title in CONTROLLED:

@@ -17,6 +17,8 @@ from lface_tf.layers.fair_class_margin import Favoritism
 from lface_tf.metrics.difference import Runs
 from lface_tf.storage import write_arrays, write_text
 
+_REPLICATES = 200
+
 
 @dataclasses.dataclass(frozen=True)
 class Experiment:
@@ -58,13 +60,13 @@ class Experiment:
         path = self.folder / f"{method.name}-{seed}.json"
         if not path.exists():
             run, split = self.run(method, seed), self.split
-            known, new = measures.templates(run, split, method)
-            reported = self.stage == "report"
-            figures = measures.measure(known, split.known.labels, split.deprived, 200 * reported)
-            if reported:
-                others = measures.measure(new, split.new.labels, split.deprived, 200)
+            trained, known, new = measures.templates(run, split, method)
+            replicates = _REPLICATES if self.stage == "report" else 0
+            figures = measures.measure(known, split.known.labels, split.deprived, replicates)
+            if replicates:
+                others = measures.measure(new, split.new.labels, split.deprived, replicates)
                 figures |= {f"new_{name}": values for name, values in others.items()}
-                figures |= measures.against_strangers(known, new, split)
+                figures |= measures.against_strangers(trained, known, new, split, replicates)
                 figures |= self._favoritism(run, method)
             write_text(path, json.dumps(figures))
         return json.loads(path.read_text())

@@ -10,35 +10,75 @@ from scipy.special import softmax
 from lface_tf.layers.known_people import KnownPeople
 from lface_tf.metrics.curve import measure_curve, threshold_at
 from lface_tf.metrics.individuals import individuals
-from lface_tf.metrics.resampling import Thinner, person_weights
+from lface_tf.metrics.resampling import Replicate, Thinner, pair_weights, person_weights
 from lface_tf.metrics.templates import Templates, unit
-from lface_tf.metrics.trials import AllPairs
+from lface_tf.metrics.trials import AllPairs, Pairs
+
+# One stranger in 25 then passes as one of 400 known people.
+STRICT_FMR = 1e-4
+# Templates, and the person of each.
+Side = tuple[Templates, np.ndarray]
 
 
 def templates(run: Any, split: Split, method: Method) -> list[Templates]:
-    """The known and the new people's. Nothing here reads a test photo's label."""
-    weights, embeddings = run["class_weights"], [run["known"], run["new"]]
-    if method.pull:
-        embeddings = list(map(KnownPeople.of(weights, method.scale, method.pull), embeddings))
+    """Those of the training, the known and the new photos. No test photo's label is read."""
+    weights, embeddings = unit(run["class_weights"]), unit(run["train"])
     photos = np.bincount(split.train.labels)
-    sums = np.add.reduceat(unit(run["train"]), np.cumsum(photos) - photos)
+    sums = np.add.reduceat(embeddings, np.cumsum(photos) - photos)
     alike = (np.square(sums).sum(axis=1) - photos) / (photos * (photos - 1))
-    offsets = method.offset * (alike - alike.mean())
-    return [
-        Templates(x, softmax(method.scale * x @ unit(weights).T, axis=1) @ offsets)
-        for x in map(unit, embeddings)
-    ]
+    found, pull = [], KnownPeople.of(weights, method.scale, method.pull)
+    for x in (embeddings, unit(run["known"]), unit(run["new"])):
+        offsets = softmax(method.scale * x @ weights.T, axis=1) @ (alike - alike.mean())
+        found.append(Templates(unit(pull(x)), method.offset * offsets))
+    return found
 
 
-def against_strangers(known: Templates, new: Templates, split: Split) -> dict[str, list[float]]:
-    """FNMRs at the thresholds where new people pass as known ones at FMRs of 0.1% and 0.01%."""
-    thresholds = np.quantile(known.against(new), [0.999, 0.9999])
+def against_strangers(
+    train: Templates, known: Templates, new: Templates, split: Split, replicates: int
+) -> dict[str, list[float]]:
+    """FNMRs at `STRICT_FMR`, where the impostors are new people.
+
+    `pairs` is between a known person's test photos, `enrolled` between each of those and the mean
+    of that person's training photos, and `new` between a new person's photos. Those that end in
+    `_others` leave out the deprived people, on both sides.
+    """
+    count = len(split.deprived)
+    means = np.eye(count)[:, split.train.labels] / np.bincount(split.train.labels)[:, None]
+    enrolled = Templates(unit(means @ train.vectors), means @ train.offsets), np.arange(count)
+    probes, strangers = (known, split.known.labels), (new, split.new.labels + count)
+    drawn = zip(*(person_weights(count, replicates, seed) for seed in (0, 1)), strict=True)
+    draws = [np.ones(2 * count), *map(np.hstack, drawn)]
     figures = {}
-    for name, found in (("known", known), ("new", new)):
-        genuine = AllPairs(found, getattr(split, name).labels, len(split.deprived)).genuine.scores
-        for power, threshold in enumerate(thresholds, 3):
-            figures[f"{name}_fnmr_{power}"] = [np.mean(genuine <= threshold)]
+    for name, first, second in (
+        ("pairs", probes, probes), ("enrolled", enrolled, probes), ("new", strangers, strangers)
+    ):  # fmt: skip
+        for suffix, counted in (("", np.ones(count, bool)), ("_others", ~split.deprived)):
+            genuine, _ = _pairs(first, second, np.tile(counted, 2), genuine=True)
+            impostors, total = _pairs(first, strangers, np.tile(counted, 2), genuine=False)
+            figures[name + suffix] = [_fnmr(genuine, impostors, total, copies) for copies in draws]
     return figures
+
+
+def _pairs(first: Side, second: Side, counted: np.ndarray, genuine: bool) -> tuple[Pairs, int]:
+    """Pairs from the highest score down, of impostors only the highest; and how many there are."""
+    (a, a_people), (b, b_people) = first, second
+    scores = a.against(b)
+    kept = (
+        ((a_people[:, None] == b_people) == genuine) & counted[a_people, None] & counted[b_people]
+    )
+    if first is second:
+        kept = np.triu(kept, 1)
+    total = int(kept.sum())
+    if not genuine:
+        kept &= scores >= np.quantile(scores[kept], 1 - 100 * STRICT_FMR)
+    order, (rows, columns) = np.argsort(-scores[kept]), np.nonzero(kept)
+    return Pairs(scores[kept][order], a_people[rows[order]], b_people[columns[order]]), total
+
+
+def _fnmr(genuine: Pairs, impostors: Pairs, total: int, copies: np.ndarray) -> float:
+    rank = np.searchsorted(np.cumsum(pair_weights(impostors, copies)), STRICT_FMR * total, "right")
+    rejected = genuine.scores <= impostors.scores.take(rank, mode="clip")
+    return float(np.average(rejected, weights=pair_weights(genuine, copies)))
 
 
 def measure(
@@ -56,7 +96,7 @@ def measure(
             thinner.add(block)
         resampler = thinner.finish(trials.genuine)
         rows += [
-            {"eer": resampler.replicate(copies, 0, 0)[0].eer, **rated.figures(copies)}
+            {"eer": Replicate(resampler, copies).curve.eer, **rated.figures(copies)}
             for copies in person_weights(len(deprived), replicates, 0)
         ]
     return {name: [row[name] for row in rows] for name in rows[0]} | {

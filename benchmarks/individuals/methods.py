@@ -70,6 +70,7 @@ FAMILIES = {
     },
     "y1": {
         "ArcFace": ["arcface"],
+        "ArcFace, tuned": ["margin=0.5", "scale=8", "rate=0.01", "margin=0.5,rate=0.01"],
         "Not fine-tuned": ["epochs=0"],
         "LabellessFace": ["gamma=10"],
         "LabellessFace, tuned": [

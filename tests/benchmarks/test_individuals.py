@@ -29,7 +29,9 @@ def test_no_photo_is_in_two_parts(experiment):
     assert np.bincount(splits[0].train.labels).tolist() == [3, 8, 8] * 3 + [3]
 
 
-def test_a_run_does_not_depend_on_those_before_it_and_a_control_follows_the_mean(experiment, module):
+def test_a_run_does_not_depend_on_those_before_it_and_a_control_follows_the_mean(
+    experiment, module
+):
     report = experiment("report")
     text = "gamma=30,epochs=3,batch=16"
     method = module("methods").RECIPES["small"].changed(text)
