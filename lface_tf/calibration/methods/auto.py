@@ -16,9 +16,8 @@ from lface_tf.calibration.ops import Ops, Tensor
 from lface_tf.storage import Arrays
 
 _FEWEST_PEOPLE = 60
-# Reliabilities: of embeddings, to be used at all and to be preferred to features; of features, to
-# be used at all and at full strength.
-_EMBEDDINGS, _PREFERRED, _FEATURES, _FULL = 0.5, 0.8, 0.25, 0.6
+# The reliability that embeddings need, that features need, and that gives features full strength.
+_EMBEDDINGS, _FEATURES, _FULL = 0.5, 0.25, 0.6
 _EXCESS = 0.2
 # In a cohort of fewer people, a face's ten nearest reach past a small group.
 _MANY_PEOPLE = 1000
@@ -70,21 +69,20 @@ def fit(faces: Faces) -> Chosen:
         return _none(faces, f"{people} people are too few to show a gain ({_FEWEST_PEOPLE} needed)")
     own = weigh(faces, by_features=False).reliability
     why = f"a face's isolation has a reliability of {own:.2f} in the embeddings"
-    if own >= _PREFERRED:
-        return _isolation(faces, people, why)
     why += f" ({_EMBEDDINGS} needed)"
+    if own >= _EMBEDDINGS:
+        return _isolation(faces, people, why)
     if faces.features is None or faces.features.shape[1] > MAX_FEATURES:
-        why += ", and there are no features to use"
-    else:
-        found = weigh(faces, by_features=True)
-        # Three standard errors of a correlation that is really 0.
-        needed = max(_FEATURES, 3 / math.sqrt(people))
-        why += f" and of {found.reliability:.2f} in the features ({needed:.2g} needed)"
-        if found.reliability >= needed:
-            if found.excess >= _EXCESS:
-                return _appearance(faces, min(1, found.reliability / _FULL), why)
-            why += ", but faces with like features are hardly matched more than others"
-    return _isolation(faces, people, why) if own >= _EMBEDDINGS else _none(faces, why)
+        return _none(faces, f"{why}, and there are no features to use")
+    found = weigh(faces, by_features=True)
+    # Three standard errors of a correlation that is really 0.
+    needed = max(_FEATURES, 3 / math.sqrt(people))
+    why += f" and of {found.reliability:.2f} in the features ({needed:.2g} needed)"
+    if found.reliability < needed:
+        return _none(faces, why)
+    if found.excess < _EXCESS:
+        return _none(faces, f"{why}, but faces with like features hardly match more than others")
+    return _appearance(faces, min(1, found.reliability / _FULL), why)
 
 
 def load(settings: Mapping[str, Any], arrays: Arrays) -> Chosen:
