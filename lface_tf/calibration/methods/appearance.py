@@ -2,6 +2,6 @@
 
 from lface_tf.calibration.appearance import Appearance, AppearanceMethod
 
-METHOD = AppearanceMethod(strength=0.3, offset=1.5)
+METHOD = AppearanceMethod(strength=0.25, offset=1.3)
 fit = METHOD.fit
 load = Appearance.load
