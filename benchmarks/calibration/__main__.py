@@ -14,7 +14,6 @@ import sys
 import time
 from pathlib import Path
 
-import numpy as np
 from judging import FMR, Sample, search, verify
 from peers import adaptive_s_norm, faircal, labelled_offsets
 

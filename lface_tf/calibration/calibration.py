@@ -190,6 +190,8 @@ class Calibration:
         raise LfaceError(
             f"The calibration needs each image's features beside its embedding, and {problem}. "
             f"`lface embed{source}` writes them."
+            + " If they came from a second model, name it with --appearance_from."
+            * (not source)
         )
 
     def looks_foreign(self, embeddings: np.ndarray) -> bool:
@@ -234,11 +236,22 @@ class Calibration:
             if "header" not in arrays.names:
                 raise LfaceError(f"{path} is not a calibration. Make one with `lface calibrate`.")
             header = unstamp("calibration", arrays["header"].tobytes(), path)
-            # The methods of formats 1 and 2 share one formula, and differ in their settings.
-            formula = _method(header.get("name") or "none").load(header.pop("method"), arrays)
-            return cls(
-                formula, **header, curve=arrays["curve"] if "curve" in arrays.names else None
-            )
+            try:
+                # The methods of formats 1 and 2 share one formula, and differ in their settings.
+                formula = _method(header.get("name") or "none").load(header.pop("method"), arrays)
+                curve = arrays["curve"] if "curve" in arrays.names else None
+                loaded = cls(formula, **header, curve=curve)
+                loaded._check_whole()
+            except (TypeError, ValueError, LookupError, ArithmeticError, AttributeError) as error:
+                raise LfaceError(f"{path} is damaged ({error}). Calibrate again.") from None
+        return loaded
+
+    def _check_whole(self) -> None:
+        formula = self.cohort
+        made = formula.templates(formula.embeddings[:1], np.ones((1, formula.feature_size)))
+        numbers = self.threshold, self.fmr_at(0) or 0, made.offsets[0], *formula.arrays().values()
+        if not all(np.isfinite(values).all() for values in numbers):
+            raise ValueError("it holds NaN or infinity")
 
 
 def check_size(people: int, images: int) -> None:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from lface_tf.config.options import PathLike, option, writes
 from lface_tf.config.photos import FaceOptions
+from lface_tf.errors import LfaceError
 
 
 class Registered(NamedTuple):
@@ -42,3 +43,5 @@ class CalibrateConfig(FaceOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._exactly_one("model", "embeddings")
+        if self.appearance_from and self.method not in ("auto", "appearance"):
+            raise LfaceError(f"--appearance_from has no effect with --method={self.method}.")

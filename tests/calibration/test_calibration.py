@@ -144,6 +144,75 @@ def test_a_cohort_too_small_for_the_fmr_is_refused():
         Calibration.fit(VECTORS[:8], PEOPLE[:8])
 
 
+def test_paths_may_be_strings_and_people_numbers(calibration, tmp_path):
+    numbered = Calibration.fit(VECTORS[COHORT].tolist(), PEOPLE[COHORT].tolist(), fmr=0.01)
+    numbered.save(f"{tmp_path}/c.npz")
+    loaded = Calibration.load(f"{tmp_path}/c.npz")
+    assert loaded.threshold == calibration.threshold
+    assert loaded.overlap(["2", "3"]) == ["2"]
+
+
+def spoiled(value):
+    return np.where(np.arange(100)[:, None] == 7, value, VECTORS[:100])
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"embeddings": spoiled(np.nan)}, "embeddings: row 7 holds NaN"),
+        ({"embeddings": spoiled(0)}, "row 7 is all zeros"),
+        ({"features": spoiled(np.inf)}, "features: row 7 holds NaN or infinity"),
+        ({"features": VECTORS[:99]}, "features must have 100 rows"),
+        ({"people": [*PEOPLE[:99], np.nan]}, "people: row 99"),
+        ({"method": "appearance"}, "needs each image's features"),
+        ({"method": "appearance", "features": np.ones((100, 4097))}, "limit of 4,096"),
+        ({"method": "best"}, "must be one of auto"),
+        ({"fmr": np.nan}, "fmr must be"),
+    ],
+)
+def test_bad_arrays_are_refused(given, message):
+    with pytest.raises(LfaceError, match=message):
+        Calibration.fit(**{"embeddings": VECTORS[:100], "people": PEOPLE[:100], "fmr": 0.1} | given)
+
+
+@pytest.mark.parametrize("photos", [1, 2, 8])
+def test_a_small_cohorts_own_model_is_not_foreign(photos):
+    """A person's own photos are a large share of a small cohort's cosines."""
+    generator, people = np.random.default_rng(0), np.arange(60 * photos) // photos
+    faces = generator.normal(size=(60, 128))[people] + generator.normal(0, 0.3, (len(people), 128))
+    fitted = Calibration.fit(faces[people < 20], people[people < 20], fmr=0.1)
+    assert not fitted.looks_foreign(faces[people >= 20])
+
+
+def test_a_threshold_for_another_scale_is_doubted(calibration):
+    plain = Calibration.fit(VECTORS[COHORT], PEOPLE[COHORT], fmr=0.01, method="none")
+    assert "set for another" in calibration.doubt(plain.threshold)
+    assert "set for another" in plain.doubt(calibration.threshold)
+    assert not calibration.doubt(calibration.threshold + 0.005)
+    test = Templates.of(VECTORS[~COHORT][::2])
+    scores = test.against(test)[np.triu_indices(400, 1)]
+    assert np.mean(scores > plain.threshold_at(0.2)) == pytest.approx(0.2, rel=0.1)
+    assert plain.fmr_at(np.quantile(scores, 0.9)) == pytest.approx(0.1, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"embeddings": np.full((800, 32), np.nan)},
+        {"embeddings": np.ones(32)},
+        {"recentred": np.ones((800, 5))},
+        {"curve": np.ones(3)},
+        {"header": np.frombuffer(b'{"format": "lface calibration", "format_version": 3}', "u1")},
+    ],
+)
+def test_a_damaged_file_is_named(calibration, damage, tmp_path):
+    calibration.save(tmp_path / "c.npz")
+    with np.load(tmp_path / "c.npz") as arrays:
+        np.savez(tmp_path / "damaged.npz", **dict(arrays) | damage)
+    with pytest.raises(LfaceError, match=r"damaged\.npz is damaged"):
+        Calibration.load(tmp_path / "damaged.npz")
+
+
 def test_a_later_format_is_refused(tmp_path):
     header = json.dumps({"format": "lface calibration", "format_version": 99}).encode()
     np.savez(tmp_path / "c.npz", header=np.frombuffer(header, np.uint8))

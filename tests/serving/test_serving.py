@@ -39,6 +39,7 @@ def export(trained, photos, tmp_path_factory):
         f"--model={trained}",
         f"--images={photos}",
         "--fmr=.05",
+        "--method=isolation",
         f"--output={folder}/c.npz",
     ]
     assert main(["calibrate", *calibrate]) == 0

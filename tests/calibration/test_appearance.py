@@ -1,0 +1,194 @@
+"""The appearance method, and how auto chooses."""
+
+import keras
+import numpy as np
+import pytest
+from samples import synthetic_faces
+
+import lface_tf as lf
+from lface_tf import Calibration, LfaceError
+from lface_tf.calibration.appearance import AppearanceMethod, discriminants
+from lface_tf.calibration.formula import MOST_FACES, Faces
+from lface_tf.metrics.templates import unit
+
+
+def modern(people, seed=0):
+    """Two photos each. The embeddings hardly show a tenth who are packed closer; the features do.
+
+    The features also hold two large groups, and a lighting that is stronger than any of it.
+    """
+    generator, who = np.random.default_rng(seed), np.arange(2 * people) // 2
+    small, half = who % 10 == 0, who % 4 < 2
+    embeddings, features = (
+        generator.normal(size=(people, size))[who] + generator.normal(0, noise, (len(who), size))
+        for size, noise in ((64, 0.9), (48, 0.4))
+    )
+    embeddings[:, 0] += 3 * small
+    embeddings[:, 1] += 1.5 * (2 * half - 1) * ~small
+    features[:, :8] += 4 * small[:, None]
+    features[:, 8:16] += (2 * half - 1)[:, None] * ~small[:, None]
+    features += generator.normal(0, 3, (len(who), 1))
+    return embeddings, who, features
+
+
+EMBEDDINGS, PEOPLE, FEATURES = modern(600)
+
+
+def fit(method="auto", features=FEATURES, rows=slice(None), fmr=0.01):
+    features = None if features is None else features[rows]
+    return Calibration.fit(
+        EMBEDDINGS[rows], PEOPLE[rows], fmr=fmr, method=method, features=features
+    )
+
+
+def chosen(calibration):
+    return calibration.summary()["method"]["chosen"]
+
+
+@pytest.fixture(scope="module")
+def auto():
+    return fit()
+
+
+def test_offsets_match_naive_loops():
+    cohort, people, features = unit(EMBEDDINGS[:120]), PEOPLE[:120], FEATURES[:120]
+    standard = (features - features.mean(0)) / features.std(0)
+    means = [standard[people == person].mean(0) for person in range(60)]
+    within = sum(
+        np.outer(f - means[p], f - means[p]) for f, p in zip(standard, people, strict=True)
+    )
+    within = within / 60 + 0.2 * np.mean(np.diag(within / 60)) * np.eye(48)
+    whiten = np.linalg.inv(np.linalg.cholesky(within))
+    between = sum(np.outer(whiten @ mean, whiten @ mean) for mean in means)
+    project = np.linalg.eigh(between)[1][:, -32:].T @ whiten
+
+    def look(feature):
+        found = project @ ((feature - features.mean(0)) / features.std(0))
+        return found / np.linalg.norm(found)
+
+    looks = np.array([look(feature) for feature in features])
+
+    def terms(embedding, feature, others):
+        alike = sorted(look(feature) @ other for other in looks[others])
+        near = sorted(embedding @ other for other in cohort[others])
+        return np.mean(alike[-2:]) - np.mean(alike[-36:]), np.mean(near[-4:])
+
+    own = np.array([terms(cohort[i], features[i], people != people[i]) for i in range(120)])
+    sigma = np.std([cohort[i] @ cohort[j] for i in range(120) for j in range(i - i % 2)])
+    formula = AppearanceMethod(0.4, 1.2).fit(Faces(cohort, people, features))
+    faces, theirs = unit(EMBEDDINGS[120:130]), FEATURES[120:130]
+    found = formula.templates(faces, theirs)
+    apart, near = (
+        np.array([terms(*face, people >= 0) for face in zip(faces, theirs, strict=True)])
+        - own.mean(0)
+    ).T
+    expected = 0.4 * sigma * apart / own[:, 0].std() + 1.2 * near
+    np.testing.assert_allclose(found.offsets, expected, atol=1e-5)
+    np.testing.assert_allclose(found.vectors, faces)
+
+
+def test_auto_finds_a_group_in_the_features_and_its_threshold_holds(auto):
+    embeddings, people, features = modern(800, seed=1)
+    asked = {"groups": {"small": people % 10 == 0}, "fmr": 0.01, "bootstrap": 0}
+    raw = lf.audit(embeddings, people, **asked)
+    after = lf.audit(embeddings, people, calibration=auto, features=features, **asked)
+    assert auto.reason.startswith("Chose appearance") and auto.needs_features
+    assert after.safe.worst_over_target < raw.safe.worst_over_target / 2
+    assert after.safe.fnmr < 0.75 * raw.safe.fnmr
+    assert after.to_dict()["stored_threshold"]["fmr"] == pytest.approx(0.01, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("features", "why"),
+    [
+        (None, "no features"),
+        (EMBEDDINGS, "in the features (0.25 needed)."),
+        (np.ones_like(FEATURES), "0.00 in the features"),
+        (np.roll(FEATURES, 2 * 303, axis=0)[np.argsort(np.arange(1200) // 2 % 7, kind="stable")],
+         "hardly match more"),
+    ],
+)  # fmt: skip
+def test_without_evidence_auto_only_sets_the_threshold(features, why):
+    calibration = fit(features=features)
+    assert chosen(calibration) == "none" and why in calibration.reason
+    assert not calibration.needs_features
+    assert not calibration.templates(EMBEDDINGS).offsets.any()
+    assert calibration.threshold == fit("none").threshold
+
+
+def test_a_small_cohort_is_no_evidence():
+    assert "59 people are too few" in fit(rows=slice(118), fmr=0.1).reason
+
+
+@pytest.mark.parametrize("people", [300, 1000])
+def test_auto_takes_isolation_where_the_embeddings_show_the_groups(people):
+    """With enough people it is that method exactly."""
+    _, who, faces = modern(people)
+    auto, named = (Calibration.fit(faces, who, method=name) for name in ("auto", "isolation"))
+    assert chosen(auto) == "isolation"
+    same = np.array_equal(auto.templates(faces[:9]).offsets, named.templates(faces[:9]).offsets)
+    assert same == (auto.threshold == named.threshold) == (people == 1000)
+
+
+def test_a_large_cohort_is_sampled_by_person():
+    people = np.arange(15_000) // 3
+    kept = Faces(np.arange(15_000)[:, None], people).sample(MOST_FACES)
+    assert len(kept) == MOST_FACES and (kept.embeddings % 3 < 2).all()
+    assert set(np.bincount(kept.people)) == {0, 2} and 2300 < kept.people.mean() < 2700
+
+
+@pytest.mark.parametrize("method", ["auto", "appearance"])
+def test_it_survives_saving_and_needs_its_own_features(method, tmp_path):
+    calibration = fit(method)
+    calibration.save(tmp_path / "c.npz")
+    loaded = Calibration.load(tmp_path / "c.npz")
+    assert (loaded.summary(), loaded.reason) == (calibration.summary(), calibration.reason)
+    alone = loaded.templates(EMBEDDINGS[7:8], FEATURES[7:8]).offsets[0]
+    assert alone == pytest.approx(calibration.templates(EMBEDDINGS, FEATURES).offsets[7], abs=1e-12)
+    with pytest.raises(LfaceError, match="there are none"):
+        loaded.templates(EMBEDDINGS)
+    with pytest.raises(LfaceError, match="64 channels, not 48"):
+        loaded.templates(EMBEDDINGS, EMBEDDINGS)
+
+
+@pytest.mark.parametrize("faces", [20, 32, 1200])
+def test_float32_agrees_on_a_tiny_cohort_and_with_dead_channels(faces):
+    features = FEATURES.copy()
+    features[:, -2:] = [0, 5] + 1e-7 * EMBEDDINGS[:, :2]
+    formula = fit("appearance", features, slice(faces), fmr=0.2).cohort
+    probes = unit(EMBEDDINGS[-50:]), features[-50:] + 1e-6
+    arrays = {name: keras.ops.array(values) for name, values in formula.arrays().items()}
+    served = formula.apply(keras.ops, arrays, *(keras.ops.array(x, "float32") for x in probes))[1]
+    np.testing.assert_allclose(served, formula.templates(probes[0], features[-50:])[1], atol=1e-5)
+
+
+def test_the_discriminants_drop_what_varies_within_a_person():
+    projection = discriminants(Faces(EMBEDDINGS, PEOPLE, FEATURES))[1]
+    lighting, group = np.ones(48) / 48**0.5, np.eye(48)[:8].sum(0) / 8**0.5
+    assert np.linalg.norm(lighting @ projection) < np.linalg.norm(group @ projection) / 10
+
+
+def test_the_command_defaults_to_auto_and_says_why(lface, tmp_path):
+    paths, _ = synthetic_faces(people=600, images=2)
+    np.savez(tmp_path / "e.npz", paths=paths, embeddings=EMBEDDINGS, features=FEATURES)
+    said = lface("calibrate", f"--embeddings={tmp_path}/e.npz", f"--output={tmp_path}/c.npz")
+    assert Calibration.load(tmp_path / "c.npz").reason in said and "Chose appearance" in said
+
+
+def test_a_second_model_is_remembered(imported, trained, photos, tmp_path, monkeypatch):
+    monkeypatch.chdir(trained.parent)
+    faces = {"model": imported, "images": photos, "align": "none", "appearance_from": trained.name}
+    lf.embed(output=tmp_path / "e.npz", **faces)
+    asked = {"method": "appearance", "fmr": 0.1, "output": tmp_path / "c.npz"}
+    stored, direct = (
+        lf.calibrate(embeddings=tmp_path / "e.npz", **asked),
+        lf.calibrate(**faces, **asked),
+    )
+    assert stored.threshold == direct.threshold
+    with pytest.raises(LfaceError, match="no effect with method=local"):
+        lf.calibrate(**faces, **asked | {"method": "local"})
+    monkeypatch.chdir(tmp_path)
+    model = lf.load_model(imported)
+    assert model.deciding_by("c.npz").features_model == lf.load_model(trained).info.fingerprint
+    with pytest.raises(LfaceError, match="name it with --appearance_from"):
+        model.deciding_by(stored)
