@@ -51,9 +51,26 @@ def can_judge(part: Figures, rate: str) -> bool:
     return part[rate] is not None and not doubts.intersection(part["marks"])
 
 
+def judged(figures: Figures, rate: str) -> dict[str, float]:
+    """The rates of the groups that may be named as the worst.
+
+    For the FMR, a group that is too small to set the safe threshold must surely exceed everyone.
+    """
+    small = figures["safe"]["left_out"] if rate == "fmr" else []
+    return {
+        name: group[rate]
+        for name, group in figures["groups"].items()
+        if can_judge(group, rate) and (name not in small or surely_worse(figures, name, rate))
+    }
+
+
+def surely_worse(figures: Figures, group: str, rate: str) -> bool:
+    """Whether the group's rate is above everyone's, beyond chance."""
+    return (get(figures["intervals"], ("groups", group, f"{rate}_ratio")) or [0])[0] > 1
+
+
 def worst_judged(figures: Figures, rate: str) -> str | None:
-    """The group whose rate is highest, of those that can be judged."""
-    rates = {name: g[rate] for name, g in figures["groups"].items() if can_judge(g, rate)}
+    rates = judged(figures, rate)
     return max(rates, key=rates.__getitem__, default=None)
 
 
@@ -181,8 +198,7 @@ def _thresholds(figures: Figures, audit: Audit) -> list[Figures]:
         else:
             row["for_fmr"] = name
         for rate in ("fmr", "fnmr"):
-            judged = (group for group, own in figures["groups"].items() if can_judge(own, rate))
-            rates = {group: _at(audit, name, ("groups", group))[rate] for group in judged}
+            rates = {g: _at(audit, name, ("groups", g))[rate] for g in judged(figures, rate)}
             worst = max(rates, key=rates.__getitem__, default=None)
             row[f"worst_{rate}"] = None if worst is None else {"group": worst, rate: rates[worst]}
     return [rows[threshold] for threshold in sorted(rows)]

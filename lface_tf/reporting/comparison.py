@@ -60,9 +60,11 @@ class Comparison:
     def __repr__(self) -> str:
         figures = self._figures
         parts = [table(_turned(_main_table(figures))), paragraphs(_sources(figures))]
-        for name in figures["differences"]:
+        for name, differences in figures["differences"].items():
             heading = printable(f"{name} against {self.baseline}:")
-            parts.append(f"{heading}\n{table(_difference_table(figures, name, _shown(figures)))}")
+            firm = [metric for metric, found in differences.items() if found["robust"]]
+            rows = _difference_table(figures, name, [*dict.fromkeys(_shown(figures) + firm)])
+            parts.append(f"{heading}\n{table(rows)}")
         parts.append(paragraphs(_finding(figures)))
         if self.verdict:
             parts.append(paragraphs([f"Verdict: {self.verdict}.", *_verdict(figures)]))
@@ -141,7 +143,8 @@ def _difference_table(figures: Figures, name: str, metrics: list[str]) -> Rows:
         change += " points" * (form == "rate" and found["estimate"] is not None)
         weak = found["verdict"] in ("better", "worse") and not found["robust"]
         verdict = found["verdict"] + " (weak evidence)" * weak
-        rows.append([COMPARED[metric].name, change, f"{low} to {high}", verdict])
+        ends = "" if found["p"] is None else f"{low} to {high}"
+        rows.append([COMPARED[metric].name, change, ends, verdict])
     return rows
 
 
@@ -193,8 +196,9 @@ def _verdict(figures: Figures) -> list[str]:
     limit, own = (round_percent(asked[key])[:-1] for key in ("tolerance", "fmr_tolerance"))
     said = [
         f"Required: no overall rate and no group's is worse than {figures['baseline']}'s by more "
-        f"than {limit} percentage points{f', or {own} for an FMR' * (own != limit)}, with each "
-        f"model at its threshold for an FMR of {round_percent(figures['target_fmr'])}."
+        f"than {limit} percentage point{'s' * (limit != '1')}"
+        f"{f', or {own} for an FMR' * (own != limit)}, with each model at its threshold for an FMR "
+        f"of {round_percent(figures['target_fmr'])}."
     ]
     for name, verdict in asked["verdicts"].items():
         checks, more = decision.deciding(asked["checks"][name], verdict)

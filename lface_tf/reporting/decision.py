@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from lface_tf.evaluation.figures import Figures, get, worst_judged
+from lface_tf.evaluation.figures import Figures, get, surely_worse, worst_judged
 from lface_tf.metrics.catalogue import FMR_GRID, MISSED, percent, round_percent
 from lface_tf.reporting import wording
 from lface_tf.reporting.cautions import is_useless
@@ -161,7 +161,7 @@ def _worst_card(figures: Figures) -> Card:
         name = worst_judged(figures, rate)
         key = ("groups", name or "", f"{rate}_ratio")
         if (times := get(figures, key) or 0) > 1:
-            found.append(((get(figures["intervals"], key) or [0])[0] > 1, times, key))
+            found.append((surely_worse(figures, key[1], rate), times, key))
     if not found:
         return Card(title, "None found", "No group with enough data fares worse than everyone.")
     sure, _, key = max(found)

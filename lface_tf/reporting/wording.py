@@ -1,7 +1,7 @@
 """What an evaluation found, in plain words, for the terminal and the page."""
 
 from lface_tf.errors import some_of
-from lface_tf.evaluation.figures import FEW_PEOPLE, Figures, can_judge, get, worst_judged
+from lface_tf.evaluation.figures import FEW_PEOPLE, Figures, get, judged, surely_worse, worst_judged
 from lface_tf.metrics.bounds import unseen
 from lface_tf.metrics.catalogue import percent, round_percent
 from lface_tf.reporting.formatting import bounds, counted, number, one_in, people, with_bounds
@@ -51,19 +51,20 @@ def gap(figures: Figures, rate: str) -> str:
     groups, worst = figures["groups"], worst_judged(figures, rate)
     if not groups or not figures[rate]:
         return ""
-    thin = {n: g[rate] for n, g in groups.items() if g[rate] is not None and not can_judge(g, rate)}
+    enough = judged(figures, rate)
+    thin = {n: g[rate] for n, g in groups.items() if g[rate] is not None and n not in enough}
     if worst is None:
         return f"No group has enough data to judge its {rate.upper()}."
     key = ("groups", worst, f"{rate}_ratio")
     if get(figures, key) <= 1:
         text = f"No group that can be judged is {_VERBS[rate]} more often than everyone."
     else:
-        ends = get(figures["intervals"], key)
+        ends = bounds(figures, *key)
         text = (
             f"The group “{worst}” is {_VERBS[rate]} {number(figures, *key)} as often as everyone"
-            + (f" ({bounds(figures, *key)})" if ends else "")
+            + (f" ({ends})" if ends else "")
             + f": {number(figures, 'groups', worst, rate)} against {number(figures, rate)}."
-            + ("" if ends and ends[0] > 1 else " This may be chance.")
+            + ("" if surely_worse(figures, worst, rate) else " This may be chance.")
         )
     if worse := [name for name in thin if thin[name] > max(groups[worst][rate], figures[rate])]:
         text += f" There is too little data to judge {quoted(worse)}, which may fare worse."

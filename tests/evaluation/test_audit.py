@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from audits import crowd
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
+from properties import examples
 from samples import python, read_metrics, save_embeddings, synthetic_faces, write
 
 import lface_tf as lf
@@ -156,7 +157,7 @@ def flat(tree, place=""):
     return {k: v for key, own in items for k, v in flat(own, f"{place}.{key}").items()}
 
 
-@settings(max_examples=12, deadline=None, derandomize=True, database=None)
+@examples(12)
 @given(small_audits())
 def test_figures_depend_on_neither_the_order_of_rows_nor_the_names(case):
     vectors, people, group, enrolled, names, order = case

@@ -11,7 +11,7 @@ from samples import synthetic_faces, write
 import lface_tf as lf
 from lface_tf import progress
 from lface_tf.metrics.catalogue import figure_at, percent
-from lface_tf.reporting import decision, plots
+from lface_tf.reporting import decision, plots, wording
 from lface_tf.reporting.formatting import one_in
 
 VECTORS, PEOPLE, GROUPS = crowd()
@@ -51,6 +51,15 @@ def test_a_group_that_is_too_small_never_leads(result):
     assert section(result._repr_html_(), "Worst-served group").startswith("crowded")
     assert "tiny" not in section(result._repr_html_(), "What each threshold costs")
     assert "too little data to judge “tiny”, which may fare worse" in said(result)
+
+
+def test_a_group_that_cannot_set_the_safe_threshold_leads_only_beyond_chance(result):
+    figures = result.to_dict()
+    figures["safe"]["left_out"].append("crowded")
+    assert wording.gap(figures, "fmr").startswith("The group “crowded”")
+    figures["intervals"]["groups"]["crowded"]["fmr_ratio"][0] = 0.9
+    assert "too little data to judge “crowded”" in wording.gap(figures, "fmr")
+    assert decision.cards(figures)[2].value != "crowded"
 
 
 def test_no_refusals_are_not_compared_and_get_a_bound_that_counts_people():

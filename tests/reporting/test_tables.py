@@ -1,0 +1,43 @@
+"""The manual's tables of figures and of limits say what the code does."""
+
+from samples import ROOT
+
+from lface_tf.calibration import calibration
+from lface_tf.faces import decoding
+from lface_tf.formats import attributes, flagfile, folder, images, insightface_bin, onnx_file, text
+from lface_tf.metrics import trials
+from lface_tf.metrics.catalogue import FIGURES
+from lface_tf.recognition.gallery import enrolling
+from lface_tf.serving import signatures
+from lface_tf.storage import arrays
+
+
+def figures_table():
+    rows = [f"| `{f.path}` | {f.name} | {f.meaning} | {f.better} |\n" for f in FIGURES]
+    return "".join(["| Key | Name | Meaning | Better |\n| --- | --- | --- | --- |\n", *rows])
+
+
+def test_the_table_of_figures_is_the_catalogue():
+    page = (ROOT / "docs/evaluation.md").read_text(encoding="utf-8")
+    assert f"\n{figures_table()}\n" in page, f"It should be:\n{figures_table()}"
+
+
+def test_the_table_of_limits_has_the_codes_values():
+    lines = (ROOT / "docs/limits.md").read_text(encoding="utf-8").splitlines()
+    rows = dict(line[2:].split(" | ")[:2] for line in lines if line.startswith("| "))
+    for name, values in {
+        "A photo": [images.MAX_PIXELS, images.MAX_SIDE, images.MAX_BYTES >> 20],
+        "A folder's depth": [folder.MAX_DEPTH],
+        "A line of text": [text.MAX_LINE],
+        "A flagfile's includes": [flagfile.MAX_INCLUDES],
+        "An array in an `.npz`": [arrays.MAX_EXPANSION, arrays.ANY_FILE_MAY_HOLD >> 20],
+        "An InsightFace `.bin`": [insightface_bin.MAX_PAIRS, insightface_bin.MAX_REPETITION],
+        "An ONNX model": [onnx_file.MAX_BYTES >> 20],
+        "An audit of all pairs": [trials.MAX_GENUINE],
+        "Groups": [attributes.MAX_GROUPS],
+        "A cohort": [calibration.MIN_PEOPLE, calibration.MAX_IMAGES],
+        "A served request": [signatures.MAX_IMAGES],
+        "A served crop": [decoding.MAX_SERVED_PIXELS, decoding.MAX_SERVED_SIDE],
+        "Enrolling a person": [enrolling.MAX_PHOTOS_OF_A_PERSON],
+    }.items():
+        assert all(f" {value:,} " in f" {rows[name]} " for value in values), name
