@@ -69,7 +69,7 @@ def one_person_with_6000_of_9000(root: Path) -> list[str]:
 
 
 def cohort_of_15000(root: Path) -> list[str]:
-    return ["calibrate", f"--embeddings={make_embeddings(root, 15_000, 2)}"]
+    return ["calibrate", f"--embeddings={make_embeddings(root, 15_000, 2)}", "--method=isolation"]
 
 
 CASES = (

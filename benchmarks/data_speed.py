@@ -50,13 +50,14 @@ def make_embeddings(root: Path, images: int, each: int) -> Path:
 
 
 def growth(
-    root: Path, command: str, usual: int, flag: Callable[[Path, int], str], job: int
+    root: Path, command: str, usual: int, flag: Callable[[Path, int], str], job: int, *more: str
 ) -> None:
     """`job` is 1 where the work is to visit every image, and 2 where it is every pair."""
     seconds = []
     for size in (200, usual, 10 * usual):
         (folder := root / str(size)).mkdir()
-        ran = run_child("-m", "lface_tf", command, flag(folder, size), f"--output={folder}/out")
+        flags = flag(folder, size), *more, f"--output={folder}/out"
+        ran = run_child("-m", "lface_tf", command, *flags)
         assert ran.status == 0, ran.output
         seconds.append(ran.cpu_seconds)
         print(f"{command}, {size:,}: {ran.cpu_seconds:.1f} s of CPU, peak {ran.peak_gb:.2f} GB")
@@ -69,11 +70,15 @@ def prepare(root: Path) -> None:
 
 
 def calibrate(root: Path) -> None:
-    growth(root, "calibrate", 1_500, lambda *at: f"--embeddings={make_embeddings(*at, 2)}", 2)
+    """By a method that looks at every pair. On random embeddings, `auto` would do little."""
+    method = "--method=isolation"
+    growth(
+        root, "calibrate", 3_000, lambda *at: f"--embeddings={make_embeddings(*at, 2)}", 2, method
+    )
 
 
 def evaluate(root: Path) -> None:
-    growth(root, "evaluate", 5_000, lambda *at: f"--embeddings={make_embeddings(*at, 5)}", 2)
+    growth(root, "evaluate", 3_000, lambda *at: f"--embeddings={make_embeddings(*at, 5)}", 2)
 
 
 def rec(root: Path) -> None:

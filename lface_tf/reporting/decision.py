@@ -136,7 +136,7 @@ def cards(figures: Figures) -> list[Card]:
         if figures["verdict"] != "meets" and figures["safe"]["set_by"]:
             text += (
                 f" The safe one, {number(figures, 'safe', 'threshold')}, holds strangers accepted "
-                f"to {target} in each group."
+                f"to {target} in each group{' large enough' * bool(figures['safe']['left_out'])}."
             )
     elif figures["safe"]["worst_group"]:
         setter = wording.set_by(figures) if figures["safe"]["set_by"] else ""

@@ -173,6 +173,3 @@ def _change(figures: Figures, group: str, rate: str) -> str:
 
 def quoted(names: list[str]) -> str:
     return some_of([f"“{name}”" for name in names], 6)
-
-
-figure = with_bounds  # Moved to formatting.with_bounds.
