@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lface_tf.errors import LfaceError
-from lface_tf.formats.paths import is_image_name, person_of
 from lface_tf.formats.people import NOBODY, people_of
 
 MAX_DEPTH = 64
@@ -75,16 +74,3 @@ def list_people(root: Path, person_depth: int = 0) -> People:
 def rfw_files(root: Path, suffix: str) -> list[Path]:
     """Each race's file, from RFW's folder or its `txts`."""
     return sorted(root.glob(f"txts/*/*_{suffix}.txt")) or sorted(root.glob(f"*/*_{suffix}.txt"))
-
-
-def check_one_folder_each(root: Path, paths: list[str]) -> None:
-    """Refuses a person's folder that holds another folder of images."""
-    people = {person_of(path) for path in paths if is_image_name(path)}
-    for person in sorted(people):
-        parent = person
-        while parent := person_of(parent):
-            if parent in people:
-                raise LfaceError(
-                    f"{root / parent} holds images, and so does {root / person} inside it. "
-                    "Are they one person or two? Keep each person's images in one folder."
-                )

@@ -55,9 +55,9 @@ def read_identities(path: Path, folder: Path | None = None) -> Identities:
     folder = folder or (path.parent if any("/" in name for name in names) else _home(path, rows))
     for name in [name for name in people if not os.path.lexists(folder / name)]:
         # macOS and other systems write an accented letter in different ways.
-        forms = {unicodedata.normalize(form, name) for form in ("NFC", "NFD")} - rows.keys()
+        forms = {unicodedata.normalize(form, name) for form in ("NFC", "NFD")}
         person = people.pop(name)
-        if found := [form for form in forms if os.path.lexists(folder / form)]:
+        if found := [form for form in forms if form not in rows and os.path.lexists(folder / form)]:
             people[found[0]] = person
         else:
             left_out[name] = "listed, but not in the folder"
