@@ -50,14 +50,13 @@ def make_embeddings(root: Path, images: int, each: int) -> Path:
 
 
 def growth(
-    root: Path, command: str, usual: int, flag: Callable[[Path, int], str], job: int, *more: str
+    root: Path, command: str, usual: int, flag: Callable[[Path, int], str], job: int
 ) -> None:
     """`job` is 1 where the work is to visit every image, and 2 where it is every pair."""
     seconds = []
     for size in (200, usual, 10 * usual):
         (folder := root / str(size)).mkdir()
-        flags = flag(folder, size), *more, f"--output={folder}/out"
-        ran = run_child("-m", "lface_tf", command, *flags)
+        ran = run_child("-m", "lface_tf", command, flag(folder, size), f"--output={folder}/out")
         assert ran.status == 0, ran.output
         seconds.append(ran.cpu_seconds)
         print(f"{command}, {size:,}: {ran.cpu_seconds:.1f} s of CPU, peak {ran.peak_gb:.2f} GB")
@@ -70,11 +69,7 @@ def prepare(root: Path) -> None:
 
 
 def calibrate(root: Path) -> None:
-    """By a method that looks at every pair. On random embeddings, `auto` would do little."""
-    method = "--method=isolation"
-    growth(
-        root, "calibrate", 3_000, lambda *at: f"--embeddings={make_embeddings(*at, 2)}", 2, method
-    )
+    growth(root, "calibrate", 5_000, lambda *at: f"--embeddings={make_embeddings(*at, 2)}", 2)
 
 
 def evaluate(root: Path) -> None:
