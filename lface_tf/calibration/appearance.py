@@ -21,25 +21,26 @@ from lface_tf.storage import Arrays
 MAX_FEATURES = 4096
 _DISCRIMINANTS, _RIDGE, _NEAR_SHARE = 32, 0.2, 0.03
 # Floors, so that the rounding of something that hardly varies is never magnified into an offset:
-# a channel's deviation as a share of the mean one, and the deviation of isolation.
-_DEAD_CHANNEL, _FLAT = 0.05, 0.02
+# a channel's deviation over the mean one, isolation's, and crowding's over that of the cosines.
+_DEAD_CHANNEL, _FLAT, _EVEN = 0.05, 0.02, 0.1
 _ARRAYS = ("embeddings", "centre", "projection", "looks")
 
 
 @dataclasses.dataclass(frozen=True)
 class AppearanceMethod:
-    """How an offset is made. The vector stays the embedding. `fit` sets the last two.
+    """How an offset is made, from two terms. The vector stays the embedding.
 
     Attributes:
-        strength: what a deviation of the look's isolation adds, in deviations of impostor cosines.
-        offset: the multiple of the embedding's mean cosine to the nearest 3% of the cohort.
-        weight: `strength`, as a multiple of the isolation itself.
+        isolation: what a deviation of the look's isolation adds, in deviations of impostor cosines.
+        crowding: the same for the embedding's mean cosine to the nearest 3% of the cohort.
+        isolation_weight, crowding_weight: those as multiples of the terms, which `fit` sets.
         mean: the cohort's mean offset, which is taken off, so that scores stay near cosines.
     """
 
-    strength: float
-    offset: float
-    weight: float = 0.0
+    isolation: float
+    crowding: float
+    isolation_weight: float = 0.0
+    crowding_weight: float = 0.0
     mean: float = 0.0
 
     def fit(self, faces: Faces) -> "Appearance":
@@ -57,9 +58,10 @@ class AppearanceMethod:
             total, squares = total + impostors.sum(), squares + impostors @ impostors
             pairs += len(impostors)
         deviation = np.sqrt(max(squares / pairs - (total / pairs) ** 2, 0))
-        weight = float(self.strength * deviation / max(apart.std(), _FLAT))
-        mean = float(np.mean(weight * apart + self.offset * near))
-        method = dataclasses.replace(self, weight=weight, mean=mean)
+        first = float(self.isolation * deviation / max(apart.std(), _FLAT))
+        second = float(self.crowding * deviation / max(near.std(), _EVEN * deviation, 1e-9))
+        mean = float(np.mean(first * apart + second * near))
+        method = AppearanceMethod(self.isolation, self.crowding, first, second, mean)
         return Appearance(method, embeddings, centre, projection, looks)
 
 
@@ -94,7 +96,8 @@ class Appearance(Formula):
         similar = cosines(ops, looks, arrays["looks"])
         apart, near = _terms(ops, similar, cosines(ops, embeddings, arrays["embeddings"]))
         method = self.method
-        return embeddings, method.weight * apart + method.offset * near - method.mean
+        offsets = method.isolation_weight * apart + method.crowding_weight * near
+        return embeddings, offsets - method.mean
 
 
 def looks_of(ops: Ops, features: Tensor, centre: Tensor, projection: Tensor) -> Tensor:
@@ -130,7 +133,7 @@ def discriminants(faces: Faces) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _terms(ops: Ops, looks: Tensor, embeddings: Tensor) -> tuple[Tensor, Tensor]:
-    """From both kinds of cosine to the cohort: the look's isolation, and the embedding's crowd."""
+    """From their cosines to the cohort: the look's isolation, and the embedding's crowding."""
     size = looks.shape[1]
     near = mean_of_largest(ops, embeddings, max(1, round(_NEAR_SHARE * size)))
     return isolation(ops, looks, *reaches(size)), near

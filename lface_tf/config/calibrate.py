@@ -35,7 +35,7 @@ class CalibrateConfig(FaceOptions):
     method: str = option(
         "auto",
         "; ".join(f"{name} {method.does}" for name, method in METHODS.items()) + ".",
-        choices=METHODS,  # type: ignore[arg-type]
+        choices=METHODS,
     )
     fmr: float = option(1e-3, "The FMR that the threshold is set for.", above=0, below=1)
     output: PathLike = writes("The file to write.", required=True, kind="calibration")

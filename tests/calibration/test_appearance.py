@@ -75,14 +75,14 @@ def test_offsets_match_naive_loops():
 
     own = np.array([terms(cohort[i], features[i], people != people[i]) for i in range(120)])
     sigma = np.std([cohort[i] @ cohort[j] for i in range(120) for j in range(i - i % 2)])
-    formula = AppearanceMethod(0.4, 1.2).fit(Faces(cohort, people, features))
+    formula = AppearanceMethod(0.4, 0.3).fit(Faces(cohort, people, features))
     faces, theirs = unit(EMBEDDINGS[120:130]), FEATURES[120:130]
     found = formula.templates(faces, theirs)
     apart, near = (
         np.array([terms(*face, people >= 0) for face in zip(faces, theirs, strict=True)])
         - own.mean(0)
     ).T
-    expected = 0.4 * sigma * apart / own[:, 0].std() + 1.2 * near
+    expected = sigma * (0.4 * apart / own[:, 0].std() + 0.3 * near / own[:, 1].std())
     np.testing.assert_allclose(found.offsets, expected, atol=1e-5)
     np.testing.assert_allclose(found.vectors, faces)
 

@@ -2,6 +2,6 @@
 
 from lface_tf.calibration.appearance import Appearance, AppearanceMethod
 
-METHOD = AppearanceMethod(strength=0.25, offset=1.3)
+METHOD = AppearanceMethod(isolation=0.25, crowding=0.2)
 fit = METHOD.fit
 load = Appearance.load

@@ -92,15 +92,15 @@ def load(settings: Mapping[str, Any], arrays: Arrays) -> Chosen:
 
 
 def _appearance(faces: Faces, trust: float, why: str) -> Chosen:
-    """On its own the crowd's term favours small groups' impostors, so it is the first to go."""
+    """Crowding on its own raises a small group's FMR, so it is the first to go."""
     full = appearance.METHOD
-    method = AppearanceMethod(full.strength * trust**0.5, full.offset * trust**2)
+    method = AppearanceMethod(full.isolation * trust**0.5, full.crowding * trust**2)
     strength = f"{trust**0.5:.0%} of its strength" if trust < 0.99 else "full strength"
     return Chosen.of("appearance", method.fit(faces), f"Chose appearance, at {strength}: {why}.")
 
 
 def _isolation(faces: Faces, people: int, why: str) -> Chosen:
-    """What a small cohort takes from the crowd's term, it gives to the isolation."""
+    """In a small cohort, weight moves from the neighbours' mean cosine to the isolation."""
     full, share = isolation.METHOD, min(1, people / _MANY_PEOPLE)
     method = dataclasses.replace(
         full, offset=share * full.offset, isolation=full.isolation + 0.3 * (1 - share)
