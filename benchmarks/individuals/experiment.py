@@ -40,7 +40,7 @@ class Experiment:
         return people.load(self.setting, self.stage, self.celeba, self.y1, self.people, cache)
 
     def run(self, method: Method, seed: int) -> Any:
-        method = dataclasses.replace(method, offset=0.0, pull=0.0)
+        method = dataclasses.replace(method, offset=0.0, pull=0.0, means=0)
         path = self.folder / f"{method.name}-{seed}.npz"
         if not path.exists():
             followed = dataclasses.replace(method, control=0)

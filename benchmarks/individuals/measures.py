@@ -16,6 +16,7 @@ from lface_tf.metrics.trials import AllPairs, Pairs
 
 # One stranger in 25 then passes as one of 400 known people.
 STRICT_FMR = 1e-4
+TRAIN_FMR, _TAIL = 1e-3, 0.01
 # Templates, and the person of each.
 Side = tuple[Templates, np.ndarray]
 
@@ -26,7 +27,7 @@ def templates(run: Any, split: Split, method: Method) -> list[Templates]:
     photos = np.bincount(split.train.labels)
     sums = np.add.reduceat(embeddings, np.cumsum(photos) - photos)
     alike = (np.square(sums).sum(axis=1) - photos) / (photos * (photos - 1))
-    found, pull = [], KnownPeople.of(weights, method.scale, method.pull)
+    found, pull = [], KnownPeople.of(sums if method.means else weights, method.scale, method.pull)
     for x in (embeddings, unit(run["known"]), unit(run["new"])):
         offsets = softmax(method.scale * x @ weights.T, axis=1) @ (alike - alike.mean())
         found.append(Templates(unit(pull(x)), method.offset * offsets))
@@ -56,7 +57,10 @@ def against_strangers(
             genuine, _ = _pairs(first, second, np.tile(counted, 2), genuine=True)
             impostors, total = _pairs(first, strangers, np.tile(counted, 2), genuine=False)
             figures[name + suffix] = [_fnmr(genuine, impostors, total, copies) for copies in draws]
-    return figures
+    # `train` sets its threshold on new people. This is the FMR there, over the target.
+    among_new, _ = _pairs(strangers, strangers, np.ones(2 * count, bool), genuine=False)
+    threshold = np.quantile(among_new.scores, 1 - TRAIN_FMR / _TAIL)
+    return figures | {"passed": [np.mean(known.against(new) > threshold) / TRAIN_FMR]}
 
 
 def _pairs(first: Side, second: Side, counted: np.ndarray, genuine: bool) -> tuple[Pairs, int]:
@@ -70,7 +74,7 @@ def _pairs(first: Side, second: Side, counted: np.ndarray, genuine: bool) -> tup
         kept = np.triu(kept, 1)
     total = int(kept.sum())
     if not genuine:
-        kept &= scores >= np.quantile(scores[kept], 1 - 100 * STRICT_FMR)
+        kept &= scores >= np.quantile(scores[kept], 1 - _TAIL)
     order, (rows, columns) = np.argsort(-scores[kept]), np.nonzero(kept)
     return Pairs(scores[kept][order], a_people[rows[order]], b_people[columns[order]]), total
 

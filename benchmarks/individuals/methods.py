@@ -15,6 +15,7 @@ class Method:
         control: give every class the mean d_c that the method had in that epoch, with that seed.
         offset: the weight of a score offset for each known person, by how alike their photos are.
         pull: how far each embedding is moved towards the known people whom it resembles.
+        means: pull towards the mean of each person's training photos, not their class weights.
     """
 
     scale: float
@@ -34,6 +35,7 @@ class Method:
     control: int = 0
     offset: float = 0.0
     pull: float = 0.0
+    means: int = 0
 
     def changed(self, text: str) -> "Method":
         changes = dict(entry.split("=") for entry in text.split(",") if entry != "arcface")
@@ -53,6 +55,7 @@ _HELD_OUT = "gamma=10,signal=held_out"
 _AFTER_TRAINING = {
     "An offset for each person": ["offset=0.5", "offset=1", "offset=1.5"],
     "Pulled towards known people": ["pull=0.5", "pull=1", "pull=1.5"],
+    "Pulled towards their mean photos": [f"pull={pull},means=1" for pull in (0.5, 1, 1.5)],
 }
 # Each family's candidates. The one with the lowest worst tenth on the first people is reported.
 FAMILIES = {
@@ -63,8 +66,7 @@ FAMILIES = {
             "gamma=3", "gamma=30", "gamma=10,h=0", "gamma=10,confidence=base",
             "gamma=10,confidence=plain",
         ],
-        "f_c from held-out photos": [_HELD_OUT, f"{_HELD_OUT},lever=weight"],
-        "d_c on another lever": [f"gamma=10,lever={lever}" for lever in _LEVERS],
+        "Another signal or lever": [_HELD_OUT, "gamma=10,lever=weight", "gamma=10,lever=augment"],
         "Class-balanced loss": ["balance=0.5", "balance=1"],
         **_AFTER_TRAINING,
     },
@@ -86,7 +88,7 @@ FAMILIES = {
         **_AFTER_TRAINING,
     },
 }  # fmt: skip
-CONTROLLED = ("LabellessFace", "LabellessFace, tuned")
+CONTROLLED = {"small": ["LabellessFace"], "y1": ["LabellessFace", "LabellessFace, tuned"]}
 # The heads that are built on CosFace, at the scale of the study of groups.
 HEADS = {
     "ArcFace": "scale=32",

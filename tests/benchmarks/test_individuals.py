@@ -3,9 +3,12 @@
 import importlib
 import math
 
+import naive
 import numpy as np
 import pytest
 from samples import ROOT, write_people
+
+from lface_tf.metrics.templates import Templates
 
 
 @pytest.fixture
@@ -43,3 +46,23 @@ def test_a_run_does_not_depend_on_those_before_it_and_a_control_follows_the_mean
     np.testing.assert_allclose(report.run(method, 0)["known"], run["known"], atol=1e-4)
     figures = report.figures(f"{text},pull=1")["new_worst_tenth"]
     assert math.isfinite(figures.values[0]) and figures.replicates.shape == (1, 200)
+
+
+def test_the_rates_against_strangers_match_naive_loops(module, monkeypatch):
+    measures, people = module("measures"), module("people")
+    monkeypatch.setattr(measures, "STRICT_FMR", 0.004)
+    generator, labels = np.random.default_rng(0), np.repeat(np.arange(20), 4)
+    own, other = generator.normal(size=(2, 20, 8))
+    train, known, new = (
+        Templates.of(centres[labels] + generator.normal(0, 0.5, (80, 8)))
+        for centres in (own, own, other)
+    )
+    split = people.Split(*[people.Photos(None, labels)] * 3, np.arange(20) < 5)
+    found = measures.against_strangers(train, known, new, split, 3)
+    for name, first in (("enrolled", 0), ("enrolled_others", 5)):
+        means = {p: train.vectors[labels == p].mean(axis=0) for p in range(first, 20)}
+        rows = np.flatnonzero(labels >= first)
+        impostors = sorted(naive.cosine(m, new.vectors[i]) for m in means.values() for i in rows)
+        threshold = impostors[-1 - int(0.004 * len(impostors))]
+        refused = [naive.cosine(means[labels[i]], known.vectors[i]) <= threshold for i in rows]
+        assert 0 < np.mean(refused) == pytest.approx(found[name][0]) and len(found[name]) == 4
