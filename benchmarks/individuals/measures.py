@@ -7,7 +7,6 @@ from methods import Method
 from people import Split
 from scipy.special import softmax
 
-from lface_tf.layers.known_people import KnownPeople
 from lface_tf.metrics.curve import measure_curve, threshold_at
 from lface_tf.metrics.individuals import individuals
 from lface_tf.metrics.resampling import Replicate, Thinner, pair_weights, person_weights
@@ -27,10 +26,11 @@ def templates(run: Any, split: Split, method: Method) -> list[Templates]:
     photos = np.bincount(split.train.labels)
     sums = np.add.reduceat(embeddings, np.cumsum(photos) - photos)
     alike = (np.square(sums).sum(axis=1) - photos) / (photos * (photos - 1))
-    found, pull = [], KnownPeople.of(sums if method.means else weights, method.scale, method.pull)
+    found, centres = [], unit(sums) if method.means else weights
     for x in (embeddings, unit(run["known"]), unit(run["new"])):
         offsets = softmax(method.scale * x @ weights.T, axis=1) @ (alike - alike.mean())
-        found.append(Templates(unit(pull(x)), method.offset * offsets))
+        moved = x + method.pull * softmax(method.scale * x @ centres.T, axis=1) @ centres
+        found.append(Templates(unit(moved), method.offset * offsets))
     return found
 
 

@@ -18,7 +18,7 @@ _SHARED = ("scale", "sample_rate", "lookalike")
 _FOR_THE_CALLBACK = ("gamma", "h")
 _DECLARABLE = ("margin", "confidence", *_FOR_THE_CALLBACK)
 # Settings newer than the first release, at the values that its runs have without saying so.
-IMPLIED = {"lookalike": 0.0, "head_options": "", "pull": 0.0}
+IMPLIED = {"lookalike": 0.0, "head_options": ""}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,13 +109,6 @@ class HeadOptions(Options):
     )
     sample_rate: float = option(
         1.0, "The share of the classes in each step's softmax (Partial FC).", above=0, at_most=1
-    )
-    pull: float = option(
-        0.0,
-        "For a model that will mostly see the people whom it was trained on: move its embeddings "
-        "this far towards those whom they resemble. Try 1. It harms other people's verification.",
-        at_least=0,
-        at_most=10,
     )
     head_options: str = option("", "For a head that you registered: its own NAME=NUMBER,...")
 

@@ -12,7 +12,6 @@ import numpy as np
 from keras import ops
 
 from lface_tf.layers import geometry
-from lface_tf.layers.known_people import KnownPeople
 from lface_tf.layers.labels import checked_labels
 from lface_tf.layers.lookalike import class_isolation, shared_with_lookalikes
 
@@ -167,12 +166,6 @@ class MarginHead(keras.layers.Layer):
         """Sets `isolation` from the class weights as they are now, if the head has it."""
         if self.has_isolation and self.trainable:
             self.isolation.assign(class_isolation(self.class_weights.numpy()).astype(np.float32))
-
-    def known_people(self, pull: float = 1.0) -> KnownPeople:
-        """A layer to put after the embedder, with a copy of the class weights as they are now."""
-        if not self.built:
-            raise ValueError(f"Layer '{self.name}' has not been trained, so knows nobody.")
-        return KnownPeople.of(self.class_weights.numpy(), self.scale, pull)
 
     def call(self, embeddings: Any, labels: Any = None, training: bool = False) -> Any:
         return self._logits(embeddings, labels, training)
