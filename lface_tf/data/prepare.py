@@ -77,7 +77,7 @@ def prepare(
         counts = np.bincount(source.person[usable], minlength=len(source.people))
         enough = (counts >= min_images)[source.person]
         too_few = f"the person has fewer than {min_images} usable images"
-        left_out |= {source.faces[row].name: too_few for row in np.flatnonzero(usable & ~enough)}
+        left_out |= {f.name: too_few for f in source.only(np.flatnonzero(usable & ~enough)).faces}
         classes = _names([source.people[n] for n in np.flatnonzero(counts >= min_images)])
         _check_classes(source, len(classes), left_out)
 

@@ -1,6 +1,7 @@
 """From scored pairs to every figure of an evaluation."""
 
 import dataclasses
+import functools
 import math
 
 import numpy as np
@@ -39,13 +40,13 @@ class Assessment:
 def assess(protocol: Protocol, subject: Subject, criteria: Criteria) -> Assessment:
     if criteria.max_group_fmr is not None and not protocol.families["groups"]:
         raise LfaceError("--max_group_fmr needs groups to judge, and there are none.")
-    measured = audit(
+    audited = functools.partial(
+        audit, fmr=criteria.fmr, replicates=criteria.bootstrap, seed=criteria.seed
+    )
+    measured = audited(
         protocol.trials,
         protocol.families,
-        fmr=criteria.fmr,
         folds=protocol.folds,
-        replicates=criteria.bootstrap,
-        seed=criteria.seed,
         stored_threshold=subject.threshold,
         lost=protocol.lost,
     )
@@ -63,8 +64,7 @@ def assess(protocol: Protocol, subject: Subject, criteria: Criteria) -> Assessme
         figures["people_in_training"] = subject.trained_on(protocol.people)
     if protocol.uncalibrated:
         groups = {"groups": protocol.families["groups"]}
-        options = {"replicates": criteria.bootstrap, "seed": criteria.seed}
-        before = audit(protocol.uncalibrated, groups, fmr=criteria.fmr, **options)
+        before = audited(protocol.uncalibrated, groups)
         _add_uncalibrated(figures, before, measured)
     replicates = measured.replicates
     if search := protocol.search:
@@ -82,8 +82,9 @@ def _verdict(protocol: Protocol, subject: Subject, criteria: Criteria, measured:
         return {}
     role = "target" if subject.threshold is None else "stored"
     threshold = measured.thresholds[role]
-    pairs, lost = (protocol.trials, protocol.families["groups"]), protocol.lost.get((), 0)
-    checks = [] if math.isnan(threshold) else judge(*pairs, threshold, **limits, lost=lost)
+    groups, lost, checks = protocol.families["groups"], protocol.lost.get((), 0), []
+    if not math.isnan(threshold):
+        checks = judge(protocol.trials, groups, threshold, **limits, lost=lost)
     # Equal scores accept nobody, which must not pass for a low FMR.
     verdicts = [check["verdict"] for check in checks] + ["undecided"] * measured.all_equal
     return {

@@ -20,9 +20,9 @@ _log = logging.getLogger(__name__)
 
 def gather_entries(given: Sequence[tuple[str, Record]]) -> Entries:
     """Each evaluation comes with its entry's name, or "" to join the others of its method."""
-    pools: dict[tuple[object, ...], list[Record]] = {}
+    pools: dict[tuple[str, object], list[Record]] = {}
     for name, record in given:
-        pool = pools.setdefault((name,) if name else ("", *_method(record)), [])
+        pool = pools.setdefault((name, None if name else _method(record)), [])
         if any(_place(record) == _place(other) for other in pool):
             _log.warning("%s is given twice, and counts once.", record.label)
         else:
@@ -34,7 +34,7 @@ def gather_entries(given: Sequence[tuple[str, Record]]) -> Entries:
         if problem := _difference(first, second):
             raise LfaceError(f"{first.label} and {second.label} {problem}.")
     entries: list[tuple[str, list[Record]]] = []
-    for (name, *_), pool in pools.items():
+    for (name, _), pool in pools.items():
         seeds = _without_copies(pool) if len(pools) > 1 else pool
         repeats = len({_model(seed) for seed in seeds}) < len(seeds)
         if name and repeats and len(pools) > 1:
@@ -43,7 +43,7 @@ def gather_entries(given: Sequence[tuple[str, Record]]) -> Entries:
         if repeats or len(pools) == 1:
             entries += [("", [seed]) for seed in seeds]
         else:
-            entries.append((str(name), seeds))
+            entries.append((name, seeds))
     return _named(entries)
 
 

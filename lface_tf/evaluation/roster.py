@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import itertools
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -50,12 +50,12 @@ class Roster:
                 if a != b:
                     return f"they part at pair {row:,}"
             return ""
-        tails = [[*map(loose_tail, side.images)] for side in (self, other)]
-        for side, own, rest, word in ((self, *tails, "first"), (other, *tails[::-1], "second")):
+        one, two = ([*map(loose_tail, side.images)] for side in (self, other))
+        for side, own, rest, word in ((self, one, two, "first"), (other, two, one, "second")):
             if extra := Counter(own) - Counter(rest):
                 return f"only the {word} has {side.images[own.index(min(extra))]}"
         ids = [np.unique(side.people, return_inverse=True)[1] for side in (self, other)]
-        for row in np.flatnonzero((ids[0] != ids[1]) | np.not_equal(*tails))[:1]:
+        for row in np.flatnonzero((ids[0] != ids[1]) | np.not_equal(one, two))[:1]:
             return (
                 f"image {row + 1:,} is {self.images[row]} of {self.people[row]} in the first, and "
                 f"{other.images[row]} of {other.people[row]} in the second"
@@ -76,7 +76,7 @@ class Roster:
         )
 
 
-def first_other_group(ours: dict[str, object], theirs: dict[str, object]) -> str:
+def first_other_group(ours: Mapping[str, object], theirs: Mapping[str, object]) -> str:
     """From something that stands for each group's members."""
     for name in sorted(ours.keys() ^ theirs.keys()):
         return f"only the {'first' if name in ours else 'second'} has the group “{name}”"

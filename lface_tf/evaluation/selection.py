@@ -183,8 +183,10 @@ def _require(
     if (touched := bad.any(axis=0)).any():
         first = touched.argmax()
         path = paths[listed.ends[bad[:, first].argmax(), first]]
+        file, line = pairs.places[listed.rows[first]]
         raise line_error(
-            *pairs.places[listed.rows[first]],
+            file,
+            line,
             f"{path} in {origin}: {failed[path]}. Pairs with such an image: {touched.sum():,}. "
             "--skip_missing lists them and goes on without them.",
         )

@@ -83,7 +83,7 @@ def read_attributes(
     used = [*dict.fromkeys(map(column_key, chosen))] or keys
     signed = "imagenum" in table.cells or any(_has_negative_score(table.cells[k]) for k in keys)
     groups = {name: mask[rows] & described for name, mask in _groups(table, used, signed).items()}
-    missing = {}
+    missing: dict[str, np.ndarray] = {}
     for key in used:
         if marks := {*filter(is_missing, set(table.cells[key]))}:
             mask = np.array([cell in marks for cell in table.cells[key]])[rows] & described

@@ -85,7 +85,9 @@ def audit(
     if stored_threshold is not None:
         thresholds["stored"] = stored_threshold
 
-    masks = {(kind, name): mask for kind, named in families.items() for name, mask in named.items()}
+    masks: dict[Key, np.ndarray] = {
+        (kind, name): mask for kind, named in families.items() for name, mask in named.items()
+    }
     values: Values = {("threshold",): shared, ("safe", "threshold"): safe.threshold}
     counts, det, resamplers = dict[Key, Tally](), dict[Key, np.ndarray](), dict[Key, Resampler]()
     with progress_bar("Scoring", len(masks) + 1, "groups") as bar:
@@ -93,7 +95,9 @@ def audit(
             part = trials.within(masks[key]) if key else trials
             own = measure_curve(part) if key else curve
             thinner = Thinner(own, seed) if replicates else None
-            counts[key] = tally_errors(part, [*thresholds.values()], thinner and thinner.add)
+            counts[key] = tally_errors(
+                part, [*thresholds.values()], thinner.add if thinner else None
+            )
             if thinner:
                 resamplers[key] = thinner.finish(part.genuine)
             points = np.searchsorted(own.fmr, np.geomspace(1e-7, 1, 141), side="right") - 1

@@ -80,7 +80,7 @@ def identify(search: Search, fpir: float, replicates: int = 0, seed: int = 0) ->
         running, threshold = np.cumsum(weights[strangers]), math.nan
         if running.any():
             rank = np.searchsorted(running, allowed_errors(fpir, running[-1]), side="right")
-            threshold = float(best[strangers[min(rank, len(strangers) - 1)]])
+            threshold = float(best[strangers[min(int(rank), len(strangers) - 1)]])
         admitted = np.where(math.isnan(threshold), np.nan, best > threshold)
         outcomes = {"rank1": (known, right), "fnir": (known, 1 - right * admitted)}
         values: dict[Key, float] = {("threshold",): threshold}

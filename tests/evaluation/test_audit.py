@@ -2,6 +2,7 @@
 
 import json
 import math
+import tracemalloc
 
 import numpy as np
 import pandas as pd
@@ -179,3 +180,16 @@ def test_figures_depend_on_neither_the_order_of_rows_nor_the_names(case):
         for found in (first, renamed)
     )
     assert renamed == pytest.approx(first)
+
+
+def test_one_person_with_many_images_takes_little_memory_and_too_many_are_refused():
+    vectors, people = np.random.default_rng(0).normal(size=(7000, 4)), np.arange(7000)
+    with pytest.raises(lf.LfaceError, match=r"21,121,750 genuine pairs.*max_per_person"):
+        lf.audit(vectors, np.maximum(people, 6499))
+    tracemalloc.start()
+    try:
+        result = lf.audit(vectors[:1506], np.maximum(people[:1506], 1499), **QUICK)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert result.genuine == 1_124_250 and peak < 250 * result.genuine

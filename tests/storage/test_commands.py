@@ -152,7 +152,9 @@ def test_a_full_disk_leaves_the_old_output_whole(name, earlier, refused):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert "out" in message
-    assert {path: tree().get(path) for path in before} == before
+    before.pop("out/resolved.flags", None)  # A run that resumes records its new flags.
+    after = tree()
+    assert [path for path in before if after.get(path) != before[path]] == []
     assert not partials()
 
 
