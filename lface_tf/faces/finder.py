@@ -17,13 +17,15 @@ from lface_tf.faces.warping import as_points, template_frame, view, window
 _SEARCHES = (128, 256, 640)
 # Unless its side there is within `_SUITED`, a face is looked at again, in a view that it half fills.
 _CLOSE, _SUITED = 96, (44, 80)
+# Its landmarks come from an aligned view and its mirror: their side, and their span over a crop's.
+_FINE, _WIDER = 128, 1.3
 _MIN_SCORE, _MAX_CELLS = 0.6, 1024
 # The way up is the turn whose best cells, this many, score highest. A tie goes to no turn.
 _VOTERS, _UPRIGHT = 8, 0.01
 
 
 class Cells(NamedTuple):
-    """What each cell of four turns of a view says, in the photo's pixels. Each is (4, cells)."""
+    """What each cell of some views says. Each is (views, cells)."""
 
     scores: tf.Tensor
     centres: tf.Tensor
@@ -42,7 +44,7 @@ class Finder(tf.Module):
         super().__init__()
         self._size = size
         self._network = tf.function(
-            lambda images: network(images), [tf.TensorSpec((4, None, None, 3))], autograph=False
+            lambda images: network(images), [tf.TensorSpec((None, None, None, 3))], autograph=False
         )
         self.find = tf.function(
             self._find, [tf.TensorSpec((None, None, 3), tf.uint8)], autograph=False
@@ -56,11 +58,11 @@ class Finder(tf.Module):
             (0, nothing),
         )
         # With no face the landmarks mean nothing, and any that can be aligned will do.
-        centre, step = template_frame(
-            tf.where(face["found"], face["landmarks"], np.arange(5, dtype="c8"))
-        )
+        rough = tf.where(face["found"], face["landmarks"], np.arange(5, dtype="c8"))
+        landmarks = self._refine(image, rough)
+        centre, step = template_frame(landmarks)
         crop = view(image, centre, step * (112 / self._size), self._size)
-        points = face["landmarks"] - (0.5 + 0.5j)
+        points = landmarks - (0.5 + 0.5j)
         return {
             "found": face["found"],
             "crop": tf.cast(tf.round(crop), tf.uint8),
@@ -88,26 +90,43 @@ class Finder(tf.Module):
         return face | {"found": face["found"] & found}
 
     def _look(self, image: tf.Tensor, centre: tf.Tensor, step: tf.Tensor, side: Any) -> Cells:
-        seen = window(image, centre, step, side)[..., ::-1]
+        """The cells of four turns of a view, in the photo's pixels."""
+        seen = window(image, centre, step, side)
         across = tf.transpose(seen, (1, 0, 2))
-        outputs = self._network(tf.stack([seen, across[::-1], seen[::-1, ::-1], across[:, ::-1]]))
+        cells = self._cells([seen, across[::-1], seen[::-1, ::-1], across[:, ::-1]], side)
+        back = as_points(step) * np.array([[1], [1j], [-1], [-1j]], "c8")
+        sizes = cells.sizes * back
+        return Cells(
+            cells.scores,
+            centre + back * cells.centres,
+            as_points(tf.abs(tf.math.real(sizes)), tf.abs(tf.math.imag(sizes))),
+            centre + back[..., None] * cells.landmarks,
+        )
+
+    def _refine(self, image: tf.Tensor, rough: tf.Tensor) -> tf.Tensor:
+        centre, step = template_frame(rough)
+        step *= 112 * _WIDER / _FINE
+        seen = view(image, centre, step, _FINE)
+        cells = self._cells([seen, seen[:, ::-1]], _FINE)
+        mirrored = -tf.math.conj(tf.gather(cells.landmarks[1], [1, 0, 2, 4, 3], axis=1))
+        scores = tf.reshape(tf.where(tf.abs(cells.centres) < _FINE / 5, cells.scores, 0.0), [-1])
+        marks = _blend(scores, tf.concat([cells.landmarks[0], mirrored], 0))
+        fine = centre + step * _snapped(marks, tf.constant(0.25))
+        return tf.where(tf.reduce_max(scores) > _MIN_SCORE, fine, rough)
+
+    def _cells(self, views: list[tf.Tensor], side: Any) -> Cells:
+        """In the views' own pixels, from their centres."""
+        outputs = self._network(tf.stack(views)[..., ::-1])
         kind, there, box, marks = (
             tf.concat([outputs[f"{name}_{stride}"] for stride in STRIDES], 1) for name in OUTPUTS
         )
         corners, strides = _grid(side)
-        back = as_points(step) * np.array([[1], [1j], [-1], [-1j]], "c8")
-
-        def placed(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-            return centre + back * (corners + as_points(strides) * as_points(x, y))
-
-        sides = tf.exp(box[..., 2:]) * strides[:, None] * step
-        sides = tf.where(np.arange(4)[:, None, None] % 2 == 1, sides[..., ::-1], sides)
-        marks = tf.transpose(marks, (2, 0, 1))
+        strides = as_points(strides)
         return Cells(
             tf.sqrt(kind * there)[..., 0],
-            placed(box[..., 0], box[..., 1]),
-            as_points(sides[..., 0], sides[..., 1]),
-            tf.transpose(placed(marks[::2], marks[1::2]), (1, 2, 0)),
+            corners + strides * as_points(box[..., 0], box[..., 1]),
+            strides * as_points(tf.exp(box[..., 2]), tf.exp(box[..., 3])),
+            corners[:, None] + strides[:, None] * as_points(marks[..., ::2], marks[..., 1::2]),
         )
 
 
@@ -134,16 +153,20 @@ def _settle(cells: Cells, centre: tf.Tensor, step: tf.Tensor) -> dict[str, tf.Te
     best = tf.reduce_max(scores, 1)
     votes = tf.reduce_mean(tf.math.top_k(scores, _VOTERS)[0], 1)
     turn = tf.argmax(votes + np.array([_UPRIGHT, 0, 0, 0], "f4"))
-    weights = tf.nn.relu(scores[turn] - 0.8 * best[turn])
-    weights = as_points(tf.math.divide_no_nan(weights, tf.reduce_sum(weights)))
-    middle, size = (tf.reduce_sum(weights * part[turn]) for part in (cells.centres, cells.sizes))
-    landmarks = tf.reduce_sum(weights[:, None] * cells.landmarks[turn], 0)
+    middle, size, landmarks = (_blend(scores[turn], part[turn]) for part in cells[1:])
     corner = middle - size / 2
     return {
         "found": best[turn] > _MIN_SCORE,
         "box": tf.stack([f(z) for z in (corner, size) for f in (tf.math.real, tf.math.imag)]),
         "landmarks": _snapped(landmarks, step / 4),
     }
+
+
+def _blend(scores: tf.Tensor, points: tf.Tensor) -> tf.Tensor:
+    """The mean over the cells that score nearly as high as the best."""
+    weights = tf.nn.relu(scores - 0.8 * tf.reduce_max(scores))
+    weights = as_points(tf.math.divide_no_nan(weights, tf.reduce_sum(weights)))
+    return tf.reduce_sum(weights * tf.transpose(points), -1)
 
 
 def _grid(side: Any) -> tuple[tf.Tensor, tf.Tensor]:

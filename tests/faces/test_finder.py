@@ -35,8 +35,8 @@ def naive_outputs(images):
     for stride in STRIDES:
         cells = np.array([x + 1j * y for y in range(side // stride) for x in range(side // stride)])
         offsets = marks[:, None] / stride - cells[:, None]
-        pairs = np.stack([offsets.real, offsets.imag], -1).reshape(4, len(cells), 10)
-        scores = np.broadcast_to(score[:, None, None], (4, len(cells), 1))
+        pairs = np.stack([offsets.real, offsets.imag], -1).reshape(-1, len(cells), 10)
+        scores = np.broadcast_to(score[:, None, None], (len(images), len(cells), 1))
         sides = np.log(np.abs(apart)[:, None, None] * [2, 3] / stride + 1e-9) + 0 * scores
         outputs += [scores, scores, np.concatenate([pairs[..., 4:6], sides], -1), pairs]
     return [output.astype("f4") for output in outputs]
@@ -48,7 +48,9 @@ def finder():
         found = tf.numpy_function(naive_outputs, [images], [tf.float32] * 12)
         depths = {"cls": 1, "obj": 1, "bbox": 4, "kps": 10}
         names = [(f"{name}_{s}", depth) for s in STRIDES for name, depth in depths.items()]
-        return {n: tf.ensure_shape(x, (4, None, d)) for (n, d), x in zip(names, found, strict=True)}
+        return {
+            n: tf.ensure_shape(x, (None, None, d)) for (n, d), x in zip(names, found, strict=True)
+        }
 
     return Finder(network, 56)
 
