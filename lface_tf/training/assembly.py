@@ -43,7 +43,7 @@ def assemble(
         shards = Shards(config.new_head, shape, slots, replicas, config.seed)
     with replicas.strategy.scope():
         model: Trained = (
-            ShardedModel(backbone, shards)
+            ShardedModel(backbone, shards, config.batch_size)
             if shards
             else FaceModel(backbone, config.new_head(num_classes))
         )

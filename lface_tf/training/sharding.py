@@ -120,9 +120,9 @@ class Shards:
 class ShardedModel(keras.Model):
     """A backbone on every replica, and a shard of the head on each."""
 
-    def __init__(self, backbone: keras.Model, shards: Shards) -> None:
+    def __init__(self, backbone: keras.Model, shards: Shards, batch_size: int) -> None:
         super().__init__(name="face_model", dtype="float32")
-        self.backbone, self.shards = backbone, shards
+        self.backbone, self.shards, self.batch_size = backbone, shards, batch_size
         self.accuracy = keras.metrics.Mean(name="accuracy", dtype="float32")
         self.built = True
 
@@ -138,6 +138,7 @@ class ShardedModel(keras.Model):
             own = tf.cast(self.backbone(pixels, training=True), tf.float32)
         labels = tf.identity(labels)  # A collective needs each tensor to have a device.
         embeddings, labels = context.all_gather([own, labels], axis=0)
+        labels = tf.ensure_shape(labels, [self.batch_size])  # Between workers, it is lost.
         seed = tf.stack([self.shards.seed, tf.cast(iterations, tf.int64) * 2**16 + replica])
         loss, right, to_embeddings, to_classes = _head_step(shard, embeddings, labels, seed)
         to_own = tf.split(context.all_reduce("SUM", to_embeddings), context.num_replicas_in_sync)

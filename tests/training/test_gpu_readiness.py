@@ -70,7 +70,9 @@ def stranded(function):
 
 
 def traced_step(backbone, **settings):
-    config = TrainConfig(data="-", run_dir="-", learning_rate=0.1, weight_decay=0.1, **settings)
+    config = TrainConfig(
+        data="-", run_dir="-", learning_rate=0.1, weight_decay=0.1, batch_size=8, **settings
+    )
     replicas = Replicas()
     model = assemble(config, lambda: build_backbone(backbone, 16, 8), 40, 10, replicas)
     step = tf.function(lambda *batch: replicas.strategy.run(model.train_step, ((batch,),)))
@@ -102,9 +104,9 @@ def test_every_operation_on_floats_has_a_gpu_kernel(settings, monkeypatch):
 def test_beside_a_gpu_the_convolutions_are_left_alone(monkeypatch):
     def operations():
         layer = keras.layers.Conv2D(64, 3, padding="same")
-        layer.build((8, 28, 28, 64))
+        layer.build((32, 28, 28, 64))
         fuse(layer)
-        traced = tf.function(layer).get_concrete_function(tf.TensorSpec((8, 28, 28, 64)))
+        traced = tf.function(layer).get_concrete_function(tf.TensorSpec((32, 28, 28, 64)))
         return {node.op for node in nodes(traced)}
 
     assert "Conv2D" not in operations()

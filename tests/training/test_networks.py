@@ -151,8 +151,9 @@ def test_winograd_gives_the_convolution_and_its_gradients(shape):
 
 
 @pytest.mark.parametrize(("size", "padding"), [(1, "valid"), (3, "same"), (3, "valid")])
-def test_a_wide_layer_learns_the_same_when_it_is_fused(size, padding):
-    layer, x = keras.layers.Conv2D(96, size, padding=padding), tf.random.normal((16, 14, 14, 64))
+def test_a_wide_layer_learns_the_same_when_it_is_fused(size, padding, monkeypatch):
+    monkeypatch.setattr("lface_tf.training.convolution._LEAST_WORK", 1)
+    layer, x = keras.layers.Conv2D(96, size, padding=padding), tf.random.normal((2, 6, 6, 64))
 
     def outputs():
         with tf.GradientTape() as tape:

@@ -111,6 +111,7 @@ def test_replicas_and_workers_match_one_process_whether_or_not_sharded(flags, lf
     sharded = (*NEARLY, "--shard_classes", "--deterministic", "--checkpoint_steps=1")
     processes = workers(
         [*flags("workers"), *STEADY, "--stop_at_step=6"],
+        [*flags("sampled"), *STEADY, *SAMPLED, "--shard_classes", "--stop_at_step=2"],
         [*flags("unharmed"), *sharded],
         [*flags("killed"), *sharded],
     )
@@ -127,6 +128,8 @@ def test_replicas_and_workers_match_one_process_whether_or_not_sharded(flags, lf
         assert [finish(process).count("Resuming") for process in processes] == [2, 2]
     finally:
         processes[1].kill()
+    velocity = variables(tmp_path / "sampled")["optimizer/velocity/head/class_weights"]
+    assert velocity[:6].any(axis=1).sum() >= 4 and velocity[6:].any(axis=1).sum() >= 4
     assert_equal_runs(tmp_path / "unharmed", tmp_path / "killed")
     assert_equal_runs(tmp_path / "one", tmp_path / "killed", 1e-5)
     assert len(list(tmp_path.glob("killed/checkpoints/classes-*"))) == 2 * 2

@@ -7,11 +7,12 @@ import filelock
 import numpy as np
 import pytest
 import tensorflow as tf
-from samples import last_checkpoint, read_metrics, read_rows, write_people
+from samples import ROOT, last_checkpoint, read_metrics, read_rows, write_people
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import lface_tf as lf
 from lface_tf import load_model
+from lface_tf.cli import main
 from lface_tf.training.journal import Journal
 
 
@@ -148,9 +149,6 @@ def test_a_truncated_export_is_made_again(trained, trained_copy, lface):
     os.truncate(weights, 1000)
     said = lface("train", f"--flagfile={trained}/resolved.flags", f"--run_dir={trained_copy}")
     assert "export/1 is damaged" in said and f"SavedModel:  {trained_copy}/export/2" in said
-    assert [line.split(":")[0] for line in said.split("\n\n")[-1].splitlines()[:3]] == [
-        "Found", "Open", "Next",
-    ]  # fmt: skip
 
 
 def test_held_out_photos_fill_the_class_table_and_a_report(flags, lface, tmp_path):
@@ -183,3 +181,13 @@ def test_from_python_it_prints_nothing_and_passes_ctrl_c_on(
     assert capfd.readouterr().out == ""
     tf.random.set_seed(None)
     tf.random.normal([])  # It would raise if the kernels were still deterministic.
+
+
+def test_the_demo_draws_no_warning_and_ends_with_three_lines(tmp_path, capfd):
+    assert main(["train", f"--flagfile={ROOT}/configs/demo.flags", f"--run_dir={tmp_path}"]) == 0
+    out, err = capfd.readouterr()
+    assert "warning" not in (out + err).lower()
+    found, report, following = out.splitlines()[-3:]
+    assert found.startswith("Found:") and following.startswith("Next:   lface import")
+    assert report == f"Open:   {tmp_path}/validation/report.html"
+    assert read_metrics(tmp_path / "validation")["eer"] < 0.2
