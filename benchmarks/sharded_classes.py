@@ -1,7 +1,8 @@
-"""What sharding the classes saves: sharded_classes.py workers | ten_million. For Linux.
+"""What sharding the classes saves: sharded_classes.py workers | people DIR | train DIR STEP
 
 `workers` measures each worker's memory and traffic, with one dense layer for a backbone.
-`ten_million` runs `lface train` on made-up people. It needs 18 GB of memory and 25 GB of disk.
+`people` makes up ten million, and `train` runs or resumes `lface train` on them up to STEP, which
+needs 25 GB of disk. For Linux.
 """
 
 import contextlib
@@ -13,7 +14,6 @@ import socket
 import struct
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -101,9 +101,9 @@ def workers(*cases: str) -> None:
         assert {process.wait() for process in processes} == {0}
 
 
-def write_people(folder: Path, people: int) -> None:
+def write_people(root: str, people: int = 10_000_000) -> None:
     """One image each, a single coloured pixel that `train` stretches."""
-    images, shards, index, each = [], {}, [], 500_000
+    folder, images, shards, index, each = Path(root, "data"), [], {}, [], 500_000
     for colour in np.random.default_rng(0).integers(256, size=(1000, 1, 1, 3), dtype=np.uint8):
         Image.fromarray(colour).save(file := io.BytesIO(), "PNG")
         images.append(file.getvalue())
@@ -121,19 +121,15 @@ def write_people(folder: Path, people: int) -> None:
     write_manifest(folder, manifest, rows)
 
 
-def ten_million(people: str = "10000000") -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        data = Path(scratch, "data")
-        write_people(data, int(people))
-        for step in (2, 12):  # The second resumes the first.
-            start = time.monotonic()
-            ran = run_child(
-                "-m", "lface_tf", "train", f"--data={data}", f"--run_dir={scratch}/run",
-                "--image_size=48", "--optimizer=sgd", "--sample_rate=0.1", "--shard_classes",
-                "--cpu_replicas=2", f"--batch_size={BATCH}", f"--stop_at_step={step}",
-            )  # fmt: skip
-            print(f"{ran.output}Status {ran.status}, peak {ran.peak_gb:.1f} GB", end=", ")
-            print(f"{ran.cpu_seconds:.0f} s of CPU in {time.monotonic() - start:.0f} s", flush=True)
+def ten_million(folder: str, step: str) -> None:
+    data, start = Path(folder, "data"), time.monotonic()
+    ran = run_child(
+        "-m", "lface_tf", "train", f"--data={data}", f"--run_dir={folder}/run", "--image_size=48",
+        "--optimizer=sgd", "--sample_rate=0.1", "--shard_classes", "--cpu_replicas=2",
+        f"--batch_size={BATCH}", f"--stop_at_step={step}",
+    )  # fmt: skip
+    seconds = time.monotonic() - start
+    print(f"{ran.output}Status {ran.status}, peak {ran.peak_gb:.1f} GB, {seconds:.0f} s")
 
 
 if __name__ == "__main__":
@@ -141,4 +137,4 @@ if __name__ == "__main__":
     if job == "worker":
         worker(arguments[0] == "sharded", float(arguments[1]))
     else:
-        {"workers": workers, "ten_million": ten_million}[job](*arguments)
+        {"workers": workers, "people": write_people, "train": ten_million}[job](*arguments)

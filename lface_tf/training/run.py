@@ -158,7 +158,7 @@ def _train_from(progress: Progress, plan: Plan, run: RunFolder, replicas: Replic
             "Out of memory or disk. For memory, lower --batch_size or --sample_rate, or use "
             "--shard_classes."
         ) from None
-    except tf.errors.UnavailableError:
+    except (tf.errors.UnavailableError, tf.errors.AbortedError):
         raise LfaceError("Lost another worker. Start them all again to resume.") from None
 
 

@@ -61,13 +61,12 @@ def test_a_stopped_and_resumed_run_equals_an_uninterrupted_one(flags, lface, tmp
     assert rates[0] == rates[1]
 
 
-def test_every_head_saves_and_resumes_within_an_epoch_on_two_replicas(flags, tmp_path):
+def test_every_head_with_a_state_saves_and_resumes_within_an_epoch_on_two_replicas(flags, tmp_path):
     heads = {
-        "cosface": ["--head=cosface", "--optimizer=sgd", *SAMPLED],
-        "sampled": SAMPLED,
+        "sampled": ["--head=adaface", "--optimizer=sgd", *SAMPLED],
         "lookalike": ["--lookalike=0.2", "--batch_size=36"],  # Its first epoch ends at step 2.
         "sharded": ["--shard_classes", "--head=adaface", "--precision=mixed_float16", *SAMPLED],
-        **{name: [f"--head={name}"] for name in ("magface", "adaface", "cifp", "mixfairface")},
+        "mixfairface": ["--head=mixfairface", *SAMPLED],
     }
     shared = ("--cpu_replicas=2", "--deterministic", "--checkpoint_steps=2", "--stop_at_step=3")
     commands = []

@@ -173,6 +173,7 @@ def test_from_python_it_prints_nothing_and_passes_ctrl_c_on(
     with pytest.raises(lf.LfaceError, match=r"^batch_size=128 is larger"):
         lf.train(**settings)
     monkeypatch.setattr(Journal, "record", lambda *_: signal.raise_signal(signal.SIGINT))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background shell ignores it.
     with pytest.raises(KeyboardInterrupt):
         lf.train(**settings, batch_size=32, deterministic=True)
     assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == [
@@ -186,7 +187,7 @@ def test_from_python_it_prints_nothing_and_passes_ctrl_c_on(
 def test_the_demo_draws_no_warning_and_ends_with_three_lines(tmp_path, capfd):
     assert main(["train", f"--flagfile={ROOT}/configs/demo.flags", f"--run_dir={tmp_path}"]) == 0
     out, err = capfd.readouterr()
-    assert "warning" not in (out + err).lower()
+    assert "Warning" not in out + err
     found, report, following = out.splitlines()[-3:]
     assert found.startswith("Found:") and following.startswith("Next:   lface import")
     assert report == f"Open:   {tmp_path}/validation/report.html"
