@@ -62,12 +62,10 @@ FAMILIES = {
     "small": {
         "ArcFace": ["arcface"],
         "LabellessFace": ["gamma=10"],
+        "Class-balanced loss": ["balance=1"],
         "LabellessFace, tuned": [
-            "gamma=3", "gamma=30", "gamma=10,h=0", "gamma=10,confidence=base",
-            "gamma=10,confidence=plain",
+            "gamma=3", "gamma=10,h=0", "gamma=10,confidence=base", "gamma=10,confidence=plain",
         ],
-        "Another signal or lever": [_HELD_OUT, "gamma=10,lever=weight", "gamma=10,lever=augment"],
-        "Class-balanced loss": ["balance=0.5", "balance=1"],
         **_AFTER_TRAINING,
     },
     "y1": {
