@@ -15,7 +15,7 @@ from lface_tf.faces.warping import as_points, template_frame, view, window
 
 # The whole photo is searched at the first side and, where that shows no face, at the next.
 _SEARCHES = (128, 256, 640)
-# Unless its side there is within `_SUITED`, a face is looked at again, in a view that it half fills.
+# Unless its side there is within `_SUITED`, a face is seen again, in a view that it half fills.
 _CLOSE, _SUITED = 96, (44, 80)
 # Its landmarks come from an aligned view and its mirror: their side, and their span over a crop's.
 _FINE, _WIDER = 128, 1.3

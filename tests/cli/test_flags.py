@@ -6,7 +6,6 @@ import pytest
 from manual import PAGE, flags_page
 from samples import ROOT, python, save_embeddings, synthetic_faces, write
 
-
 from lface_tf.cli.flags import parse
 from lface_tf.config.train import TrainConfig
 from lface_tf.errors import LfaceError

@@ -92,7 +92,7 @@ class Translation:
             obstacles.add(kind)
         try:
             if obstacles:
-                results = [obstacles] * len(outputs)
+                results: list[Any] = [obstacles] * len(outputs)
             elif is_constant:
                 feeds = {name: self._values[name] for name in names if name}
                 found = ReferenceEvaluator(_alone(node, feeds), opsets=self._opsets).run(

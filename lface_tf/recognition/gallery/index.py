@@ -27,7 +27,7 @@ class Index:
         if not names:
             return
         owners = [self._places.setdefault(name, len(self._places)) for name in names]
-        self.names, self.owners = list(self._places), np.append(self.owners, np.int32(owners))
+        self.names, self.owners = list(self._places), np.append(self.owners, np.array(owners, "i4"))
         held = self.templates.vectors.reshape(-1, templates.vectors.shape[1])
         self.templates = Templates(
             np.concatenate([held, templates.vectors], dtype=np.float32),
