@@ -138,12 +138,14 @@ class ShardedModel(keras.Model):
             own = tf.cast(self.backbone(pixels, training=True), tf.float32)
         labels = tf.identity(labels)  # A collective needs each tensor to have a device.
         embeddings, labels = context.all_gather([own, labels], axis=0)
-        labels = tf.ensure_shape(labels, [self.batch_size])  # Between workers, it is lost.
+        # Collectives lose the shapes, which sampling and the XLA kernels need.
+        labels = tf.ensure_shape(labels, [self.batch_size])
+        embeddings = tf.ensure_shape(embeddings, (self.batch_size, own.shape[1]))
         seed = tf.stack([self.shards.seed, tf.cast(iterations, tf.int64) * 2**16 + replica])
         loss, right, to_embeddings, to_classes = _head_step(shard, embeddings, labels, seed)
         to_own = tf.split(context.all_reduce("SUM", to_embeddings), context.num_replicas_in_sync)
         weights = self.backbone.trainable_weights
-        scaled = self.optimizer.scale_loss(to_own[replica])
+        scaled = self.optimizer.scale_loss(tf.ensure_shape(to_own[replica], own.shape))
         self.optimizer.apply(tape.gradient(own, weights, scaled), weights)
 
         def update_classes() -> None:

@@ -15,6 +15,7 @@ STEADY = ("--optimizer=sgd", "--learning_rate=0.002", "--sync_batch_norm", "--ep
 # One step short of the end, which spares the export.
 NEARLY = (*STEADY, "--stop_at_step=11")
 SAMPLED = ("--sample_rate=0.5", "--batch_size=4")
+SHARDED = ("--shard_classes", "--xla", *SAMPLED)
 
 
 def trainings(*commands, **environment):
@@ -65,7 +66,7 @@ def test_every_head_with_a_state_saves_and_resumes_within_an_epoch_on_two_replic
     heads = {
         "sampled": ["--head=adaface", "--optimizer=sgd", *SAMPLED],
         "lookalike": ["--lookalike=0.2", "--batch_size=36"],  # Its first epoch ends at step 2.
-        "sharded": ["--shard_classes", "--head=adaface", "--precision=mixed_float16", *SAMPLED],
+        "sharded": [*SHARDED, "--head=adaface", "--precision=mixed_float16"],
         "mixfairface": ["--head=mixfairface", *SAMPLED],
     }
     shared = ("--cpu_replicas=2", "--deterministic", "--checkpoint_steps=2", "--stop_at_step=3")
@@ -110,7 +111,7 @@ def test_replicas_and_workers_match_one_process_whether_or_not_sharded(flags, lf
     sharded = (*NEARLY, "--shard_classes", "--deterministic", "--checkpoint_steps=1")
     processes = workers(
         [*flags("workers"), *STEADY, "--stop_at_step=6"],
-        [*flags("sampled"), *STEADY, *SAMPLED, "--shard_classes", "--stop_at_step=2"],
+        [*flags("sampled"), *STEADY, *SHARDED, "--nosync_batch_norm", "--stop_at_step=2"],
         [*flags("unharmed"), *sharded],
         [*flags("killed"), *sharded],
     )
