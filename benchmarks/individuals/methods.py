@@ -95,7 +95,7 @@ HEADS = {
         for title, head in {
             "CosFace": "cosface",
             "CIFP": "cifp",
-            "CIFP, no gradient through r": "fixed_cifp",
+            "CIFP, no gradient through its further margin": "fixed_cifp",
             "MixFairFace": "mixfairface",
             "MixFairFace, no gradient through ε": "fixed_bias",
         }.items()
