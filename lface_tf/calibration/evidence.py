@@ -47,7 +47,10 @@ def weigh(faces: Faces, by_features: bool) -> Evidence:
             rows = [looks_of(NUMPY, other.features, *fitted) for other in parts]
         for probes in {0, 1, 2} - {cohort}:
             alike = rows[probes] @ rows[cohort].T
-            apart[probes, cohort] = isolation(NUMPY, alike, *reaches(len(part)))
+            found = isolation(NUMPY, alike, *reaches(len(part)))
+            # A good model embeds its few unusable photos alike. Ranks keep them from passing
+            # for the broad structure that a weak model's embeddings have.
+            apart[probes, cohort] = found if by_features else _ranks(found)
         probes = (cohort + 1) % 3
         excesses.append(_excess(parts[probes], rows[probes]))
     correlations = [
@@ -62,6 +65,10 @@ def _excess(faces: Faces, looks: np.ndarray) -> float:
     scores, alike = ((rows @ rows.T)[impostors] for rows in (faces.embeddings, looks))
     count = math.ceil(_LOOKALIKES * len(alike))
     return float(_standard(scores)[np.argpartition(alike, -count)[-count:]].mean())
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    return np.searchsorted(np.sort(values), values)
 
 
 def _standard(values: np.ndarray) -> np.ndarray:

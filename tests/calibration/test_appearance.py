@@ -116,6 +116,13 @@ def test_without_evidence_auto_only_sets_the_threshold(features, why):
     assert calibration.threshold == fit("none").threshold
 
 
+def test_a_few_unusable_photos_are_no_evidence():
+    generator = np.random.default_rng(0)
+    faces = generator.normal(size=(600, 128))[PEOPLE] + generator.normal(0, 0.6, (1200, 128))
+    faces[::30] += 3
+    assert chosen(Calibration.fit(faces, PEOPLE, method="auto")) == "none"
+
+
 def test_a_small_cohort_is_no_evidence():
     assert "59 people are too few" in fit(rows=slice(118), fmr=0.1).reason
 

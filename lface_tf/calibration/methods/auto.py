@@ -17,7 +17,7 @@ from lface_tf.storage import Arrays
 
 _FEWEST_PEOPLE = 60
 # The reliability that embeddings need, that features need, and that gives features full strength.
-_EMBEDDINGS, _FEATURES, _FULL = 0.5, 0.25, 0.6
+_EMBEDDINGS, _FEATURES, _FULL = 0.4, 0.25, 0.6
 _EXCESS = 0.2
 # In a cohort of fewer people, a face's ten nearest reach past a small group.
 _MANY_PEOPLE = 1000
