@@ -82,7 +82,7 @@ def write_detector(path):
     """It has YuNet's outputs, and takes the middle of whatever is not black for a face."""
     g, outputs = Graph([1, 3, 640, 640], opset=11), {}
     bell = np.exp(-(np.arange(-7, 8) ** 2) / 10)
-    marks = 0.5 + (TEMPLATE - 56).ravel() * 65 / 112 / 8
+    marks = 0.5 + (TEMPLATE - 56).ravel() * 70 / 112 / 8
     for stride in (8, 16, 32):
         cells = g.AveragePool("x", kernel_shape=[stride] * 2, strides=[stride] * 2)
         lit = g.Sigmoid(g.Conv(cells, np.ones((1, 3, 1, 1)), [-30.0]))

@@ -77,8 +77,9 @@ def desk(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     files = {"sface": write_embedder(Path("face.onnx")), "yunet": write_detector(Path("d.onnx"))}
     monkeypatch.setattr(hub, "locate", lambda source, _: files.get(source, Path(source)))
-    for first, name in enumerate(("photos", "cohort", "members")):
-        write_people(Path(name), people=12, images=2, first=100 * first)
+    write_people(Path("photos"), people=12)
+    write_people(Path("members"), people=12, first=100)
+    write_people(Path("cohort"), people=120, images=1, first=200)
     others = write_people(Path("others"), people=2, images=3, first=900)
     names = ("a.jpg", "b.jpg", "visitor.jpg", "stranger.jpg")
     for photo, name in zip(sorted(others.glob("*/*")), names, strict=False):

@@ -62,13 +62,14 @@ class Finder(tf.Module):
         landmarks = self._refine(image, rough)
         centre, step = template_frame(landmarks)
         crop = view(image, centre, step * (112 / self._size), self._size)
+        judged = crop if self._size == 112 else view(image, centre, step, 112)
         points = landmarks - (0.5 + 0.5j)
         return {
             "found": face["found"],
             "crop": tf.cast(tf.round(crop), tf.uint8),
             "box": tf.where(face["found"], face["box"], 0.0),
             "landmarks": tf.stack([tf.math.real(points), tf.math.imag(points)], 1),
-            "quality": quality.measure(crop, tf.abs(step)),
+            "quality": quality.measure(judged, tf.abs(step)),
         }
 
     def _search(self, image: tf.Tensor, side: tf.Tensor) -> dict[str, tf.Tensor]:
