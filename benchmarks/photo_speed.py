@@ -7,6 +7,7 @@ python benchmarks/photo_speed.py MODEL EXPORT YUNET.onnx SFACE.onnx PHOTOS
 import dataclasses
 import io
 import sys
+import tempfile
 from pathlib import Path
 
 import cv2
@@ -15,6 +16,7 @@ from PIL import Image
 from timing import interleaved, report
 
 import lface_tf as lf
+from lface_tf.formats.onnx_file import read_onnx
 from lface_tf.runtime import start_tensorflow
 
 start_tensorflow()
@@ -23,7 +25,9 @@ import tensorflow as tf  # noqa: E402
 model, export = lf.load_model(sys.argv[1]), tf.saved_model.load(sys.argv[2])
 with_mtcnn = dataclasses.replace(model, detector=None)
 detector = cv2.FaceDetectorYN.create(sys.argv[3], "", (320, 320), 0.6)
-recogniser = cv2.FaceRecognizerSF.create(sys.argv[4], "")
+with tempfile.NamedTemporaryFile(suffix=".onnx") as cleaned:  # OpenCV 5 refuses its unused inputs.
+    Path(cleaned.name).write_bytes(read_onnx(Path(sys.argv[4])).SerializeToString())
+    recogniser = cv2.FaceRecognizerSF.create(cleaned.name, "")
 
 
 def opencv(file):

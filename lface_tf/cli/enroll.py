@@ -6,6 +6,7 @@ from pathlib import Path
 
 from lface_tf.commands.gallery import enroll
 from lface_tf.config.gallery import EnrollConfig
+from lface_tf.reporting.formatting import counted
 
 SETTINGS = EnrollConfig
 TAKES = "[PHOTO ...]"
@@ -18,6 +19,6 @@ def run(config: EnrollConfig, *photos: str) -> None:
         return
     added = [one.added for one in enrolments if one.added]
     print(
-        f"Enrolled {sum(added):,} new photos of {len(added):,} people in {Path(config.gallery)}. "
-        "It holds their names and templates: treat it as biometric data."
+        f"Enrolled {counted(sum(added), 'new photo')} of {counted(len(added), 'person', 'people')} "
+        f"in {Path(config.gallery)}. It holds names and templates: treat it as biometric data."
     )

@@ -5,6 +5,7 @@ import json
 from lface_tf.config.gallery import UnenrollConfig
 from lface_tf.errors import LfaceError
 from lface_tf.recognition.gallery.gallery import Gallery
+from lface_tf.reporting.formatting import counted
 
 SETTINGS = UnenrollConfig
 TAKES = "NAME ..."
@@ -19,4 +20,5 @@ def run(config: UnenrollConfig, *names: str) -> None:
     if config.json:
         print(json.dumps({"erased": names, "left": left}))
     else:
-        print(f"Erased {len(set(names)):,} from {config.gallery}, which has {left:,} people left.")
+        people = counted(left, "person", "people")
+        print(f"Erased {len(set(names)):,} from {config.gallery}, which has {people} left.")

@@ -38,14 +38,11 @@ def try_decoding(encoded: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             lambda: (tf.constant(status.TOO_LARGE), tf.zeros((1, 1, 3), tf.uint8)),
         )
 
-    # A graph has no `try`, but a dataset can drop the element that fails.
-    options = tf.data.Options()
-    options.autotune.enabled = False
-    options.experimental_optimization.apply_default_optimizations = False
+    # A graph has no `try`, but a dataset can drop the element that fails. Read by `reduce`, it
+    # would be optimised afresh for each photo, which takes longer than finding the face.
     attempts = tf.data.Dataset.from_tensors(encoded).map(attempt).ignore_errors()
-    said, image = attempts.with_options(options).reduce(
-        (status.UNREADABLE, blank), lambda _, decoded: decoded
-    )
+    failure = tf.data.Dataset.from_tensors((status.UNREADABLE, blank))
+    said, image = attempts.concatenate(failure).take(1).get_single_element()
     return said, tf.cond(said == status.OK, lambda: _turned(image, encoded), lambda: blank)
 
 

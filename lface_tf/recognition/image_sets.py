@@ -70,5 +70,5 @@ def embed_subset(gallery: ImageSet, subset: PathLike) -> Embeddings:
     embedded = gallery.embed(gallery.subset(subset))
     if embedded.failed:
         reasons = some_of([f"{path!r} ({reason})" for path, reason in embedded.failed.items()])
-        _log.warning("%d images have no embedding: %s.", len(embedded.failed), reasons)
+        _log.warning("No embedding for %d of the images: %s.", len(embedded.failed), reasons)
     return embedded
