@@ -65,7 +65,7 @@ class Experiment:
             figures = measures.measure(known, split.known.labels, split.deprived, replicates)
             if replicates:
                 others = measures.measure(new, split.new.labels, split.deprived, replicates)
-                figures |= {f"new_{name}": values for name, values in others.items()}
+                figures |= {f"new_{n}": others[n] for n in ("eer", "spread", "worst_tenth")}
                 figures |= measures.against_strangers(trained, known, new, split, replicates)
                 figures |= self._favoritism(run, method)
             write_text(path, json.dumps(figures))

@@ -63,9 +63,6 @@ FAMILIES = {
         "ArcFace": ["arcface"],
         "LabellessFace": ["gamma=10"],
         "Class-balanced loss": ["balance=1"],
-        "LabellessFace, tuned": [
-            "gamma=3", "gamma=10,h=0", "gamma=10,confidence=base", "gamma=10,confidence=plain",
-        ],
         **_AFTER_TRAINING,
     },
     "y1": {
@@ -86,7 +83,7 @@ FAMILIES = {
         **_AFTER_TRAINING,
     },
 }  # fmt: skip
-CONTROLLED = {"small": ["LabellessFace"], "y1": ["LabellessFace", "LabellessFace, tuned"]}
+CONTROLLED = {"small": [], "y1": ["LabellessFace", "LabellessFace, tuned"]}
 # The heads that are built on CosFace, at the scale of the study of groups.
 HEADS = {
     "ArcFace": "scale=32",
