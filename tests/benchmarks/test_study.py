@@ -1,6 +1,7 @@
 """The study command, on synthetic people."""
 
 import json
+import shutil
 
 import pytest
 from samples import (
@@ -56,7 +57,7 @@ def test_a_study_runs_resumes_and_keeps_its_settings(study, tmp_path):
     before = json.loads(lost.read_text())
     assert not before["calibration"]["people_in_cohort"] and before["images"] == 20
 
-    lost.unlink()
+    shutil.rmtree(lost.parent)
     untouched = (output / "runs/arcface-0.log").read_text()
     study()
     assert json.loads(lost.read_text()) == before
