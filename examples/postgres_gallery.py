@@ -49,7 +49,10 @@ if __name__ == "__main__":
     ):
         copy(db, gallery)
         faces = model.embed_photos(arguments.photos)  # Or ask a served `embed_photos`.
-        for photo, vector, offset in zip(arguments.photos, *faces.templates, strict=True):
-            name, score = nearest(db, vector.tolist(), float(offset))[0]
-            name = name if score > gallery.threshold else None
-            print(json.dumps({"photo": photo, "name": name, "score": score}))
+        rows = zip(arguments.photos, faces.status, *faces.templates, strict=True)
+        for photo, status, vector, offset in rows:
+            name = score = None
+            if status == "ok":
+                name, score = nearest(db, vector.tolist(), float(offset))[0]
+                name = name if score > gallery.threshold else None
+            print(json.dumps({"photo": photo, "status": status, "name": name, "score": score}))

@@ -8,7 +8,6 @@ import shutil
 import subprocess
 import tempfile
 
-import numpy as np
 import pytest
 from samples import ROOT, read_metrics
 
@@ -71,6 +70,6 @@ def test_postgres_gives_the_gallerys_answers(example, postgres, imported, photos
         expected = [gallery.identify(photo) for photo in asked]
     flags = (postgres, tmp_path / "desk.db", imported, f"--calibration={cohort}")
     found = [json.loads(line) for line in example("postgres_gallery.py", *flags, *asked)]
-    assert [one["name"] for one in found] == [one.name for one in expected]
+    assert [(f["name"], f["status"]) for f in found] == [(e.name, e.status) for e in expected]
     assert None in {one.name for one in expected} != {None}
-    np.testing.assert_allclose([f["score"] for f in found], [e.score for e in expected], atol=1e-5)
+    assert [f["score"] for f in found] == pytest.approx([e.score for e in expected], abs=1e-5)

@@ -10,7 +10,7 @@ import measures
 import numpy as np
 import people
 from methods import RECIPES, Method
-from training import Network, train
+from network import Network, train
 
 from lface_tf.layers.class_table import class_table
 from lface_tf.layers.fair_class_margin import Favoritism

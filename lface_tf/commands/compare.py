@@ -38,7 +38,10 @@ def compare(
     with running(CompareConfig, output=output, **limits) as config:
         given = list(_records(evaluations))
         check_inputs(config, [one.folder for _, one in given if one.folder], "the evaluation")
-        figures = comparing.compare(gather_entries(given), config.tolerance, config.fmr_tolerance)
+        entries = gather_entries(given)
+        if len(entries) < 2 and config.tolerance is not None:
+            raise LfaceError("These are all one evaluation, so --tolerance has nothing to judge.")
+        figures = comparing.compare(entries, config.tolerance, config.fmr_tolerance)
         comparison = Comparison(figures)
         comparison.save(config.output)
         return comparison

@@ -28,8 +28,8 @@ def gather_entries(given: Sequence[tuple[str, Record]]) -> Entries:
         else:
             pool.append(record)
     everything = [record for pool in pools.values() for record in pool]
-    if len(everything) < 2:
-        raise LfaceError("Give two or more different evaluation folders to compare.")
+    if len(given) < 2:
+        raise LfaceError("Give two or more evaluation folders to compare.")
     for first, second in itertools.combinations(everything, 2):
         if problem := _difference(first, second):
             raise LfaceError(f"{first.label} and {second.label} {problem}.")

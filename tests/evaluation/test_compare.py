@@ -61,7 +61,9 @@ def test_one_evaluation_twice_is_one_seed(lface, refused):
     for given in (["a", "./a", "b"], ["a", "copy", "b"], ["old=a,copy", "b"]):
         assert lf.compare(*given).to_dict()["entries"]["old"]["folders"] == ["a"]
     assert "counts once" in lface("compare", "a", "a", "b")
-    assert "two or more" in refused("compare", "a", "a")
+    assert "two or more" in refused("compare", "a")
+    assert list(lf.compare("a", "a").entries) == ["old"]
+    assert "nothing to judge" in refused("compare", "a", "a", "--tolerance=0.1")
 
 
 def test_two_calibrations_of_one_model_are_two_entries(refused):

@@ -111,10 +111,11 @@ def test_served_and_offline_results_agree(served, export, trained, mixed, lface,
         f"--model={export}",
         f"--images={tmp_path}/in",
         f"--pairs={pairs}",
-        f"--output={tmp_path}",
+        f"--output={tmp_path}/out",
     )
     verdict = served("verify", image_a=files[1:2] * 2, image_b=files[:0:-1])
-    assert verdict["score"][0] == pytest.approx(read_metrics(tmp_path)["threshold"], abs=1e-4)
+    threshold = read_metrics(tmp_path / "out")["threshold"]
+    assert verdict["score"][0] == pytest.approx(threshold, abs=1e-4)
     assert verdict["match"].tolist() == [False, True]
     template = served("template", image_bytes=files[1:])
     stored = template["vector"][0] @ template["vector"][1] - template["offset"].mean()
@@ -253,11 +254,11 @@ def test_photos_with_no_face_are_counted_by_group(trained, lface, tmp_path):
     lines = [f"{path.relative_to(folder)}{points}" for path in sorted(folder.glob("*/*"))[1:]]
     attributes = write(tmp_path / "a.csv", "person,g\np020,x\np021,x\np022,z\n")
     said = lface(
-        "evaluate", f"--model={trained}", f"--images={folder}", f"--output={tmp_path}",
+        "evaluate", f"--model={trained}", f"--images={folder}", f"--output={tmp_path}/out",
         f"--landmarks={write(tmp_path / 'l.txt', chr(10).join(lines))}",
         f"--attributes={attributes}",
     )  # fmt: skip
-    groups = read_metrics(tmp_path)["groups"]
+    groups = read_metrics(tmp_path / "out")["groups"]
     assert [(groups[name]["no_face"], groups[name]["images"]) for name in "xz"] == [(1, 6), (0, 3)]
     assert "p020_0001.jpg (no face: no landmarks)" in " ".join(said.split())
     assert "trained with alignment 'none'" in said
