@@ -88,7 +88,7 @@ def choose(experiment: "Experiment") -> dict[str, str]:
     chosen = {}
     for title, texts in families.items():
         chosen[title] = min(texts, key=lambda text: tried[text]["worst_tenth"].values.mean())
-        if title in CONTROLLED[experiment.setting]:
+        if title in CONTROLLED:
             chosen[f"{title}: its control"] = f"{chosen[title]},control=1"
     return chosen
 
@@ -117,7 +117,7 @@ def main(argv: list[str]) -> None:
         compare(methods, columns, methods["ArcFace"])
     rows = ([title, *(mean(found[name]) for name in PLAIN)] for title, found in methods.items())
     table(PLAIN.values(), rows)
-    for title in CONTROLLED[given.setting]:
+    for title in CONTROLLED:
         control = methods[f"{title}: its control"]
         compare({"Its control": control, title: methods[title]}, PAIRED, control)
 

@@ -62,6 +62,10 @@ FAMILIES = {
     "small": {
         "ArcFace": ["arcface"],
         "LabellessFace": ["gamma=10"],
+        "LabellessFace, tuned": [
+            "gamma=3", "gamma=10", "gamma=30",
+            *(f"gamma=10,{other}" for other in ("h=0", "confidence=plain", "confidence=base")),
+        ],
         "Class-balanced loss": ["balance=1"],
         **_AFTER_TRAINING,
     },
@@ -83,7 +87,7 @@ FAMILIES = {
         **_AFTER_TRAINING,
     },
 }  # fmt: skip
-CONTROLLED = {"small": [], "y1": ["LabellessFace", "LabellessFace, tuned"]}
+CONTROLLED = ("LabellessFace", "LabellessFace, tuned")
 # The heads that are built on CosFace, at the scale of the study of groups.
 HEADS = {
     "ArcFace": "scale=32",
