@@ -2,15 +2,13 @@
 
 import math
 
+from lface_tf.metrics.safe import MIN_ERRORS
 from lface_tf.recognition.metadata import ModelInfo
-
-# A rate that rests on fewer errors than this is uncertain by a factor of two or more.
-MIN_FALSE_MATCHES = 10
 
 
 def people_needed(fmr: float) -> int:
     """It counts pairs of people, since two people's many photos match or fail together."""
-    return math.ceil(0.5 + math.sqrt(0.25 + 2 * MIN_FALSE_MATCHES / fmr))
+    return math.ceil(0.5 + math.sqrt(0.25 + 2 * MIN_ERRORS / fmr))
 
 
 def looseness(info: ModelInfo) -> str:
@@ -20,7 +18,7 @@ def looseness(info: ModelInfo) -> str:
         return ""
     needed = people_needed(fmr)
     if pairs:
-        needed = max(needed, math.ceil(people * math.sqrt(MIN_FALSE_MATCHES / (pairs * fmr))))
+        needed = max(needed, math.ceil(people * math.sqrt(MIN_ERRORS / (pairs * fmr))))
     if needed <= people:
         return ""
     counted = f" ({pairs:,} impostor pairs)" if pairs else ""

@@ -8,8 +8,8 @@ import numpy as np
 from scipy import stats
 
 from lface_tf.calibration import Calibration
+from lface_tf.metrics.safe import MIN_ERRORS
 from lface_tf.recognition.gallery.index import Index
-from lface_tf.recognition.support import MIN_FALSE_MATCHES
 
 # One person gives nothing to estimate from. These cosines then stand in, for a match and for two
 # photos that are alike. They suit modern models, and no weak one.
@@ -48,7 +48,7 @@ def find_limits(
     fmr = 1 - (1 - fpir) ** (1 / max(len(index.owners), 1))  # Each template is one more chance.
     floor, alike = max(_CAUTIOUS, one_to_one or 0), _ALIKE
     if calibration:
-        lowest = MIN_FALSE_MATCHES / calibration.impostors
+        lowest = MIN_ERRORS / calibration.impostors
         known = calibration.threshold_at(max(fmr, lowest))
         floor = calibration.threshold if known is None else known
         alike = calibration.threshold_at(1e-2) or calibration.threshold
