@@ -79,11 +79,9 @@ def imported(tmp_path_factory):
 @pytest.fixture(scope="session")
 def reference():
     """Real data that may not be redistributed. Tests that need it skip without it."""
-    default = Path(__file__).parents[2] / "shared" / "data"
-    folder = Path(os.environ.get("LFACE_REFERENCE_DATA", default))
-    if not folder.is_dir():
-        pytest.skip("the reference data is not present")
-    return folder
+    if not os.environ.get("LFACE_REFERENCE_DATA"):
+        pytest.skip("LFACE_REFERENCE_DATA is not set")
+    return Path(os.environ["LFACE_REFERENCE_DATA"])
 
 
 def pytest_collection_modifyitems(items):

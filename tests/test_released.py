@@ -16,21 +16,28 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from samples import ROOT, read_metrics
-from stored.write_samples import HEADS, METHODS, TRAIN, parameters
+from stored.write_samples import AUDIT, HEADS, LIMITS, METHODS, SHARDED, TRAIN, blocks, parameters
 
 import lface_tf as lf
-from lface_tf.cli import COMMANDS
-from lface_tf.recognition.model import LoadedModel
+from lface_tf.cli import COMMANDS, main
 
-RELEASE = ROOT / "tests/stored/766a317"
-INTERFACE = json.loads(RELEASE.with_suffix(".json").read_text())
+STORED = ROOT / "tests/stored"
+RELEASES = ("766a317", "2592580")
+INTERFACES = {name: json.loads((STORED / f"{name}.json").read_text()) for name in RELEASES}
 close = functools.partial(np.testing.assert_allclose, atol=1e-4)
+since_2592580 = pytest.mark.parametrize("values", RELEASES[1:], indirect=True)
 
 
-@pytest.fixture
-def values(tmp_path, monkeypatch):
-    """Unpacks the samples into the working folder, and gives what the release computed."""
-    with tarfile.open(RELEASE.with_suffix(".tar.xz")) as archive:
+def offered(section):
+    """Each release's entries of one section of its interface, without repeats."""
+    entries = [entry for one in INTERFACES.values() for entry in one.get(section, {}).items()]
+    return [entry for place, entry in enumerate(entries) if entry not in entries[:place]]
+
+
+@pytest.fixture(params=RELEASES)
+def values(request, tmp_path, monkeypatch):
+    """Unpacks a release's samples into the working folder, and gives what it computed."""
+    with tarfile.open(STORED / f"{request.param}.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
     with np.load("values.npz") as arrays:
@@ -49,6 +56,7 @@ def assert_holds(now, was, place=""):
         assert now == (pytest.approx(was, abs=1e-6) if isinstance(was, float) else was), place
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("folder", "key"), [("finished", "finished"), ("paused", "paused"), ("export", "finished")]
 )
@@ -56,6 +64,7 @@ def test_runs_and_exports_embed_as_they_did(values, folder, key):
     close(lf.load_model(folder).embed(values["pixels"]), values[key])
 
 
+@pytest.mark.slow
 def test_a_paused_run_resumes_to_the_same_weights(values, lface):
     flags = [flag for flag in TRAIN if flag != "--deterministic"]
     assert "Resuming at step 4" in lface(*flags, "--run_dir=paused", "--lookalike=0.2")
@@ -65,6 +74,18 @@ def test_a_paused_run_resumes_to_the_same_weights(values, lface):
     assert [path.name for path in Path("finished/export").iterdir()] == ["1"]
 
 
+@pytest.mark.slow
+@since_2592580
+def test_a_paused_sharded_run_resumes_to_the_same_classes(values, lface):
+    was = blocks("sharded")
+    assert "Resuming at step 4" in lface(*SHARDED, "--run_dir=sharded", "--stop_at_step=5")
+    now = blocks("sharded")
+    for name in was:
+        close(now[name], values[f"sharded/{name}"], rtol=1e-3, atol=1e-3, err_msg=name)
+    assert np.abs(now["head/class_weights"] - was["head/class_weights"]).max() > 0.02
+
+
+@pytest.mark.slow
 def test_photos_are_prepared_to_the_same_records(values, lface):
     was = {path.name: path.read_bytes() for path in Path("prepared").glob("*.tfrecord")}
     lface("prepare", "--source=photos", "--output=prepared", "--image_size=16", "--overwrite")
@@ -72,28 +93,65 @@ def test_photos_are_prepared_to_the_same_records(values, lface):
     assert {name: Path("prepared", name).read_bytes() for name in was} == was
 
 
-@pytest.mark.parametrize("name", HEADS)
-def test_keras_files_give_the_same_logits_and_loss(values, name):
-    kind, inputs = getattr(lf, name), (values["x"], values["y"])
-    model = keras.saving.load_model(f"{name}.keras")
-    assert type(model.get_layer("head")) is kind
-    close(model(inputs), values[name])
-    close(model.evaluate(inputs, values["y"], verbose=0), values[f"{name}_loss"])
+@pytest.mark.slow
+def test_keras_files_give_the_same_variables_logits_and_loss(values):
+    inputs = values["x"], values["y"]
+    files = sorted(Path().glob("*.keras"))
+    assert {path.stem.split("_")[0] for path in files} == set(HEADS)
+    for path in files:
+        model = keras.saving.load_model(path)
+        head = model.get_layer("head")
+        assert type(head) is getattr(lf, path.stem.split("_")[0])
+        variables = {f"{path.stem}/{variable.name}": variable for variable in head.variables}
+        for name in (name for name in values if name.startswith(f"{path.stem}/")):
+            close(variables[name].numpy(), values[name], err_msg=name)
+        logits = model(inputs)
+        close(logits, values[path.stem])
+        close(model.compute_loss(inputs, values["y"], logits), values[f"{path.stem}_loss"])
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_calibrations_open_and_are_fitted_as_they_were(values, lface, method):
-    lface(
-        "calibrate", "--embeddings=embeddings.npz", "--fmr=.05", f"--method={method}", "--output=c"
-    )
-    stored, fitted = (lf.Calibration.load(Path(name)) for name in (f"{method}.npz", "c"))
-    close(fitted.threshold, stored.threshold)
-    for calibration in (stored, fitted):
-        templates = calibration.templates(values["finished"])
+def test_calibrations_open_and_score_as_they_did(values):
+    for method in (method for method in METHODS if f"{method}_vectors" in values):
+        stored = lf.Calibration.load(Path(f"{method}.npz"))
+        templates = stored.templates(values["finished"], values.get("features"))
         close(templates.vectors, values[f"{method}_vectors"])
         close(templates.offsets, values[f"{method}_offsets"])
 
 
+@since_2592580
+@pytest.mark.parametrize("method", METHODS)
+def test_calibrations_are_fitted_as_they_were(values, method):
+    fitted = lf.calibrate(embeddings="embeddings.npz", fmr=0.05, method=method, output="c")
+    close(fitted.threshold, lf.Calibration.load(Path(f"{method}.npz")).threshold)
+    templates = fitted.templates(values["finished"], values["features"])
+    close(templates.vectors, values[f"{method}_vectors"])
+    close(templates.offsets, values[f"{method}_offsets"])
+
+
+@since_2592580
+@pytest.mark.parametrize("folder", ["imported", pytest.param("detecting", marks=pytest.mark.slow)])
+def test_an_imported_model_and_its_export_give_the_same_templates(values, folder):
+    model = lf.load_model(folder)
+    if folder == "imported":
+        model = model.deciding_by("imported.npz")
+    embedded = model.embed_photos(sorted(Path("visitors").glob("*/*3.jpg")), align="none")
+    close(embedded.embeddings, values["imported"])
+    close(embedded.templates.offsets, values["imported_offsets"])
+    assert model.embed_photos(Path("visitors/p000/p000_0001.jpg")).status != ["unreadable"]
+
+
+@since_2592580
+@pytest.mark.parametrize("file", ["gallery.db", "killed.db"])
+def test_a_gallery_keeps_everyone_even_in_its_write_ahead_log(values, file):
+    model = lf.load_model("imported").deciding_by("imported.npz")
+    with lf.Gallery(file, model, align="none") as gallery:
+        assert gallery.names == [f"p{person:03d}" for person in range(10)]
+        found = [gallery.identify(path) for path in sorted(Path("visitors").glob("*/*3.jpg"))]
+    assert [one.name or "" for one in found] == list(values["identified"])
+    close([one.score for one in found], values["identified_scores"])
+
+
+@pytest.mark.slow
 def test_an_export_is_published_again_with_the_same_signatures(values, lface):
     lface("export", "--model=export", "--output=export")
     old, new = (tf.saved_model.load(f"export/{version}") for version in (1, 2))
@@ -110,6 +168,7 @@ def test_an_export_is_published_again_with_the_same_signatures(values, lface):
             close(np.asarray(now[output], float), np.asarray(was[output], float))
 
 
+@pytest.mark.slow
 def test_evaluations_keep_their_figures_and_still_compare(values, lface):
     was = json.loads(Path("comparison/comparison.json").read_text())
     lface("compare", "raw", "calibrated", "--output=comparison")
@@ -121,25 +180,51 @@ def test_evaluations_keep_their_figures_and_still_compare(values, lface):
     assert_holds(now["entries"], was["entries"])
 
     shutil.copytree("raw", "old")
-    audit = ("--embeddings=embeddings.npz", "--attributes=groups.csv", "--fmr=.05")
-    lface("evaluate", *audit, "--bootstrap=20", "--output=raw")
+    lface(*AUDIT, "--bootstrap=20", "--output=raw")
     figures = read_metrics(Path("old"))
     del figures["format_version"]
     assert_holds(read_metrics(Path("raw")), figures)
     lface("compare", "raw", "calibrated", "--output=mixed")
 
 
-@pytest.mark.parametrize(("name", "module"), INTERFACE["modules"].items())
+@pytest.mark.slow
+@since_2592580
+def test_a_verdict_keeps_its_keys_and_its_outcome(values):
+    was = read_metrics(Path("judged"))
+    main([*AUDIT, *LIMITS, "--output=judged"])
+    now = read_metrics(Path("judged"))
+    assert was.keys() <= now.keys()
+    assert_holds(now["verdict"], was["verdict"])
+
+
+@since_2592580
+def test_what_is_returned_keeps_its_attributes(values):
+    model = lf.load_model("imported").deciding_by("imported.npz")
+    photos = sorted(Path("visitors").glob("p011/*"))
+    with lf.Gallery("gallery.db", model, align="none") as gallery:
+        returned = {
+            "Calibration": model.calibration,
+            "Result": lf.evaluate(embeddings="embeddings.npz", fmr=0.05, bootstrap=0),
+            "Enrolment": gallery.enroll("new", photos),
+            "LoadedModel": model,
+            "EmbeddedPhotos": model.embed_photos(photos, align="none"),
+            "Verification": model.verify(*photos[:2], align="none"),
+            "Identification": gallery.identify(photos[0]),
+        }
+    for name, attributes in offered("attributes"):
+        assert set(attributes) <= set(dir(returned[name])), name
+
+
+@pytest.mark.parametrize(("name", "module"), offered("modules"))
 def test_names_stay_where_they_were(name, module):
     assert name in lf.__all__
     assert getattr(importlib.import_module(module), name) is getattr(lf, name)
 
 
-@pytest.mark.parametrize(("name", "was"), INTERFACE["calls"].items())
+@pytest.mark.parametrize(("name", "was"), offered("calls"))
 def test_arguments_keep_their_names_places_and_defaults(name, was):
     owner, *members = name.split(".")
-    thing = LoadedModel if owner == "LoadedModel" else getattr(lf, owner)
-    now = parameters(functools.reduce(getattr, members, thing))
+    now = parameters(functools.reduce(getattr, members, getattr(lf, owner)))
     required = {entry for entry in was if len(entry.split()) == 2}  # These may gain a default.
     now = [bare if (bare := " ".join(entry.split()[:2])) in required else entry for entry in now]
     positional = [entry for entry in was if entry.startswith("POSITIONAL")]
@@ -148,7 +233,7 @@ def test_arguments_keep_their_names_places_and_defaults(name, was):
     assert all(len(added.split()) > 2 for added in set(now) - set(was)), "it needs a default"
 
 
-@pytest.mark.parametrize(("command", "flags"), INTERFACE["flags"].items())
+@pytest.mark.parametrize(("command", "flags"), offered("flags"))
 def test_flags_keep_their_defaults_and_choices(command, flags):
     fields = {field.name: field for field in dataclasses.fields(COMMANDS[command][0])}
     for name, (default, *choices) in flags.items():

@@ -1,16 +1,17 @@
 """Writes a sample of everything that a release stores, and of its public interface.
 
-Run it with that release's package first on the path:
+Extend it to what the release stores, and run it with that release's package first on the path:
 
-    PYTHONPATH=RELEASE:tests python tests/stored/write_samples.py tests/stored/NAME
+    PYTHONPATH=RELEASE:tests python -P tests/stored/write_samples.py tests/stored/NAME
 
-It writes NAME.tar.xz and NAME.json. The pixels are synthetic, and all but four channels of the
-network are zero, so the samples hold no face, no useful weights and few bytes.
+It writes NAME.tar.xz and NAME.json. The pixels are synthetic, and each network is random or has all
+but four channels zero, so the samples hold no face, no useful weights and few bytes.
 """
 
 import contextlib
 import dataclasses
 import inspect
+import itertools
 import json
 import shutil
 import sys
@@ -20,6 +21,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+from graphs import write_detector, write_embedder
 from samples import TINY, write_people
 
 import lface_tf as lf
@@ -31,7 +33,12 @@ HEADS = (
     "MixFairFace",
 )  # fmt: skip
 TRAIN = ("train", "--data=prepared", *TINY, "--epochs=2", "--deterministic")
-METHODS = ("isolation", "local", "offset", "none")
+SHARDED = (*TRAIN, "--shard_classes", "--sample_rate=0.5", "--optimizer=sgd")
+METHODS = ("isolation", "local", "offset", "none", "appearance", "auto")
+AUDIT = ("evaluate", "--embeddings=embeddings.npz", "--attributes=groups.csv", "--fmr=.05")
+LIMITS = ("--max_group_fmr=0.6", "--max_fnmr=0.9")
+# Their objects' fields and properties are part of the interface.
+RETURNED = {}
 
 
 def lface(*arguments):
@@ -62,6 +69,9 @@ def write_runs():
     with mock.patch.object(run, "assemble", thinned(run.assemble)):
         lface(*TRAIN, "--run_dir=finished")
         lface(*TRAIN, "--run_dir=paused", "--lookalike=0.2", "--stop_at_step=4")
+        lface(*SHARDED, "--run_dir=sharded", "--stop_at_step=4")
+    shutil.copytree("sharded", "sharded_resumed")
+    lface(*SHARDED, "--run_dir=sharded_resumed", "--stop_at_step=5")
     shutil.copytree("paused", "resumed")
     lface(*TRAIN, "--run_dir=resumed", "--lookalike=0.2")
     lface("embed", "--model=finished", "--images=photos", "--output=embeddings.npz")
@@ -71,18 +81,65 @@ def write_runs():
     lface("export", "--model=finished", "--calibration=isolation.npz", "--output=export")
     rows = [f"p{person:03d},{'ab'[person % 2]}\n" for person in range(16)]
     Path("groups.csv").write_text("person,kind\n" + "".join(rows))
-    audit = ("evaluate", "--embeddings=embeddings.npz", "--attributes=groups.csv", "--fmr=.05")
-    lface(*audit, "--bootstrap=20", "--output=raw")
-    lface(*audit, "--bootstrap=20", "--calibration=isolation.npz", "--output=calibrated")
+    lface(*AUDIT, "--bootstrap=20", "--output=raw")
+    lface(*AUDIT, "--bootstrap=20", "--calibration=isolation.npz", "--output=calibrated")
+    main([*AUDIT, *LIMITS, "--output=judged"])
     lface("compare", "raw", "calibrated", "--output=comparison")
 
     pixels = np.random.default_rng(0).integers(256, size=(4, 16, 16, 3), dtype=np.uint8)
     values = {name: lf.load_model(name).embed(pixels) for name in ("finished", "paused", "resumed")}
+    values["features"] = lf.load_model("finished").embed_with_features(pixels)[1]
     for method in METHODS:
-        templates = lf.Calibration.load(Path(f"{method}.npz")).templates(values["finished"])
+        calibration = lf.Calibration.load(Path(f"{method}.npz"))
+        templates = calibration.templates(values["finished"], values["features"])
         values |= {f"{method}_vectors": templates.vectors, f"{method}_offsets": templates.offsets}
+    values |= {f"sharded/{name}": value for name, value in blocks("sharded_resumed").items()}
     shutil.rmtree("resumed")
+    shutil.rmtree("sharded_resumed")
+    RETURNED["Calibration"] = calibration
+    RETURNED["Result"] = lf.evaluate(embeddings="embeddings.npz", fmr=0.05, output="raw_plain")
+    shutil.rmtree("raw_plain")
     return values | {"pixels": pixels}
+
+
+def blocks(run):
+    """The per-class arrays of a sharded run's last checkpoint, on one replica."""
+    with np.load(max(Path(run).glob("checkpoints/classes-*"))) as arrays:
+        return dict(arrays)
+
+
+def write_imported():
+    """An imported model with a detector, its export, and its galleries."""
+    write_people(Path("visitors"), people=12, images=3, size=32)
+    write_embedder(Path("embedder.onnx")), write_detector(Path("detector.onnx"))
+    files = ("embedder.onnx", "--scaling=raw", "--detector=detector.onnx")
+    lface("import", *files, "--output=imported")
+    Path("embedder.onnx").unlink(), Path("detector.onnx").unlink()
+    cohort = ("--model=imported", "--images=photos", "--align=none", "--fmr=.05")
+    lface("calibrate", *cohort, "--method=appearance", "--output=imported.npz")
+    lface("export", "--model=imported", "--calibration=imported.npz", "--output=detecting")
+
+    model = lf.load_model("imported").deciding_by("imported.npz")
+    members = {f"p{n:03d}": sorted(Path("visitors").glob(f"p{n:03d}/*"))[:2] for n in range(10)}
+    probes = sorted(Path("visitors").glob("*/*3.jpg"))
+    with lf.Gallery("gallery.db", model, align="none") as gallery:
+        RETURNED["Enrolment"] = gallery.enroll_all(members)[0]
+        for suffix in ("", "-wal"):  # As a kill leaves it.
+            shutil.copy(f"gallery.db{suffix}", f"killed.db{suffix}")
+        found = [gallery.identify(probe) for probe in probes]
+    embedded = model.embed_photos(probes, align="none")
+    RETURNED.update(
+        LoadedModel=model,
+        EmbeddedPhotos=embedded,
+        Verification=model.verify(*probes[:2], align="none"),
+        Identification=found[0],
+    )
+    return {
+        "imported": embedded.embeddings,
+        "imported_offsets": embedded.templates.offsets,
+        "identified": [one.name or "" for one in found],
+        "identified_scores": [one.score for one in found],
+    }
 
 
 def write_heads():
@@ -91,18 +148,21 @@ def write_heads():
     generator = np.random.default_rng(0)
     x, y = generator.normal(size=(24, 8)).astype("f4"), np.arange(24) % 12
     values = {"x": x, "y": y}
-    for name in HEADS:
+    for kind, suffix in itertools.product(HEADS, ("", "_lookalike")):
+        name, penalty = kind + suffix, {"lookalike": 0.3} if suffix else {}
         keras.utils.set_random_seed(0)
         inputs = keras.Input((8,)), keras.Input((), dtype="int32")
-        head = getattr(lf, name)(12, scale=8, name="head")
-        extra = {"bias": inputs[0][:, 0] * 0} if name == "MixFairFace" else {}
+        head = getattr(lf, kind)(12, scale=8, name="head", **penalty)
+        extra = {"bias": inputs[0][:, 0] * 0} if kind == "MixFairFace" else {}
         model = keras.Model(inputs, head(*inputs, **extra))
         model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-        callbacks = [lf.FavoritismCallback()] * isinstance(head, lf.FairClassMargin)
+        callbacks = [lf.FavoritismCallback()] if suffix or hasattr(head, "d_c") else []
         model.fit((x, y), y, batch_size=12, epochs=2, callbacks=callbacks, verbose=0)
+        model.train_on_batch((x[:7], y[:7]), y[:7])  # So that the epoch's sums are not zero.
         model.save(f"{name}.keras")
         values[name] = model.predict((x, y), verbose=0)
         values[f"{name}_loss"] = model.evaluate((x, y), y, verbose=0)
+        values |= {f"{name}/{variable.name}": variable.numpy() for variable in head.variables}
     return values
 
 
@@ -130,14 +190,18 @@ def interface():
         }
         for command, (settings, _) in COMMANDS.items()
     }
-    return {"modules": modules, "calls": calls, "flags": flags}
+    attributes = {
+        name: [member for member in dir(thing) if not member.startswith("_")]
+        for name, thing in RETURNED.items()
+    }
+    return {"modules": modules, "calls": calls, "flags": flags, "attributes": attributes}
 
 
 if __name__ == "__main__":
     start_tensorflow()
     target = Path(sys.argv[1]).resolve()
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        np.savez("values.npz", **write_runs(), **write_heads())
+        np.savez("values.npz", **write_runs(), **write_imported(), **write_heads())
         sections = (
             f'"{title}": {{\n'
             + ",\n".join(f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in rows.items())
