@@ -14,10 +14,10 @@ import numpy as np
 
 import lface_tf as lf
 from lface_tf.formats.embeddings import read_embeddings
+from lface_tf.gallery.index import Index
+from lface_tf.gallery.store import Store
+from lface_tf.gallery.threshold import find_limits
 from lface_tf.metrics.templates import Templates
-from lface_tf.recognition.gallery.index import Index
-from lface_tf.recognition.gallery.store import Store
-from lface_tf.recognition.gallery.threshold import find_limits
 
 FPIR = 0.01
 

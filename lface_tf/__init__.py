@@ -17,7 +17,7 @@ _MODULES = {
     "CosFace": "layers.cosface",
     "FairClassMargin": "layers.fair_class_margin",
     "FavoritismCallback": "callbacks",
-    "Gallery": "recognition.gallery.gallery",
+    "Gallery": "gallery.gallery",
     "LfaceError": "errors",
     "LoadedModel": "recognition.model",
     "LookalikeMargin": "layers.lookalike_margin",
@@ -51,6 +51,7 @@ if TYPE_CHECKING:  # For editors and mypy. A test keeps it equal to the table.
     from lface_tf.commands.train import train as train
     from lface_tf.config.heads import register_head as register_head
     from lface_tf.errors import LfaceError as LfaceError
+    from lface_tf.gallery.gallery import Gallery as Gallery
     from lface_tf.layers.adaface import AdaFace as AdaFace
     from lface_tf.layers.arcface import ArcFace as ArcFace
     from lface_tf.layers.cifp import CIFP as CIFP
@@ -60,7 +61,6 @@ if TYPE_CHECKING:  # For editors and mypy. A test keeps it equal to the table.
     from lface_tf.layers.magface import MagFace as MagFace
     from lface_tf.layers.margin_head import MarginHead as MarginHead
     from lface_tf.layers.mixfairface import MixFairFace as MixFairFace
-    from lface_tf.recognition.gallery.gallery import Gallery as Gallery
     from lface_tf.recognition.loading import load_model as load_model
     from lface_tf.recognition.model import LoadedModel as LoadedModel
 else:

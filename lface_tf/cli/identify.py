@@ -6,7 +6,7 @@ import json
 from lface_tf.cli.terminal import printable
 from lface_tf.commands.gallery import identify
 from lface_tf.config.gallery import IdentifyConfig
-from lface_tf.recognition.gallery.results import Identification
+from lface_tf.gallery.results import Identification
 
 SETTINGS = IdentifyConfig
 TAKES = "PHOTO ..."

@@ -11,8 +11,8 @@ from lface_tf.config.gallery import EnrollConfig, GalleryOptions, IdentifyConfig
 from lface_tf.errors import LfaceError, some_of
 from lface_tf.formats.folder import list_folder, list_people
 from lface_tf.formats.subset import select_subset
-from lface_tf.recognition.gallery.gallery import Gallery
-from lface_tf.recognition.gallery.results import Enrolment, Identification
+from lface_tf.gallery.gallery import Gallery
+from lface_tf.gallery.results import Enrolment, Identification
 from lface_tf.recognition.loading import load_model
 
 _log = logging.getLogger(__name__)

@@ -5,9 +5,9 @@ from samples import ROOT
 from lface_tf.calibration import appearance, calibration
 from lface_tf.faces import decoding
 from lface_tf.formats import attributes, flagfile, folder, images, insightface_bin, onnx_file, text
+from lface_tf.gallery import enrolling
 from lface_tf.metrics import trials
 from lface_tf.metrics.catalogue import FIGURES
-from lface_tf.recognition.gallery import enrolling
 from lface_tf.serving import signatures
 from lface_tf.storage import arrays
 

@@ -1,1 +1,1 @@
-"""Enrolled people: their file, the search among them, and its threshold."""
+"""Where 0.2 kept `lface_tf.gallery`."""

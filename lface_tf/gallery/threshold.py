@@ -8,8 +8,8 @@ import numpy as np
 from scipy import stats
 
 from lface_tf.calibration import Calibration
+from lface_tf.gallery.index import Index
 from lface_tf.metrics.safe import MIN_ERRORS
-from lface_tf.recognition.gallery.index import Index
 
 # One person gives nothing to estimate from. These cosines then stand in, for a match and for two
 # photos that are alike. They suit modern models, and no weak one.

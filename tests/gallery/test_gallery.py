@@ -13,10 +13,10 @@ from graphs import write_embedder
 from samples import finish, start, write
 
 import lface_tf as lf
+from lface_tf.gallery.index import Index
+from lface_tf.gallery.store import Store
+from lface_tf.gallery.threshold import find_limits
 from lface_tf.metrics.templates import Templates, unit
-from lface_tf.recognition.gallery.index import Index
-from lface_tf.recognition.gallery.store import Store
-from lface_tf.recognition.gallery.threshold import find_limits
 
 
 @pytest.fixture(scope="module")
@@ -117,7 +117,7 @@ def test_a_kill_loses_nobody_and_an_erasure_that_it_cuts_short_is_finished(galle
     gallery.close()
     program = f"""
 import os, pathlib, numpy as np
-from lface_tf.recognition.gallery.store import Store, Templates
+from lface_tf.gallery.store import Store, Templates
 store = Store(pathlib.Path({str(tmp_path / "desk.db")!r}), None)
 one = Templates.of(np.ones((1, 64)))
 store.add("kept", one)

@@ -9,11 +9,11 @@ import numpy as np
 
 from lface_tf.errors import LfaceError
 from lface_tf.faces.photo import is_one_photo
+from lface_tf.gallery.index import Index
+from lface_tf.gallery.results import Enrolment
+from lface_tf.gallery.threshold import Limits
 from lface_tf.metrics.templates import Templates
 from lface_tf.progress import progress_bar
-from lface_tf.recognition.gallery.index import Index
-from lface_tf.recognition.gallery.results import Enrolment
-from lface_tf.recognition.gallery.threshold import Limits
 from lface_tf.recognition.model import LoadedModel
 from lface_tf.recognition.results import EmbeddedPhotos
 

@@ -1,0 +1,1 @@
+"""Enrolled people: their file, the search among them, and its threshold."""
