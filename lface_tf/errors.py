@@ -1,7 +1,11 @@
 """The one error type that reaches users as a message rather than a traceback."""
 
+import re
 from collections.abc import Collection
 from itertools import islice
+
+# How a message names a setting: `fmr`, or `fmr=0.01`. The command line spells it as a flag.
+SETTING = re.compile(r"`([a-z][a-z0-9_]*)(=[^`]*)?`")
 
 
 class LfaceError(ValueError):
@@ -10,9 +14,14 @@ class LfaceError(ValueError):
     >>> try:
     ...     lf.prepare(source="photos", output="data", image_size=4)
     ... except lf.LfaceError as error:
-    ...     print(error)
-    image_size must be at least 16 and at most 512; got 4.
+    ...     print(error, error.settings)
+    `image_size` must be at least 16 and at most 512; got 4. ['image_size']
     """
+
+    @property
+    def settings(self) -> list[str]:
+        """The settings that the message names, in its order."""
+        return list(dict.fromkeys(name for name, _ in SETTING.findall(str(self))))
 
 
 def some_of(names: Collection[object], limit: int = 5) -> str:

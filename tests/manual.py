@@ -3,8 +3,8 @@
 import dataclasses
 from pathlib import Path
 
-from lface_tf.cli import COMMANDS
-from lface_tf.cli.flags import describe
+from lface_tf.cli import COMMANDS, FLAGS
+from lface_tf.cli.flags import as_flags, describe
 
 PAGE = Path(__file__).parents[1] / "docs/flags.md"
 
@@ -19,7 +19,7 @@ def flags_page():
         for field in dataclasses.fields(settings):
             lines.append(f"| `--{field.name}` | {describe(field).replace('<', '&lt;')} |")
         lines.append("")
-    return "\n".join(lines)
+    return as_flags("\n".join(lines), FLAGS)
 
 
 if __name__ == "__main__":

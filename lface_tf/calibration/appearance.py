@@ -110,7 +110,7 @@ def discriminants(faces: Faces) -> tuple[np.ndarray, np.ndarray]:
     if faces.features is None:
         raise LfaceError(
             "The appearance method needs each image's features beside its embedding. "
-            "`lface embed` writes them; --appearance_from takes them from a second model."
+            "`lface embed` writes them; `appearance_from` takes them from a second model."
         )
     if (size := faces.features.shape[1]) > MAX_FEATURES:
         raise LfaceError(

@@ -178,7 +178,7 @@ class Calibration:
         if not self.needs_features:
             return
         own, known = self.cohort.feature_size, fingerprint and self.features_model
-        source = f" --appearance_from={self.features_path}" if self.features_path else ""
+        source = f" `appearance_from={self.features_path}`" if self.features_path else ""
         if not size:
             problem = "there are none"
         elif size != own:
@@ -190,7 +190,7 @@ class Calibration:
         raise LfaceError(
             f"The calibration needs each image's features beside its embedding, and {problem}. "
             f"`lface embed{source}` writes them."
-            + " If they came from a second model, name it with --appearance_from."
+            + " If they came from a second model, name it with `appearance_from`."
             * (not source)
         )
 

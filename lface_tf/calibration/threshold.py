@@ -39,7 +39,7 @@ def measure(formula: Formula, faces: Faces, fmr: float) -> Measured:
     if allowed < 1:
         raise LfaceError(
             f"The cohort gives {impostors:,} impostor pairs to set the threshold on, "
-            f"too few for an FMR of {fmr:g}. Add people, or raise --fmr."
+            f"too few for an FMR of {fmr:g}. Add people, or raise `fmr`."
         )
     kept, highest, sample = min(max(allowed + 1, _EXACT), impostors), np.empty(0, "f4"), []
     for scores in _held_out_scores(formula, faces, folds):

@@ -1,5 +1,6 @@
 """The `lface` command. This package alone defines flags and prints."""
 
+import dataclasses
 import importlib
 import io
 import keyword
@@ -8,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from lface_tf import __version__
-from lface_tf.cli.flags import help_text, parse
+from lface_tf.cli.flags import as_flags, help_text, parse
 from lface_tf.config.options import Options
 from lface_tf.errors import LfaceError
 from lface_tf.progress import on_command_line
@@ -26,6 +27,7 @@ _MODULES = {
 COMMANDS: dict[str, tuple[type[Options], str]] = {
     name: (module.SETTINGS, getattr(module, "TAKES", "")) for name, module in _MODULES.items()
 }
+FLAGS = {field.name for kind, _ in COMMANDS.values() for field in dataclasses.fields(kind)}
 _HELP = {"-h", "--help", "--helpfull", "--helpshort"}
 
 
@@ -41,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except LfaceError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(f"Error: {as_flags(str(error), FLAGS)}", file=sys.stderr)
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         print(f"Error: {where}{error.strerror or error}.", file=sys.stderr)
@@ -61,14 +63,14 @@ def _dispatch(argv: list[str]) -> int:
     if not argv or argv[0] in _HELP:
         print("Usage: lface COMMAND [--flag=value ...] [--flagfile=FILE] [--help]\n")
         for name, (settings, _) in COMMANDS.items():
-            print(f"  {name:<10} {settings.__doc__}")
+            print(f"  {name:<10} {as_flags(str(settings.__doc__), FLAGS)}")
         return 0 if argv else 1
     name, *rest = argv
     if name not in COMMANDS:
         raise LfaceError(f"Unknown command {name!r}. The commands are {', '.join(COMMANDS)}.")
     settings, takes = COMMANDS[name]
     if _HELP.intersection(rest):
-        print(help_text(f"lface {name} [flags] {takes}", settings))
+        print(as_flags(help_text(f"lface {name} [flags] {takes}", settings), FLAGS))
         return 0
     config, arguments = parse(settings, rest, takes_arguments=bool(takes))
     return _MODULES[name].run(config, *arguments) or 0
@@ -76,4 +78,5 @@ def _dispatch(argv: list[str]) -> int:
 
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return ("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        return prefix + as_flags(record.getMessage(), FLAGS)

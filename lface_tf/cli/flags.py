@@ -2,14 +2,16 @@
 
 import dataclasses
 import difflib
+import re
 import textwrap
+from collections.abc import Container
 from pathlib import Path
 from typing import Any, TypeVar
 
 from absl import flags
 
 from lface_tf.config.options import Options, check_option, kind_of
-from lface_tf.errors import LfaceError
+from lface_tf.errors import SETTING, LfaceError
 from lface_tf.formats.flagfile import Setting, read_flagfile
 from lface_tf.formats.text import line_error
 
@@ -104,6 +106,16 @@ def _split(known: _Flags, argv: list[str]) -> tuple[list[Setting], list[str]]:
             value = rest.pop()
         given.append(Setting(name, value))
     return given, arguments
+
+
+def as_flags(text: str, settings: Container[str]) -> str:
+    """Spells each of `settings` that a message names as its flag."""
+
+    def spell(found: re.Match[str]) -> str:
+        name, value = found.groups("")
+        return f"--{name}{value}" if name in settings else found[0]
+
+    return SETTING.sub(spell, text)
 
 
 def describe(field: dataclasses.Field[Any]) -> str:

@@ -43,7 +43,7 @@ def calibrate(config: CalibrateConfig) -> Calibration:
     calibration.save(config.output)
     if calibration.false_matches < MIN_ERRORS:
         _log.warning(
-            "The threshold rests on only %d false matches. Add people, or raise --fmr.",
+            "The threshold rests on only %d false matches. Add people, or raise `fmr`.",
             calibration.false_matches,
         )
     return calibration

@@ -38,7 +38,8 @@ def examine(config: DoctorConfig) -> Iterator[Finding]:
     with tempfile.TemporaryDirectory() as scratch:
         run, base = Path(scratch, "run"), Path(scratch, "export")
         remedy = (
-            "Try --noxla, then --precision=float32, then CUDA_VISIBLE_DEVICES=-1, and give train "
+            "Try `xla=false`, then `precision=float32`, then CUDA_VISIBLE_DEVICES=-1, and "
+            "give train "
             "whichever passes. TF_CPP_MIN_LOG_LEVEL=0 shows TensorFlow's own log."
         )
         yield (trained := _tried("Training", lambda: _train(config, run), remedy))

@@ -34,10 +34,10 @@ def export(config: ExportConfig) -> Path:
     if model.info.threshold is None:
         _log.warning(
             "The model has no threshold, so `verify` gives a score and no decision. "
-            "Pass --calibration or --threshold."
+            "Pass `calibration` or `threshold`."
         )
     if warning := looseness(model.info):
         _log.warning(warning)
     if model.info.spec.alignment != "none" and not model.detector:
-        _log.warning("It takes aligned crops alone. With --detector=yunet it would take photos.")
+        _log.warning("It takes aligned crops alone. With `detector=yunet` it would take photos.")
     return version

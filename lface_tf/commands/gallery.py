@@ -22,7 +22,7 @@ def enroll(*photos: str, **flags: Any) -> list[Enrolment]:
     with running(EnrollConfig, **flags) as config:
         check_inputs(config, photos, "a photo")
         if bool(photos) != bool(config.name):
-            raise LfaceError("Give --images, or else --name with that person's photos.")
+            raise LfaceError("Give `images`, or else `name` with that person's photos.")
         people: Any = {config.name: photos} if photos else _people(config)
         path = Path(config.gallery)
         is_new = not path.exists()

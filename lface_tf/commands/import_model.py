@@ -31,7 +31,7 @@ def import_model(config: ImportConfig) -> LoadedModel:
     if not source:
         raise LfaceError(f"Give the source: {SOURCE}")
     if is_imported(output) and not config.overwrite:
-        raise LfaceError(f"{output} already exists. Pass --overwrite to replace it.")
+        raise LfaceError(f"{output} already exists. Pass `overwrite` to replace it.")
     path = hub.locate(source, hub.EMBEDDERS)
     finder = str(config.detector) or ("yunet" if hub.is_on_hub(source, hub.EMBEDDERS) else "mtcnn")
     detector = None if finder.lower() == "mtcnn" else hub.read_detector(finder)

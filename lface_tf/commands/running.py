@@ -5,14 +5,12 @@ import dataclasses
 import difflib
 import functools
 import inspect
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, cast
 
 from lface_tf.config.options import Options, PathLike
 from lface_tf.errors import LfaceError
-from lface_tf.progress import on_command_line
 from lface_tf.storage import check_replaceable, settle
 from lface_tf.storage.overlap import check_apart
 
@@ -23,13 +21,9 @@ Made = TypeVar("Made")
 
 @contextlib.contextmanager
 def in_python_terms() -> Iterator[None]:
-    """A program gets an `LfaceError` for all that it can put right, with `fmr` for `--fmr`."""
+    """A program gets an `LfaceError` for all that it can put right."""
     try:
         yield
-    except LfaceError as error:
-        if not on_command_line.get():
-            error.args = (re.sub(r"(?<![^\s(])--(?=[a-z])", "", str(error)),)
-        raise
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         raise LfaceError(f"{where}{error.strerror or error}.") from error
@@ -56,7 +50,7 @@ def check_inputs(config: Options, inputs: Iterable[PathLike], name: str) -> None
         if not source.is_file():
             settle(source)
         for field, output in _paths(config, "writes"):
-            check_apart(output, f"--{field.name}", source, name, field.metadata["kind"])
+            check_apart(output, f"`{field.name}`", source, name, field.metadata["kind"])
 
 
 def _paths(config: Options, role: str) -> Iterator[tuple[dataclasses.Field[Any], Path]]:
@@ -68,7 +62,7 @@ def _paths(config: Options, role: str) -> Iterator[tuple[dataclasses.Field[Any],
 
 def _check_outputs(config: Options) -> None:
     for field, source in _paths(config, "reads"):
-        check_inputs(config, [source], f"--{field.name}")
+        check_inputs(config, [source], f"`{field.name}`")
     for field, output in _paths(config, "writes"):
         check_replaceable(output, field.metadata["kind"])
 

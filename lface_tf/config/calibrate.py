@@ -44,4 +44,4 @@ class CalibrateConfig(FaceOptions):
         super().__post_init__()
         self._exactly_one("model", "embeddings")
         if self.appearance_from and self.method not in ("auto", "appearance"):
-            raise LfaceError(f"--appearance_from has no effect with --method={self.method}.")
+            raise LfaceError(f"`appearance_from` has no effect with `method={self.method}`.")

@@ -20,7 +20,7 @@ class CompareConfig(Options):
         below=1,
     )
     fmr_tolerance: float | None = option(
-        None, "The same for the groups' FMRs alone. Default: --tolerance.", at_least=0, below=1
+        None, "The same for the groups' FMRs alone. Default: `tolerance`.", at_least=0, below=1
     )
     output: PathLike = writes(
         "The folder for the table, the plot and the JSON.", default=OUTPUT, kind="comparison"
@@ -29,4 +29,4 @@ class CompareConfig(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.fmr_tolerance is not None and self.tolerance is None:
-            raise LfaceError("--fmr_tolerance has no effect without --tolerance.")
+            raise LfaceError("`fmr_tolerance` has no effect without `tolerance`.")

@@ -30,6 +30,6 @@ class ExportConfig(DecisionOptions):
         )
         if self.format != "savedmodel" and any(decides):
             raise LfaceError(
-                f"--format={self.format} holds the embedder alone; "
-                "--calibration, --threshold and --detector need --format=savedmodel."
+                f"`format={self.format}` holds the embedder alone; "
+                "`calibration`, `threshold` and `detector` need `format=savedmodel`."
             )

@@ -23,7 +23,7 @@ IMPLIED = {"lookalike": 0.0, "head_options": ""}
 
 @dataclasses.dataclass(frozen=True)
 class Head:
-    """One choice of `--head`. See `register_head`."""
+    """One choice of `head`. See `register_head`."""
 
     layer: "str | Callable[..., MarginHead]"
     options: tuple[str, ...]
@@ -115,9 +115,9 @@ class HeadOptions(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.head not in HEADS:
-            raise LfaceError(f"--head must be one of {', '.join(HEADS)}; got {self.head!r}.")
+            raise LfaceError(f"`head` must be one of {', '.join(HEADS)}; got {self.head!r}.")
         if self.head == "magface" and self.margin is not None:
-            raise LfaceError("--head=magface takes its margin from each embedding; drop --margin.")
+            raise LfaceError("`head=magface` takes its margin from each embedding; drop `margin`.")
         self._own_options()
 
     def _own_options(self) -> dict[str, float]:
@@ -125,18 +125,18 @@ class HeadOptions(Options):
         for entry in filter(str.strip, self.head_options.split(",")):
             name, _, value = (part.strip() for part in entry.partition("="))
             if name in (*_SHARED, *_DECLARABLE):
-                raise LfaceError(f"--head_options: give {name} as --{name}.")
+                raise LfaceError(f"`head_options`: give {name} as `{name}`.")
             if name in values or not re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", value):
-                raise LfaceError(f"--head_options takes NAME=NUMBER, once a name; got {entry!r}.")
+                raise LfaceError(f"`head_options` takes NAME=NUMBER, once a name; got {entry!r}.")
             values[name] = int(value) if value.lstrip("+-").isdecimal() else float(value)
         return values
 
     def head_warnings(self) -> list[str]:
         """A sentence for each setting that was changed, and that this head does not take."""
         changed = [n for n in _DECLARABLE if getattr(self, n) != getattr(HeadOptions, n)]
-        given = {n: f"--{n}" for n in changed} | {n: n for n in self._own_options()}
+        given = {n: f"`{n}`" for n in changed} | {n: n for n in self._own_options()}
         return [
-            f"{shown} has no effect with --head={self.head}."
+            f"{shown} has no effect with `head={self.head}`."
             for name, shown in given.items()
             if name not in HEADS[self.head].options
         ]

@@ -9,7 +9,7 @@ SOURCE = "sface, which is downloaded; hf://OWNER/REPO/FILE; or an .onnx file."
 
 @dataclasses.dataclass(frozen=True)
 class ImportConfig(Options):
-    """Turn an ONNX face model into a folder that every --model and --init_from takes."""
+    """Turn an ONNX face model into a folder that every `model` and `init_from` takes."""
 
     source: PathLike = reads(f"{SOURCE} It may be given as the argument.", names=("sface",))
     _: dataclasses.KW_ONLY
@@ -28,4 +28,4 @@ class ImportConfig(Options):
         "Default: yunet for a model that is downloaded, else mtcnn.",
         names=("yunet", "mtcnn"),
     )
-    overwrite: bool = option(False, "Replace an imported model that is already at --output.")
+    overwrite: bool = option(False, "Replace an imported model that is already at `output`.")

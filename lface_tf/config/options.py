@@ -70,7 +70,7 @@ def _plain(field: dataclasses.Field[Any], value: Any) -> Any:
     kind = kind_of(field)
     accepted, wanted = _ACCEPTED[kind]
     if not isinstance(value, accepted) or (isinstance(value, bool) and kind is not bool):
-        raise LfaceError(f"--{field.name} must be {wanted}; got {value!r:.80}.")
+        raise LfaceError(f"`{field.name}` must be {wanted}; got {value!r:.80}.")
     return os.fspath(value) if kind is str else kind(value)
 
 
@@ -79,21 +79,21 @@ def check_option(field: dataclasses.Field[Any], value: Any) -> None:
     rules = field.metadata
     if value is None or value == "":
         if rules["required"]:
-            raise LfaceError(f"--{field.name} is required. {rules['help']}")
+            raise LfaceError(f"`{field.name}` is required. {rules['help']}")
         if value == "" and field.default not in ("", None):
-            raise LfaceError(f"--{field.name} is empty. Leave it out for {field.default}.")
+            raise LfaceError(f"`{field.name}` is empty. Leave it out for {field.default}.")
         return
     if isinstance(value, str) and "\0" in value:
-        raise LfaceError(f"--{field.name} holds a null character.")
+        raise LfaceError(f"`{field.name}` holds a null character.")
     if rules["choices"] and value not in rules["choices"]:
         raise LfaceError(
-            f"--{field.name} must be one of {', '.join(rules['choices'])}; got {value!r}."
+            f"`{field.name}` must be one of {', '.join(rules['choices'])}; got {value!r}."
         )
     if isinstance(value, float) and not math.isfinite(value):
-        raise LfaceError(f"--{field.name} must be a finite number; got {value}.")
+        raise LfaceError(f"`{field.name}` must be a finite number; got {value}.")
     if not all(_BOUNDS[kind](value, bound) for kind, bound in rules["bounds"].items()):
         wanted = " and ".join(f"{k.replace('_', ' ')} {b:,}" for k, b in rules["bounds"].items())
-        raise LfaceError(f"--{field.name} must be {wanted}; got {value}.")
+        raise LfaceError(f"`{field.name}` must be {wanted}; got {value}.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -107,11 +107,11 @@ class Options:
 
     def _exactly_one(self, *names: str) -> None:
         if sum(bool(getattr(self, name)) for name in names) != 1:
-            raise LfaceError(f"Give exactly one of {', '.join(f'--{n}' for n in names)}.")
+            raise LfaceError(f"Give exactly one of {', '.join(f'`{n}`' for n in names)}.")
 
     def _only_with(self, needed: str, *names: str) -> None:
         """Refuses settings that would be ignored because `needed` is not given."""
         defaults = {field.name: field.default for field in dataclasses.fields(self)}
         for name in names:
             if getattr(self, name) != defaults[name] and not getattr(self, needed):
-                raise LfaceError(f"--{name} has no effect without --{needed}.")
+                raise LfaceError(f"`{name}` has no effect without `{needed}`.")

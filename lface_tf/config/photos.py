@@ -37,7 +37,7 @@ class PhotoOptions(_Deciding):
     """A model, and a folder of photos for it to embed."""
 
     model: PathLike = reads(MODEL)
-    images: PathLike = reads("A folder of <person>/<photo>, for --model.")
+    images: PathLike = reads("A folder of <person>/<photo>, for `model`.")
     align: str = option("auto", ALIGN, choices=ALIGNS)
     landmarks: PathLike = reads(LANDMARKS)
     detector: PathLike = reads(OTHER_DETECTOR, names=("yunet",))
@@ -51,9 +51,9 @@ class PhotoOptions(_Deciding):
             "model", "images", "align", "landmarks", "detector", "appearance_from", "quality_gate"
         )
         if self.detector and (self.landmarks or self.align == "none"):
-            raise LfaceError("--detector has no effect with --landmarks or --align=none.")
+            raise LfaceError("`detector` has no effect with `landmarks` or `align=none`.")
         if self.landmarks and self.align != "auto":
-            raise LfaceError("Give --landmarks or --align, not both.")
+            raise LfaceError("Give `landmarks` or `align`, not both.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -16,7 +16,7 @@ class PrepareConfig(Options):
         required=True,
     )
     images: PathLike = reads(
-        "For a list as --source, its images' folder. Default: beside the list."
+        "For a list as `source`, its images' folder. Default: beside the list."
     )
     person_depth: int = option(0, PERSON_DEPTH, at_least=0)
     output: PathLike = writes("The folder to create.", required=True, kind="prepared data")
@@ -25,7 +25,7 @@ class PrepareConfig(Options):
         "none", "detect finds and aligns the face in each photo.", choices=("none", "detect")
     )
     landmarks: PathLike = reads(LANDMARKS)
-    detector: PathLike = reads(f"{DETECTOR} It implies --align=detect.", names=("yunet",))
+    detector: PathLike = reads(f"{DETECTOR} It implies `align=detect`.", names=("yunet",))
     subset: PathLike = reads(SUBSET)
     calibration_share: float = option(
         0.0, "The share of people set aside in calibration.txt.", at_least=0, below=1
@@ -36,14 +36,14 @@ class PrepareConfig(Options):
     min_images: int = option(1, "Leave out training people with fewer usable images.", at_least=1)
     seed: int = option(0, "Fixes the split and the shuffle.", at_least=0)
     write_crops: bool = option(False, "Also write the aligned faces as crops/<person>/<photo>.png.")
-    overwrite: bool = option(False, "Replace prepared data that is already at --output.")
+    overwrite: bool = option(False, "Replace prepared data that is already at `output`.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.landmarks and (self.align == "detect" or self.detector):
-            raise LfaceError("Give --landmarks, or --align=detect or --detector, not both.")
+            raise LfaceError("Give `landmarks`, or `align=detect` or `detector`, not both.")
         if self.calibration_share + self.test_share >= 1:
-            raise LfaceError("--calibration_share and --test_share leave nobody to train on.")
+            raise LfaceError("`calibration_share` and `test_share` leave nobody to train on.")
 
     @property
     def alignment(self) -> str:

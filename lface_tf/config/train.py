@@ -41,24 +41,24 @@ class _Start(Options):
     )
     freeze_batch_norm: bool | None = option(
         None,
-        "Keep the BatchNorm statistics of --init_from. Default: true from an imported or .keras "
+        "Keep the BatchNorm statistics of `init_from`. Default: true from an imported or .keras "
         "model.",
     )
     freeze_trunk: float = option(
         0.0,
-        "The share of the convolutions, from the input on, that keep the weights of --init_from.",
+        "The share of the convolutions, from the input on, that keep the weights of `init_from`.",
         at_least=0,
         at_most=1,
     )
 
     backbone: str | None = option(
         None,
-        "The network. Default: small, or that of --init_from.",
+        "The network. Default: small, or that of `init_from`.",
         choices=BACKBONES,
     )
     image_size: int | None = option(
         None,
-        "The side of the network's input. Default: that of --init_from or of the prepared data, "
+        "The side of the network's input. Default: that of `init_from` or of the prepared data, "
         "else 64 for small and 112 for the others.",
         at_least=16,
         at_most=512,
@@ -146,21 +146,21 @@ class TrainConfig(HeadOptions, _Start):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.validation_people == 1:
-            raise LfaceError("--validation_people must be 0, or at least 2 to form a pair.")
+            raise LfaceError("`validation_people` must be 0, or at least 2 to form a pair.")
         if self.validation_people and self.validation_data:
-            raise LfaceError("Give --validation_people or --validation_data, not both.")
+            raise LfaceError("Give `validation_people` or `validation_data`, not both.")
         if not self.init_from and (self.freeze_batch_norm or self.freeze_trunk):
-            raise LfaceError("--freeze_batch_norm and --freeze_trunk need --init_from.")
+            raise LfaceError("`freeze_batch_norm` and `freeze_trunk` need `init_from`.")
         if self.relative_rate and self.optimizer != "adamw":
-            raise LfaceError("--relative_rate needs --optimizer=adamw.")
+            raise LfaceError("`relative_rate` needs `optimizer=adamw`.")
         if self.shard_classes and self.validation_photos:
             raise LfaceError(
-                "--validation_photos needs every class in one place, so not --shard_classes."
+                "`validation_photos` needs every class in one place, so not `shard_classes`."
             )
         if self.shard_classes and (self.lookalike or not HEADS[self.head].shardable):
-            what = "--lookalike" if self.lookalike else f"--head={self.head}"
+            what = "`lookalike`" if self.lookalike else f"`head={self.head}`"
             raise LfaceError(
-                f"{what} cannot be used with --shard_classes: it needs every class in one place."
+                f"{what} cannot be used with `shard_classes`: it needs every class in one place."
             )
 
     def recipe(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Opens what `--data` names, and prepares it first where it is a plain folder or the demo."""
+"""Opens what `data` names, and prepares it first where it is a plain folder or the demo."""
 
 import hashlib
 import logging

@@ -27,7 +27,7 @@ def write_parts(
 ) -> dict[str, int]:
     """Lists the set-aside images, unfiltered, so that evaluation can count its own failures.
 
-    They are copied where `--images` could not read the source. `digests` gets theirs.
+    They are copied where `images` could not read the source. `digests` gets theirs.
     """
     listed: dict[str, list[str]] = {part: [] for part in parts.values()}
     for row, face, place in _places(source, rows, {person: person for person in parts}):

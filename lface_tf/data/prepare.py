@@ -43,9 +43,9 @@ class PrepareSummary:
 def check_output(output: Path, *, overwrite: bool) -> None:
     if output.is_dir() and any(PARTIAL not in path.name for path in output.iterdir()):
         if not is_prepared(output):
-            raise LfaceError(f"{output} exists and is not prepared data. Choose another --output.")
+            raise LfaceError(f"{output} exists and is not prepared data. Choose another `output`.")
         if not overwrite:
-            raise LfaceError(f"{output} already exists. Pass --overwrite to replace it.")
+            raise LfaceError(f"{output} already exists. Pass `overwrite` to replace it.")
 
 
 def prepare(

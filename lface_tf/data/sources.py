@@ -41,7 +41,7 @@ class Source:
     """
     Attributes:
         person: each face's index in `people`, where some may have no face.
-        folder: a folder in which `--images` finds these faces and their people, if there is one.
+        folder: a folder in which `images` finds these faces and their people, if there is one.
         listed: where the source is a list, one image from each folder that it draws on.
     """
 
@@ -93,7 +93,7 @@ def read_source(path: Path, person_depth: int = 0, images: Path | None = None) -
 def _unused(source: Path, **flags: object) -> None:
     for name, value in flags.items():
         if value:
-            raise LfaceError(f"--{name} has no effect on a source such as {source}.")
+            raise LfaceError(f"`{name}` has no effect on a source such as {source}.")
 
 
 def _listed(table: Path, images: Path | None) -> Source:

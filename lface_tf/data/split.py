@@ -21,7 +21,7 @@ def split_people(people: Iterable[str], shares: Mapping[str, float], seed: int) 
         count = round(share * len(order))
         if share and count < 2:
             raise LfaceError(
-                f"--{part}_share={share} of {len(order)} people is fewer than the two needed."
+                f"`{part}_share={share}` of {len(order)} people is fewer than the two needed."
             )
         parts |= dict.fromkeys(order[len(parts) : len(parts) + count], part)
     return parts

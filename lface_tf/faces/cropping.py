@@ -52,7 +52,7 @@ class Cropper:
     def __post_init__(self) -> None:
         if self.alignment == "detect" and not (self.detector or importlib.util.find_spec("mtcnn")):
             raise missing_extra(
-                "Finding faces with MTCNN (or pass --detector=yunet, or --align=none if yours are "
+                "Finding faces with MTCNN (or pass `detector=yunet`, or `align=none` if yours are "
                 "aligned)",
                 "detect",
             )

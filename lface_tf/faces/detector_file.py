@@ -15,6 +15,6 @@ def check_detector(path: Path) -> bytes:
     found = [output.name for output in model.graph.output]
     if missing := [f"{o}_{s}" for o in OUTPUTS for s in STRIDES if f"{o}_{s}" not in found]:
         raise LfaceError(
-            f"--detector: {path} is not a YuNet. It lacks the outputs {some_of(missing)}."
+            f"`detector`: {path} is not a YuNet. It lacks the outputs {some_of(missing)}."
         )
     return bytes(model.SerializeToString())

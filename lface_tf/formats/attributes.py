@@ -77,7 +77,7 @@ def read_attributes(
     keys = [key for key in table.cells if key not in _KEYS]
     if unknown := [name for name in chosen if column_key(name) not in keys]:
         raise LfaceError(
-            f"--groups: {path} has no column {some_of([repr(name) for name in unknown])}. "
+            f"`groups`: {path} has no column {some_of([repr(name) for name in unknown])}. "
             f"It has {some_of([table.names[key] for key in keys], 80)}."
         )
     used = [*dict.fromkeys(map(column_key, chosen))] or keys
@@ -110,7 +110,7 @@ def _groups(table: Table, keys: list[str], signed: bool) -> dict[str, np.ndarray
     if not 0 < len(found) <= MAX_GROUPS:
         raise LfaceError(
             f"{table.path} gives {'too many' if found else 'no'} groups, and 1 to {MAX_GROUPS} are "
-            "needed. Choose columns with --groups."
+            "needed. Choose columns with `groups`."
         )
     plain = [value or column for column, value, _ in found]
     groups = {}
@@ -156,7 +156,7 @@ def categories(cells: Sequence[str], what: str) -> dict[str, np.ndarray]:
     if len(spellings) > MAX_GROUPS:
         raise LfaceError(
             f"{what} has {len(spellings):,} different values, past the limit of {MAX_GROUPS} "
-            "groups. Merge them, or choose other columns with --groups."
+            "groups. Merge them, or choose other columns with `groups`."
         )
     numbers = {key: number for number, key in enumerate(sorted(spellings))}
     codes = np.array([numbers[keys[cell]] if cell in keys else -1 for cell in cells], np.int16)
@@ -195,7 +195,7 @@ def _column_groups(table: Table, key: str, signed: bool) -> dict[str, np.ndarray
         raise table.error(
             int(np.argmax(values != values.round())),
             f"'{name}' has fractions and no negative value, so it is unclear who is in the group. "
-            "Write 0 or 1, or leave the column out with --groups.",
+            "Write 0 or 1, or leave the column out with `groups`.",
         )
     codes = ["" if cell in marks else f"{v:.0f}" for cell, v in zip(cells, values, strict=True)]
     return categories(codes, f"{table.path}: '{name}'")

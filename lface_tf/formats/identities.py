@@ -51,7 +51,7 @@ def read_identities(path: Path, folder: Path | None = None) -> Identities:
         # Quoted, so that a slash in a name is not taken for a folder above the person.
         people[name] = person.replace("/", "%2F")
     if folder and not folder.is_dir():
-        raise LfaceError(f"--images: {folder} is not a folder.")
+        raise LfaceError(f"`images`: {folder} is not a folder.")
     folder = folder or (path.parent if any("/" in name for name in names) else _home(path, rows))
     for name in [name for name in people if not os.path.lexists(folder / name)]:
         # macOS and other systems write an accented letter in different ways.
@@ -64,7 +64,7 @@ def read_identities(path: Path, folder: Path | None = None) -> Identities:
     if not people:
         raise LfaceError(
             f"No image of {path}, such as {names[0]}, has a person and is in {folder}. "
-            "Say where they are with --images."
+            "Say where they are with `images`."
         )
     return Identities(folder, people, left_out)
 
@@ -96,7 +96,7 @@ def _read(path: Path) -> Table:
 def _home(path: Path, names: Collection[str]) -> Path:
     homes = _homes(path, names.__contains__)
     if len(homes) > 1 and homes[0] != path.parent:
-        raise LfaceError(f"The images of {path} are in {some_of(homes)}. Choose one with --images.")
+        raise LfaceError(f"The images of {path} are in {some_of(homes)}. Choose one with `images`.")
     return homes[0] if homes else path.parent
 
 

@@ -72,7 +72,7 @@ def read_scores(path: Path, column: str = "score") -> tuple[PairList, np.ndarray
     table = read_table(path, ("same",), _BFW)
     if key not in table.cells:
         raise LfaceError(
-            f"{path} has no column '{column}'. Choose one with --score_column: "
+            f"{path} has no column '{column}'. Choose one with `score_column`: "
             f"{', '.join(table.names.values())}."
         )
     return _from_table(table), table.numbers(key)

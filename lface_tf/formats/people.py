@@ -40,7 +40,7 @@ def people_of(paths: Sequence[str], person_depth: int, origin: object) -> list[s
         person = _at_depth(set(folders), person_depth)
         if paths and not any(person.values()):
             raise LfaceError(
-                f"--person_depth={person_depth}: no image in {origin} is that many folders down. "
+                f"`person_depth={person_depth}`: no image in {origin} is that many folders down. "
                 f"One is {paths[0]}."
             )
     else:
@@ -109,7 +109,7 @@ def _by_layout(folders: set[str], origin: object) -> dict[str, str]:
     elif len(shared) <= min(_MAX_GROUPS, len(inner_ones) / _MIN_PEOPLE_IN_A_GROUP):
         _log.warning(
             "%s: taking folders such as %s as %s people, and %s as groups of them. "
-            "Say which folder is the person with --person_depth.",
+            "Say which folder is the person with `person_depth`.",
             origin,
             inner_ones[0],
             f"{len(folders):,}",
@@ -138,7 +138,7 @@ def _two_readings(
         found = {_cut(folder, depth) for folder in folders} - {""}
         names = len({*map(_name, found)})
         readings.append(
-            f"--person_depth={depth} reads {len(found):,} folder{'s' * (len(found) > 1)} as people"
+            f"`person_depth={depth}` reads {len(found):,} folder{'s' * (len(found) > 1)} as people"
             + (f", with {names:,} different names" if names < len(found) else "")
             + f", such as {example}"
         )

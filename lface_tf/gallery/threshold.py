@@ -56,7 +56,7 @@ def find_limits(
             return Limits(known, alike)
     warning = (
         f"{people:,} enrolled people are too few to support an FPIR of {fpir:g}, so the threshold "
-        f"is an estimate. About {needed:,} would, or a --calibration on a larger cohort."
+        f"is an estimate. About {needed:,} would, or a `calibration` on a larger cohort."
     )
     if people < 2:
         return Limits(floor, alike, warning)

@@ -94,7 +94,7 @@ class AllPairs:
         if (genuine := int(self._genuine.sum())) > MAX_GENUINE:
             raise LfaceError(
                 f"All pairs would hold {genuine:,} genuine pairs, past the limit of "
-                f"{MAX_GENUINE:,}. Use fewer images of each person, as --max_per_person does."
+                f"{MAX_GENUINE:,}. Use fewer images of each person, as `max_per_person` does."
             )
 
     def within(self, mask: np.ndarray) -> "AllPairs":

@@ -32,7 +32,7 @@ class ImageSet:
     embed: Callable[[list[str]], Embeddings]
 
     def subset(self, file: PathLike) -> list[str]:
-        """The paths that a `--subset` file names, or all of them."""
+        """The paths that a `subset` file names, or all of them."""
         if not file:
             return self.paths
         return [self.paths[row] for row in select_subset(Path(file), self.paths)]
@@ -45,7 +45,7 @@ def stored_set(path: Path) -> ImageSet:
 
 def photo_set(model: "LoadedModel", folder: Path, options: PhotoOptions) -> ImageSet:
     if is_prepared(folder):
-        raise LfaceError(f"--images: {folder} is prepared data. Give the folder of photos.")
+        raise LfaceError(f"`images`: {folder} is prepared data. Give the folder of photos.")
     faces = [Face(path, person_of(path), folder) for path in list_folder(folder).paths]
     if options.landmarks:
         faces = with_landmarks(faces, Path(options.landmarks))
@@ -61,7 +61,7 @@ def face_set(model: "LoadedModel", origin: Path, faces: Sequence[Face], align: s
 
 def open_photos(config: PhotoOptions) -> ImageSet:
     if not config.images:
-        raise LfaceError("--model needs --images, a folder of <person>/<photo>.")
+        raise LfaceError("`model` needs `images`, a folder of <person>/<photo>.")
     model = open_model(config.model).deciding_by(**config.decisions())
     return photo_set(model, Path(config.images), config)
 

@@ -30,7 +30,7 @@ def convert(
     elif not (channels or own):
         _log.warning(
             "The colours are assumed to be in RGB order, which the grey test faces cannot check. "
-            "If the model takes BGR, as AdaFace's do, pass --channels=bgr."
+            "If the model takes BGR, as AdaFace's do, pass `channels=bgr`."
         )
     channels = channels or (named.channels if named else "rgb")
     faces = scaling.trial_faces(size)
@@ -40,7 +40,7 @@ def convert(
     probes = (faces[::17] * np.array([1.0, 0.8, 0.6])).astype(np.uint8)
     expected = OnnxEmbedder(model.SerializeToString()).describe(probes)[0]
     if not np.isfinite(expected).all():
-        raise LfaceError(f"{path} gives NaN or infinity for a face, with --scaling={scale}.")
+        raise LfaceError(f"{path} gives NaN or infinity for a face, with `scaling={scale}`.")
     onnx_input.drop_negligible_weights(model)
     alignment = own if own in ("none", "landmarks") and not has_detector else "detect"
     spec, obstacles = _translate(model, size, alignment, probes, expected)
@@ -71,7 +71,7 @@ def _scaling(source: onnx.ModelProto, given: str, channels: str, faces: np.ndarr
         return scaling.choose({name: separation(name) for name in onnx_input.SCALINGS})
     if (found := separation(given)) < scaling.GOOD:
         _log.warning(
-            "With --scaling=%s the separation of the test faces is %.2f, where a good model has "
+            "With `scaling=%s` the separation of the test faces is %.2f, where a good model has "
             "%g or more. The scaling may be wrong.",
             *(given, found, scaling.GOOD),
         )

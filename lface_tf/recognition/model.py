@@ -222,6 +222,6 @@ def _second_model(path: str | Path) -> LoadedModel:
     if not Path(path).exists():
         raise LfaceError(
             f"The features come from the model {path}, which is not there. "
-            "Say where it is with --appearance_from."
+            "Say where it is with `appearance_from`."
         )
     return load_model(path)

@@ -44,7 +44,7 @@ class Input:
         raise LfaceError(
             f"The model takes {shape}. A face model takes colour images of {_SIDES[0]} to "
             f"{_SIDES[-1]} pixels, no wider than high, singly or in batches of any size. "
-            "A face detector goes in --detector."
+            "A face detector goes in `detector`."
         )
 
 

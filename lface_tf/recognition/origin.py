@@ -49,7 +49,7 @@ def open_origin(path: Path) -> Origin:
         spec, checkpoint = run.read_record().spec, run.latest_checkpoint()
     else:
         raise LfaceError(
-            f"--init_from: {path} is not a run folder, an imported model or a .keras file. "
+            f"`init_from`: {path} is not a run folder, an imported model or a .keras file. "
             "An .onnx file goes through `lface import` first."
         )
     network = path / NETWORK_FILES[spec.backbone] if spec.backbone in NETWORK_FILES else None

@@ -56,5 +56,5 @@ def choose(separations: dict[str, float]) -> str:
         return best
     raise LfaceError(
         f"{problem}. Their separations are: {listed}. See how the model's makers prepare its "
-        "input, and pass --scaling."
+        "input, and pass `scaling`."
     )

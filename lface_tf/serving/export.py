@@ -20,7 +20,7 @@ from lface_tf.storage import next_version
 def export_saved_model(model: LoadedModel, base: Path) -> Path:
     """Adds the next version under `base`. It appears only once it has been checked."""
     if base.is_file() or (base / "saved_model.pb").exists():
-        raise LfaceError(f"{base} is not a folder of numbered versions. Choose another --output.")
+        raise LfaceError(f"{base} is not a folder of numbered versions. Choose another `output`.")
     files, pixels = probe_images(model.info.spec.image_size)
     requests: dict[str, dict[str, Any]] = {
         "serving_default": {"image_bytes": files},

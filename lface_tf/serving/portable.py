@@ -20,9 +20,9 @@ _PACKAGES = {"onnx": ("tf2onnx",), "litert": ("ai_edge_litert",)}
 def export_portable(model: LoadedModel, kind: str, path: Path) -> Path:
     """Writes the file once it agrees with the offline model in its own runtime."""
     if not all(map(importlib.util.find_spec, _PACKAGES[kind])):
-        raise missing_extra(f"--format={kind}", kind)
+        raise missing_extra(f"`format={kind}`", kind)
     if path.exists():
-        raise LfaceError(f"{path} already exists. Remove it, or choose another --output.")
+        raise LfaceError(f"{path} already exists. Remove it, or choose another `output`.")
     size, embedder = model.info.spec.image_size, model.graph
     _, pixels = probe_images(size)
     signature = [tf.TensorSpec((None, size, size, 3), tf.float32, "pixels")]

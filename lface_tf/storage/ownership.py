@@ -95,7 +95,7 @@ def own_files(folder: Path, kind: str) -> list[str]:
 def not_ours(path: Path, kind: str) -> LfaceError:
     return LfaceError(
         f"{path} exists, and lface did not write it as its {kind}, so it is not replaced. "
-        "Move it away, or choose another --output."
+        "Move it away, or choose another `output`."
     )
 
 

@@ -24,7 +24,7 @@ def atomic_file(path: Path, kind: str = "", *, replace: bool = True) -> Iterator
     target = real(path)
     with _naming(path), drafting(target.parent, target.name) as draft:
         if not replace and path.exists():
-            raise LfaceError(f"{path} already exists. Remove it, or choose another --output.")
+            raise LfaceError(f"{path} already exists. Remove it, or choose another `output`.")
         check_replaceable(path, kind)
         with draft.open("wb") as file:
             yield file
@@ -47,7 +47,7 @@ def replacing_files(folder: Path, kind: str, *, replace: bool = True) -> Iterato
     target = real(folder)
     with _naming(folder), drafting(home_of(target), target.name) as draft:
         if own_files(folder, kind) and not replace:
-            raise LfaceError(f"{folder} already exists. Pass --overwrite to replace it.")
+            raise LfaceError(f"{folder} already exists. Pass `overwrite` to replace it.")
         (draft / NEW).mkdir(parents=True)
         yield draft / NEW
         old = set(own_files(folder, kind))
@@ -67,7 +67,7 @@ def atomic_folder(path: Path, *, replace: bool = False) -> Iterator[Path]:
     with _naming(path), drafting(home_of(target), target.name) as draft:
         old = files_in(target) if replace and target.exists() else []
         if not replace and target.exists() and any(target.iterdir()):
-            raise LfaceError(f"{path} already exists. Remove it, or choose another --output.")
+            raise LfaceError(f"{path} already exists. Remove it, or choose another `output`.")
         (draft / NEW).mkdir(parents=True)
         yield draft / NEW
         swap(draft, target, old)

@@ -135,5 +135,5 @@ def diverged(what: str, step: int, run: RunFolder) -> LfaceError:
     kept = f"The last good checkpoint is {saved[-1]}." if saved else "No checkpoint was saved."
     return LfaceError(
         f"Training diverged: {what} at step {step:,}. {kept} "
-        "A lower --learning_rate or more --warmup_epochs usually cures it."
+        "A lower `learning_rate` or more `warmup_epochs` usually cures it."
     )

@@ -20,7 +20,7 @@ def local_devices(cpu_replicas: int) -> tuple[str, ...]:
     """Every GPU, or else the CPU in that many parts."""
     if tf.config.list_physical_devices("GPU"):
         if cpu_replicas > 1:
-            raise LfaceError("--cpu_replicas is for one machine with no GPU.")
+            raise LfaceError("`cpu_replicas` is for one machine with no GPU.")
         return tuple(device.name for device in tf.config.list_logical_devices("GPU"))
     cpu = tf.config.list_physical_devices("CPU")[0]
     if cpu_replicas > max(len(tf.config.get_logical_device_configuration(cpu) or ()), 1):
@@ -29,7 +29,7 @@ def local_devices(cpu_replicas: int) -> tuple[str, ...]:
             tf.config.set_logical_device_configuration(cpu, parts)
         except RuntimeError:
             raise LfaceError(
-                f"--cpu_replicas={cpu_replicas} needs more devices. {FRESH_PROCESS}."
+                f"`cpu_replicas={cpu_replicas}` needs more devices. {FRESH_PROCESS}."
             ) from None
     return tuple(device.name for device in tf.config.list_logical_devices("CPU")[:cpu_replicas])
 

@@ -32,8 +32,8 @@ def conclude(outcome: Outcome, plan: Plan, run: RunFolder) -> Outcome:
         known = Validation(photos).report(model.info, embeddings, run.path, run.known)
     if change and change.verdict == "worse":
         _log.warning(
-            "This run made the model worse: %s. Keep using %s. A lower --learning_rate, fewer "
-            "--epochs or a higher --freeze_trunk changes it less.",
+            "This run made the model worse: %s. Keep using %s. A lower `learning_rate`, fewer "
+            "`epochs` or a higher `freeze_trunk` changes it less.",
             change,
             plan.config.init_from,
         )

@@ -75,7 +75,7 @@ def hold_out_people(data: PreparedData, count: int | None) -> tuple[Part, Part |
         count = max(min(len(able) // 10, _MAX_DEFAULT_HELD_OUT), 2) if len(able) >= 8 else 0
     if count > min(len(able), len(classes) - 2):
         raise LfaceError(
-            f"--validation_people={count} is too many: the data has {len(classes):,} people, "
+            f"`validation_people={count}` is too many: the data has {len(classes):,} people, "
             f"{len(able):,} of them with two or more images, and training needs two."
         )
     held = [able[name] for name in shuffled(able, "validation")[:count]]
@@ -92,7 +92,7 @@ def hold_out_photos(part: Part, count: int) -> tuple[Part, Part | None]:
     rank[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
     held = rank < np.minimum(count, np.bincount(labels) // 2)[labels]
     if not held.any():
-        raise LfaceError("--validation_photos needs people with two or more photos.")
+        raise LfaceError("`validation_photos` needs people with two or more photos.")
     return _split(part, held)
 
 
@@ -101,7 +101,7 @@ def _split(part: Part, held: np.ndarray) -> tuple[Part, Part | None]:
 
 
 def other_people(folder: Path, training: PreparedData) -> Part:
-    """`--validation_data`. Record files number their people, so equal numbers prove nothing."""
+    """`validation_data`. Record files number their people, so equal numbers prove nothing."""
     data = PreparedData(folder)
     part, (ours, theirs) = whole(data).capped(), (d.manifest.classes for d in (training, data))
     if shared := set(ours) & set(theirs):
@@ -109,7 +109,7 @@ def other_people(folder: Path, training: PreparedData) -> Part:
         alike = whole(training).take(np.isin(ours, list(shared))[training.index["label"]])
         if not numbered or not set(_digests(part)).isdisjoint(_digests(alike)):
             raise LfaceError(
-                f"--validation_data has people who are in --data: {some_of(sorted(shared))}."
+                f"`validation_data` has people who are in `data`: {some_of(sorted(shared))}."
             )
         _log.warning(
             "Both sets number their people, and %s numbers are in both. They share no photo, so "
@@ -117,7 +117,7 @@ def other_people(folder: Path, training: PreparedData) -> Part:
             f"{len(shared):,}",
         )
     if not 2 <= len(part.names) < len(part.rows):
-        raise LfaceError("--validation_data needs two people, and two images of one of them.")
+        raise LfaceError("`validation_data` needs two people, and two images of one of them.")
     return part
 
 

@@ -81,7 +81,7 @@ def make_plan(config: TrainConfig, run: RunFolder) -> Plan:
     training, known = hold_out_photos(training, config.validation_photos)
     if config.batch_size > len(training.rows):
         raise LfaceError(
-            f"--batch_size={config.batch_size} is larger than the {len(training.rows):,} "
+            f"`batch_size={config.batch_size}` is larger than the {len(training.rows):,} "
             f"training images of {config.data}."
         )
     validation = held.capped() if held else None
@@ -127,7 +127,7 @@ def _with_defaults(config: TrainConfig, network: EmbedderSpec | None) -> TrainCo
     for name in ("backbone", "image_size", "embedding_size") if network else ():
         if values[name] not in (None, getattr(network, name)):
             raise LfaceError(
-                f"--{name}={values[name]} does not fit {config.init_from}, which has "
+                f"`{name}={values[name]}` does not fit {config.init_from}, which has "
                 f"{getattr(network, name)}."
             )
         default(name, None if outside and name == "backbone" else getattr(network, name))
@@ -151,12 +151,12 @@ def check_resumable(plan: Plan, run: RunFolder) -> None:
     for name, was in (IMPLIED | stored.recipe).items():
         now = (IMPLIED | plan.record.recipe)[name]
         if now != was and not (name == "epochs" and now > was):
-            changes.append(f"--{name} was {was} and is now {now}")
+            changes.append(f"`{name}` was {was} and is now {now}")
     for name, was in stored.data.items():
         if plan.record.data[name] != was:
             changes.append(f"the data's {name} changed from {was} to {plan.record.data[name]}")
     if changes:
         raise LfaceError(
             f"Cannot resume {run.path}: {'; '.join(changes)}. "
-            "Undo the change, or choose another --run_dir."
+            "Undo the change, or choose another `run_dir`."
         )

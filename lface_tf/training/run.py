@@ -52,7 +52,7 @@ def train(config: TrainConfig) -> Outcome:
             _log.warning("%s %s", unseen, GPU_REMEDY)
         plan = make_plan(config, run)
         if config.shard_classes and len(plan.training.names) < 2 * replicas.count:
-            raise LfaceError("--shard_classes needs at least two people for each replica.")
+            raise LfaceError("`shard_classes` needs at least two people for each replica.")
         progress = _starting_point(plan, run, replicas)
         if progress.step >= plan.steps:
             _log.info("%s has already finished its %d epochs.", run.path, config.epochs)
@@ -70,16 +70,16 @@ def train(config: TrainConfig) -> Outcome:
 def _check_folders(config: TrainConfig, run: RunFolder, rank: int, workers: int) -> None:
     data = Path(config.data)
     if config.data != DEMO and not data.exists():
-        raise LfaceError(f"--data: {data} does not exist.")
+        raise LfaceError(f"`data`: {data} does not exist.")
     if workers > 1 and not is_prepared(data):
-        raise LfaceError("Several workers need prepared --data. Run `lface prepare` first.")
+        raise LfaceError("Several workers need prepared `data`. Run `lface prepare` first.")
     if run.path.is_file():
-        raise LfaceError(f"--run_dir: {run.path} is a file.")
+        raise LfaceError(f"`run_dir`: {run.path} is a file.")
     if run.exists():
         run.read_record()  # It refuses a run.json that is somebody else's.
     begun = rank > 0 or run.exists() or run.lock.exists()
     if not begun and (taken := [path for path in run.parts() if path.exists()]):
-        raise LfaceError(f"{taken[0]} exists, and is not part of a run. Choose another --run_dir.")
+        raise LfaceError(f"{taken[0]} exists, and is not part of a run. Choose another `run_dir`.")
 
 
 @contextlib.contextmanager
@@ -115,7 +115,7 @@ def _starting_point(plan: Plan, run: RunFolder, replicas: Replicas) -> Progress:
             )
         progress = read_progress(saved[-1])
     if len(set(replicas.from_all(progress.step))) > 1:
-        raise LfaceError("The workers see different checkpoints. They must share --run_dir.")
+        raise LfaceError("The workers see different checkpoints. They must share `run_dir`.")
     described = repr((plan.record.recipe, plan.record.data, plan.config.stop_at_step))
     if len(set(replicas.from_all(zlib.crc32(described.encode())))) > 1:
         raise LfaceError("The workers have different flags or data. They must be the same.")
@@ -155,8 +155,8 @@ def _train_from(progress: Progress, plan: Plan, run: RunFolder, replicas: Replic
         loop.finish(checkpoints, progress)
     except tf.errors.ResourceExhaustedError:
         raise LfaceError(
-            "Out of memory or disk. For memory, lower --batch_size or --sample_rate, or use "
-            "--shard_classes."
+            "Out of memory or disk. For memory, lower `batch_size` or `sample_rate`, or use "
+            "`shard_classes`."
         ) from None
     except (tf.errors.UnavailableError, tf.errors.AbortedError):
         raise LfaceError("Lost another worker. Start them all again to resume.") from None

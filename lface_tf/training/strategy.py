@@ -68,7 +68,7 @@ class Replicas:
         if self.workers == 1:
             self.strategy = _mirrored(local_devices(cpu_replicas))
         elif cpu_replicas > 1:
-            raise LfaceError("--cpu_replicas is for one machine with no GPU.")
+            raise LfaceError("`cpu_replicas` is for one machine with no GPU.")
         else:
             self.strategy = _multi_worker(os.environ["TF_CONFIG"])
         self.count: int = self.strategy.num_replicas_in_sync
@@ -86,7 +86,7 @@ class Replicas:
     def check_batch(self, batch_size: int) -> None:
         if batch_size % self.count or batch_size < 2 * self.count:
             raise LfaceError(
-                f"--batch_size={batch_size} must be divisible by the {self.count} "
+                f"`batch_size={batch_size}` must be divisible by the {self.count} "
                 "replicas, with at least 2 images for each."
             )
 

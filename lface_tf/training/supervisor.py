@@ -17,7 +17,7 @@ from lface_tf.training.strategy import Replicas
 
 
 class Paused(Exception):
-    """The run stopped early, on `signal_number` or at `--stop_at_step` (0), and was saved."""
+    """The run stopped early, on `signal_number` or at `stop_at_step` (0), and was saved."""
 
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)

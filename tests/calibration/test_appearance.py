@@ -197,5 +197,5 @@ def test_a_second_model_is_remembered(imported, trained, photos, tmp_path, monke
     monkeypatch.chdir(tmp_path)
     model = lf.load_model(imported)
     assert model.deciding_by("c.npz").features_model == lf.load_model(trained).info.fingerprint
-    with pytest.raises(LfaceError, match="name it with --appearance_from"):
+    with pytest.raises(LfaceError, match="`appearance_from`"):
         model.deciding_by(stored)

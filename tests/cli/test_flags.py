@@ -6,6 +6,7 @@ import pytest
 from manual import PAGE, flags_page
 from samples import ROOT, python, save_embeddings, synthetic_faces, write
 
+import lface_tf as lf
 from lface_tf.cli.flags import parse
 from lface_tf.config.train import TrainConfig
 from lface_tf.errors import LfaceError
@@ -115,5 +116,18 @@ def test_flagfiles_that_multiply_are_refused(tmp_path):
 
 @pytest.mark.parametrize("flag", ["head", "augment", "epochs", "xla", "margin"])
 def test_an_empty_value_is_refused(flag):
-    with pytest.raises(LfaceError, match=f"--{flag} (is empty|needs)"):
+    with pytest.raises(LfaceError, match=f"{flag}`? (is empty|needs)"):
         parse(TrainConfig, [*BASE, f"--{flag}="])
+
+
+def test_an_error_names_a_setting_and_the_command_line_spells_it_as_a_flag(refused, tmp_path):
+    with pytest.raises(LfaceError) as refusal:
+        lf.prepare(source="photos", output=tmp_path / "out", calibration_share=0.5, test_share=0.5)
+    assert refusal.value.settings == ["calibration_share", "test_share"]
+    assert "--" not in str(refusal.value)
+    assert "--image_size must" in refused("prepare", "--source=a", "--output=b", "--image_size=4")
+
+
+def test_a_recommended_command_can_be_pasted(prepared, tmp_path):
+    with pytest.raises(LfaceError, match="`lface train --data"):
+        lf.prepare(source=prepared, output=tmp_path / "out")

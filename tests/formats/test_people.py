@@ -58,7 +58,7 @@ def test_race_folders_need_no_flag_though_an_id_recurs(races, depth, caplog):
 )
 def test_two_readings_are_refused_until_one_is_chosen(template, parts, people, depth, counts):
     paths, numbers = layout(template, people, parts)
-    with pytest.raises(LfaceError, match=f"--person_depth={depth} reads") as refusal:
+    with pytest.raises(LfaceError, match=f"`person_depth={depth}` reads") as refusal:
         people_of(paths, 0, "root")
     assert tuple(map(int, re.findall(r"reads (\d+)", str(refusal.value)))) == counts
     assert_same_people(people_of(paths, depth, "root"), numbers)
@@ -67,13 +67,13 @@ def test_two_readings_are_refused_until_one_is_chosen(template, parts, people, d
 def test_a_few_full_folders_are_groups_and_it_is_said(caplog):
     paths = [f"site{i % 2}/p{i}/1.jpg" for i in range(20)]
     assert len(set(people_of(paths, 0, "root"))) == 20
-    assert "--person_depth" in caplog.text
+    assert "`person_depth" in caplog.text
 
 
 @pytest.mark.parametrize("deeper", [["ann/old/1.jpg"], ["cy/x/1.jpg", "cy/y/1.jpg"]])
 def test_one_person_with_folders_of_their_own_is_noticed(deeper):
     paths = ["ann/1.jpg", "bo/1.jpg", *deeper]
-    with pytest.raises(LfaceError, match="--person_depth=1"):
+    with pytest.raises(LfaceError, match="`person_depth=1`"):
         people_of(paths, 0, "root")
     assert people_of(paths, 1, "root") == [path.split("/")[0] for path in paths]
 

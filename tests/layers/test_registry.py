@@ -64,7 +64,7 @@ def test_a_head_from_outside_has_options_of_its_own(powered):
     "text", ["power", "power=two", "power=nan", "power=1,power=2", "margin=.1"]
 )
 def test_an_own_option_that_cannot_be_read_is_refused(powered, text):
-    with pytest.raises(lf.LfaceError, match="--head_options"):
+    with pytest.raises(lf.LfaceError, match="`head_options`"):
         HeadOptions(head="powered", head_options=text)
 
 

@@ -33,5 +33,5 @@ def test_people_who_are_only_numbered_alike_are_others_unless_they_share_a_photo
     training = PreparedData(numbered("first", 0))
     assert len(other_people(numbered("second", 3), training).names) == 3
     assert "3 numbers are in both" in caplog.text
-    with pytest.raises(lf.LfaceError, match="people who are in --data"):
+    with pytest.raises(lf.LfaceError, match="people who are in `data`"):
         other_people(numbered("third", 2), training)
