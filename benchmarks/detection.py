@@ -15,7 +15,7 @@ from lface_tf.formats.attributes import read_attributes
 from lface_tf.formats.folder import list_people
 from lface_tf.formats.images import BadImage, decode
 from lface_tf.formats.landmarks import read_landmarks
-from lface_tf.recognition.hub import read_detector
+from lface_tf.hub import read_detector
 from lface_tf.runtime import start_tensorflow
 
 start_tensorflow()

@@ -24,9 +24,9 @@ from op_profile import print_profile  # noqa: E402
 
 from lface_tf import ArcFace, FairClassMargin  # noqa: E402
 from lface_tf.config.train import TrainConfig  # noqa: E402
+from lface_tf.importing.origin import open_origin  # noqa: E402
 from lface_tf.internals import nested_layers  # noqa: E402
 from lface_tf.recognition.embedder import new_backbone  # noqa: E402
-from lface_tf.recognition.origin import open_origin  # noqa: E402
 from lface_tf.runs.spec import EmbedderSpec  # noqa: E402
 from lface_tf.training.assembly import assemble  # noqa: E402
 from lface_tf.training.face_model import FaceModel  # noqa: E402

@@ -12,9 +12,9 @@ import tensorflow as tf
 from graphs import write_detector, write_embedder
 from samples import ROOT, write_people
 
+from lface_tf import hub
 from lface_tf.cli import COMMANDS
 from lface_tf.cli.flags import parse
-from lface_tf.recognition import hub
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)

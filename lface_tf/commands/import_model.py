@@ -3,10 +3,10 @@
 import logging
 from pathlib import Path
 
+from lface_tf import hub
 from lface_tf.commands.running import command
 from lface_tf.config.import_model import SOURCE, ImportConfig
 from lface_tf.errors import LfaceError, some_of
-from lface_tf.recognition import hub
 from lface_tf.recognition.imported import MANIFEST, NETWORK, is_imported
 from lface_tf.recognition.loading import load_model
 from lface_tf.recognition.model import LoadedModel
@@ -25,7 +25,7 @@ def import_model(config: ImportConfig) -> LoadedModel:
     >>> model.info.spec.image_size, model.backbone.name
     (32, 'imported')
     """
-    from lface_tf.recognition.importing import convert
+    from lface_tf.importing.onnx_model import convert
 
     source, output = str(config.source), Path(config.output)
     if not source:

@@ -7,7 +7,7 @@ from lface_tf.config.prepare import PrepareConfig
 from lface_tf.data import prepare as packing
 from lface_tf.data.sources import read_source
 from lface_tf.faces.cropping import Cropper
-from lface_tf.recognition.hub import read_detector
+from lface_tf.hub import read_detector
 
 
 @command(PrepareConfig)

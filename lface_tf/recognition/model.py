@@ -15,8 +15,8 @@ from lface_tf.errors import LfaceError
 from lface_tf.faces.photo import Photo, is_one_photo, whole_pixels
 from lface_tf.faces.status import NO_MATCH
 from lface_tf.formats import images
+from lface_tf.hub import read_detector
 from lface_tf.metrics.templates import Templates
-from lface_tf.recognition.hub import read_detector
 from lface_tf.recognition.imported import ImportedEmbedder
 from lface_tf.recognition.metadata import ModelInfo
 from lface_tf.recognition.photos import embed_in_order

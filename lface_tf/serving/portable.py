@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from lface_tf.errors import LfaceError, missing_extra
+from lface_tf.importing.onnx_input import OWN_EXPORT
 from lface_tf.recognition.model import LoadedModel
-from lface_tf.recognition.onnx_input import OWN_EXPORT
 from lface_tf.runtime import exact_float32, native_log_hidden
 from lface_tf.serving.probes import check_agreement, probe_images
 from lface_tf.storage import atomic_file

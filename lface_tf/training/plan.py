@@ -14,7 +14,7 @@ from lface_tf.data.prepared import PreparedData, is_prepared
 from lface_tf.errors import LfaceError
 from lface_tf.formats.folder import list_folder
 from lface_tf.formats.images import BadImage, decode
-from lface_tf.recognition.origin import Origin, open_origin
+from lface_tf.importing.origin import Origin, open_origin
 from lface_tf.runs.folder import RunFolder, RunRecord
 from lface_tf.runs.spec import DETECTOR_FILE, EmbedderSpec
 from lface_tf.training.parts import Part, hold_out_people, hold_out_photos, other_people

@@ -11,8 +11,8 @@ from lface_tf.backbones.keras_file import load_keras_backbone
 from lface_tf.backbones.translation import translate_embedder
 from lface_tf.backbones.translation.graph import Untranslatable
 from lface_tf.errors import LfaceError
+from lface_tf.importing.onnx_input import Input, taking_pixels
 from lface_tf.recognition.embedder import named_variables
-from lface_tf.recognition.onnx_input import Input, taking_pixels
 
 FIRST = ["n", 3, 16, 16]
 

@@ -15,11 +15,12 @@ from graphs import Graph, embedder, write_detector, write_embedder
 from samples import python, write
 
 import lface_tf as lf
+from lface_tf import hub
 from lface_tf.errors import LfaceError
 from lface_tf.formats import onnx_file
-from lface_tf.recognition import hub, scaling
+from lface_tf.importing import scaling
+from lface_tf.importing.onnx_input import SCALINGS, taking_pixels
 from lface_tf.recognition.onnx_embedder import OnnxEmbedder
-from lface_tf.recognition.onnx_input import SCALINGS, taking_pixels
 
 PIXELS = np.random.default_rng(0).integers(256, size=(5, 32, 32, 3), dtype=np.uint8)
 

@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from lface_tf import hub
 from lface_tf.errors import LfaceError
 from lface_tf.formats.onnx_file import read_onnx
-from lface_tf.recognition import hub, onnx_input, scaling
+from lface_tf.importing import onnx_input, scaling
 from lface_tf.recognition.imported import Imported
 from lface_tf.recognition.onnx_embedder import OnnxEmbedder
 from lface_tf.runs.spec import EmbedderSpec
