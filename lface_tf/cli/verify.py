@@ -11,7 +11,7 @@ TAKES = "PHOTO PHOTO"
 def run(config: VerifyConfig, *photos: str) -> None:
     if len(photos) != 2:
         raise LfaceError(f"Give two photos to compare; got {len(photos)}.")
-    model = load_model(config.model).deciding_by(**config.decisions())
+    model = load_model(config.model).with_settings(**config.decisions())
     found, fmr = model.verify(photos[0], photos[1], config.align), model.info.fmr
     for photo, reason in zip(photos, found.reasons, strict=True):
         if reason:

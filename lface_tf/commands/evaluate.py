@@ -11,11 +11,11 @@ from lface_tf.errors import LfaceError
 from lface_tf.evaluation.assess import assess
 from lface_tf.evaluation.selection import Selection
 from lface_tf.evaluation.subject import Subject
-from lface_tf.faces.face import Face
+from lface_tf.faces.source_image import SourceImage
 from lface_tf.formats.insightface_bin import read_bin
 from lface_tf.formats.pairs import PairList, read_pairs
 from lface_tf.recognition.image_sets import ImageSet, face_set, photo_set, stored_set
-from lface_tf.recognition.photos import open_model
+from lface_tf.recognition.loading import load_model
 from lface_tf.reporting.evaluation import Evaluation
 
 
@@ -68,7 +68,7 @@ def _open(config: EvaluateConfig) -> tuple[Subject, ImageSet, Calibration | None
         packed, pairs = _unpack(Path(config.pairs))
     else:
         folder = _photos(config.images, config.pairs)
-    model = open_model(config.model).deciding_by(**config.decisions())
+    model = load_model(config.model).with_settings(**config.decisions())
     if is_bin:
         faces = face_set(model, Path(config.pairs), packed, "none")
     else:
@@ -86,9 +86,11 @@ def _photos(images: PathLike, pairs: PathLike) -> Path:
     raise LfaceError("--model needs --images, a folder of <person>/<photo>.")
 
 
-def _unpack(path: Path) -> tuple[list[Face], PairList]:
+def _unpack(path: Path) -> tuple[list[SourceImage], PairList]:
     """Images are named by their content, so that one that recurs is embedded once."""
     images, same = read_bin(path)
     names = [f"image-{hashlib.sha256(image).hexdigest()[:12]}" for image in images]
-    faces = [Face(n, "", path, content=image) for n, image in zip(names, images, strict=True)]
+    faces = [
+        SourceImage(n, "", path, content=image) for n, image in zip(names, images, strict=True)
+    ]
     return faces, PairList(names[::2], names[1::2], same, [(path, n + 1) for n in range(len(same))])

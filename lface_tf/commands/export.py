@@ -6,7 +6,7 @@ from pathlib import Path
 from lface_tf.commands.running import command
 from lface_tf.config.export import ExportConfig
 from lface_tf.recognition.loading import load_model
-from lface_tf.recognition.support import looseness
+from lface_tf.recognition.support import warn_if_threshold_is_loose
 from lface_tf.runtime import start_tensorflow
 
 _log = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ def export(config: ExportConfig) -> Path:
     >>> lf.export(model="run", threshold=0.5, output="models/lface").as_posix()
     'models/lface/1'
     """
-    model = load_model(config.model).deciding_by(**config.decisions())
+    model = load_model(config.model).with_settings(**config.decisions())
     start_tensorflow()
     from lface_tf.serving.export import export_saved_model
     from lface_tf.serving.portable import export_portable
@@ -36,8 +36,7 @@ def export(config: ExportConfig) -> Path:
             "The model has no threshold, so `verify` gives a score and no decision. "
             "Pass `calibration` or `threshold`."
         )
-    if warning := looseness(model.info):
-        _log.warning(warning)
+    warn_if_threshold_is_loose(model.info)
     if model.info.spec.alignment != "none" and not model.detector:
         _log.warning("It takes aligned crops alone. With `detector=yunet` it would take photos.")
     return version

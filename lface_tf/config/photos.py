@@ -27,7 +27,7 @@ QUALITY_GATE = "Turn away a face that is too small, blurred or dark. Default: as
 
 class _Deciding(Options):
     def decisions(self) -> dict[str, Any]:
-        """The arguments of `LoadedModel.deciding_by`."""
+        """The arguments of `LoadedModel.with_settings`."""
         names = ("calibration", "threshold", "detector", "appearance_from", "quality_gate")
         return {name: value for name, value in vars(self).items() if name in names}
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from lface_tf.data.sources import Source
 from lface_tf.data.spool import digest_of
-from lface_tf.faces.face import Face
+from lface_tf.faces.source_image import SourceImage
 from lface_tf.formats import images
 from lface_tf.formats.paths import escaped
 from lface_tf.formats.subset import subset_text
@@ -62,7 +62,7 @@ def write_crops(
 
 def _places(
     source: Source, rows: np.ndarray, names: Mapping[str, str], suffix: str = ""
-) -> Iterator[tuple[int, Face, str]]:
+) -> Iterator[tuple[int, SourceImage, str]]:
     """A file keeps its name where it can, so that a table of attributes still finds it."""
     taken = set()
     for row in rows:

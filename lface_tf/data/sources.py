@@ -10,7 +10,7 @@ import numpy as np
 
 from lface_tf.data.prepared import is_prepared
 from lface_tf.errors import LfaceError
-from lface_tf.faces.face import Face, with_landmarks
+from lface_tf.faces.source_image import SourceImage, with_landmarks
 from lface_tf.formats.folder import list_people
 from lface_tf.formats.identities import find_celeba, read_identities
 from lface_tf.formats.paths import person_of
@@ -22,10 +22,10 @@ _TFRECORD = {".tfrecord", ".tfrecords", ".tfrec"}
 _LISTS = (".csv", ".tsv", ".txt")
 
 
-class _OnDemand(Sequence[Face]):
+class _OnDemand(Sequence[SourceImage]):
     """Faces that are made when they are asked for: a record file has tens of millions."""
 
-    def __init__(self, length: int, make: Callable[[int], Face]) -> None:
+    def __init__(self, length: int, make: Callable[[int], SourceImage]) -> None:
         self._rows, self._make = range(length), make
 
     def __len__(self) -> int:
@@ -46,7 +46,7 @@ class Source:
     """
 
     origin: Path
-    faces: Sequence[Face]
+    faces: Sequence[SourceImage]
     people: list[str]
     person: np.ndarray
     left_out: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -112,7 +112,7 @@ def _of_files(
     numbers = {person: number for number, person in enumerate(dict.fromkeys(people.values()))}
     names, everyone = sorted(people), list(numbers)
     person = np.array([numbers[people[name]] for name in names], np.int32)
-    faces = _OnDemand(len(names), lambda row: Face(names[row], everyone[person[row]], root))
+    faces = _OnDemand(len(names), lambda row: SourceImage(names[row], everyone[person[row]], root))
     return Source(origin, faces, everyone, person, left_out, folder)
 
 
@@ -133,9 +133,9 @@ def _tfrecords(origin: Path, shards: list[Path]) -> Source:
 
 
 def _of_records(origin: Path, found: RecordImages, file_of: Callable[[int], Path]) -> Source:
-    def face(row: int) -> Face:
+    def face(row: int) -> SourceImage:
         label = found.labels[row]
-        return Face(f"{label}/{row:08d}", str(label), file_of(row), found.spans(row))
+        return SourceImage(f"{label}/{row:08d}", str(label), file_of(row), found.spans(row))
 
     labels = np.asarray(found.labels)
     distinct = np.unique(labels)

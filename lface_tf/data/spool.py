@@ -9,8 +9,9 @@ import numpy as np
 from lface_tf.data.prepared import INDEX, write_shard
 from lface_tf.data.sources import Source
 from lface_tf.faces.cropping import Cropper
-from lface_tf.faces.face import Face
+from lface_tf.faces.source_image import SourceImage
 from lface_tf.formats import images
+from lface_tf.formats.status import Failure
 from lface_tf.progress import progress_bar
 
 DIGEST = np.dtype("V16")
@@ -38,8 +39,8 @@ class Spool:
         """Crops these faces, and returns the reasons of those that failed."""
         faces, failed = self._source.only(rows).faces, {}
         for row, result in zip(rows, cropper.map(_encode, faces, "Reading"), strict=True):
-            if isinstance(result, images.BadImage):
-                failed[self._source.faces[row].name] = str(result)
+            if isinstance(result, Failure):
+                failed[self._source.faces[row].name] = result.reason
             else:
                 self._offsets[row] = self._file.tell()
                 self.lengths[row], self.digests[row] = self._file.write(result[0]), result[1]
@@ -66,7 +67,7 @@ class Spool:
         return sizes, index
 
 
-def _encode(cropper: Cropper, face: Face) -> tuple[bytes, bytes]:
+def _encode(cropper: Cropper, face: SourceImage) -> tuple[bytes, bytes]:
     """The bytes to store, without loss, and a digest of the file."""
     data = face.read()
     image, plain_jpeg = images.decode(data)

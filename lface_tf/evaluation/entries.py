@@ -11,8 +11,8 @@ from lface_tf.evaluation.figures import get
 from lface_tf.evaluation.roster import first_other_group
 from lface_tf.evaluation.stored import Record
 from lface_tf.evaluation.subject import RECIPE
-from lface_tf.formats.images import NO_FACE
 from lface_tf.formats.paths import loose_tail
+from lface_tf.formats.status import Failure
 
 Entries = dict[str, list[Record]]
 _log = logging.getLogger(__name__)
@@ -49,7 +49,8 @@ def gather_entries(given: Sequence[tuple[str, Record]]) -> Entries:
 
 def missed_faces(record: Record) -> set[str]:
     left_out = record.figures.get("images_left_out", {})
-    return {loose_tail(path) for path, why in left_out.items() if why.startswith(NO_FACE)}
+    failures = {path: Failure.of_stored_reason(reason) for path, reason in left_out.items()}
+    return {loose_tail(path) for path, failure in failures.items() if failure.missed_face}
 
 
 def _place(record: Record) -> object:

@@ -12,10 +12,9 @@ from scipy.sparse.csgraph import connected_components
 from lface_tf.calibration import Calibration
 from lface_tf.errors import LfaceError
 from lface_tf.evaluation.roster import Roster, digest_of, pair_codes
-from lface_tf.faces.status import POOR
 from lface_tf.formats.embeddings import Embeddings
-from lface_tf.formats.images import NO_FACE
 from lface_tf.formats.paths import loose_tail
+from lface_tf.formats.status import LOW_QUALITY, NO_FACE, Failure
 from lface_tf.metrics.catalogue import Key
 from lface_tf.metrics.clusters import cluster_people
 from lface_tf.metrics.identification import Search
@@ -93,7 +92,7 @@ def all_pairs(
     enrolled: np.ndarray | None = None,
 ) -> Protocol:
     """`embedded` is in the order of `images`, and `enrolled` is a mask over them."""
-    present, asked, details = _attendance(images, embedded.failed)
+    present, asked, details = _attendance(images, embedded.failures)
     names, own = np.unique(np.array(images.people)[asked], return_inverse=True)
     ids, size = np.zeros(len(asked), int), len(names)
     ids[asked] = own
@@ -145,7 +144,7 @@ def listed_pairs(
     seed: int = 0,
 ) -> Protocol:
     """`source` has the images' embeddings, in their order, or each pair's score."""
-    failed = source.failed if isinstance(source, Embeddings) else {}
+    failed = source.failures if isinstance(source, Embeddings) else {}
     present, asked, details = _attendance(images, failed)
     scored, wanted = (mask[listed.ends].all(axis=0) for mask in (present, asked))
     if not scored.any():
@@ -214,15 +213,13 @@ def unnamed_pairs(listed: Listed, scores: np.ndarray, unscored_genuine: int = 0)
 
 
 def _attendance(
-    images: Images, failed: Mapping[str, str]
+    images: Images, failures: Mapping[str, Failure]
 ) -> tuple[np.ndarray, np.ndarray, dict[str, Any]]:
     """Masks of the images that have a score, and of those or with no face; and the counts."""
-    failed = images.left_out | dict(failed)
+    failed = images.left_out | {path: failure.reason for path, failure in failures.items()}
     present = np.array([path not in failed for path in images.paths])
-    no_face, poor = (
-        np.array([failed.get(path, "").startswith(reason) for path in images.paths])
-        for reason in (NO_FACE, POOR)
-    )
+    codes = np.array([failures[path].status if path in failures else "" for path in images.paths])
+    no_face, poor = np.isin(codes, (NO_FACE, LOW_QUALITY)), codes == LOW_QUALITY
 
     def missed(mask: np.ndarray | slice) -> dict[str, int]:
         return {"no_face": int(no_face[mask].sum()), "low_quality": int(poor[mask].sum())}

@@ -21,7 +21,6 @@ from lface_tf.evaluation.protocol import (
     unnamed_pairs,
 )
 from lface_tf.formats.attributes import read_attributes
-from lface_tf.formats.images import NO_FACE
 from lface_tf.formats.pairs import PairList, default_folds, read_scores
 from lface_tf.formats.paths import PathIndex, person_of
 from lface_tf.formats.people import NOBODY, people_of
@@ -78,7 +77,7 @@ class Selection:
             _require(pairs, listed, images.paths, images.left_out, faces.origin)
         embedded = faces.embed([path for path in images.paths if path not in images.left_out])
         if not skip_missing:
-            unread = {p: why for p, why in embedded.failed.items() if not why.startswith(NO_FACE)}
+            unread = {p: why.reason for p, why in embedded.failures.items() if not why.missed_face}
             _require(pairs, listed, images.paths, unread, faces.origin)
         return listed_pairs(images, listed, embedded, calibration, self.seed)
 

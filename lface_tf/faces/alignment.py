@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image
 
-from lface_tf.formats.images import NO_FACE, BadImage
+from lface_tf.formats.images import NoFace
 
 # Eyes, nose and mouth corners as (x, y), in a 112 × 112 crop.
 TEMPLATE = np.array([
@@ -18,17 +18,17 @@ _MAX_MISFIT = 14.0
 def align(image: Image.Image, landmarks: np.ndarray, size: int) -> Image.Image:
     """The crop whose rotation, scale and shift bring `landmarks` closest to the template."""
     if np.isnan(landmarks).any():
-        raise BadImage(f"{NO_FACE}: no landmarks")
+        raise NoFace("no face: no landmarks")
     if not ((landmarks.mean(0) >= 0) & (landmarks.mean(0) < image.size)).all():
-        raise BadImage(f"{NO_FACE}: landmarks outside the image")
+        raise NoFace("no face: landmarks outside the image")
     # As complex numbers a similarity is z -> a z + b. Pillow puts pixel centres at halves.
     source, target = ((points + 0.5) @ [1, 1j] for points in (landmarks, TEMPLATE))
     spread, wanted = source - source.mean(), target - target.mean()
     if np.abs(spread).max() < 2:
-        raise BadImage(f"{NO_FACE}: landmarks less than two pixels apart")
+        raise NoFace("no face: landmarks less than two pixels apart")
     a = np.vdot(spread, wanted) / np.vdot(spread, spread)
     if np.sqrt(np.mean(np.abs(a * spread - wanted) ** 2)) > _MAX_MISFIT:
-        raise BadImage(f"{NO_FACE}: landmarks unlike eyes, nose and mouth corners in that order")
+        raise NoFace("no face: landmarks unlike eyes, nose and mouth corners in that order")
     origin = source.mean() - target.mean() / a
     step = 112 / size / a
     # A large face is sampled at its own resolution and then averaged, so it does not alias.

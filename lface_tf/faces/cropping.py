@@ -7,7 +7,7 @@ import itertools
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 import joblib
@@ -16,9 +16,10 @@ from PIL import Image
 
 from lface_tf.errors import missing_extra
 from lface_tf.faces.alignment import align
-from lface_tf.faces.face import Face
-from lface_tf.faces.status import POOR
+from lface_tf.faces.photo import Photo, open_photo
+from lface_tf.faces.source_image import SourceImage
 from lface_tf.formats import images
+from lface_tf.formats.status import Failure
 from lface_tf.progress import progress_bar
 from lface_tf.runtime import start_tensorflow
 
@@ -29,10 +30,18 @@ _CHUNKS_IN_MEMORY_PER_CORE = 16
 
 
 class Crop(NamedTuple):
-    """`box` is the face's x, y, width and height, or the whole photo's if none was looked for."""
+    """
+    Attributes:
+        pixels: uint8 (size, size, 3).
+        box: the face's x, y, width and height, or the whole photo's if none was looked for.
+        several_faces: whether the photo has a larger face than this one.
+        shortfalls: the measures of `quality` that it fails, if YuNet found it.
+    """
 
-    image: Image.Image
+    pixels: np.ndarray
     box: tuple[float, ...]
+    several_faces: bool = False
+    shortfalls: tuple[str, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,13 +50,11 @@ class Cropper:
     Attributes:
         alignment: "none" (stretch to a square), "landmarks" or "detect".
         detector: YuNet's graph. Without it, "detect" uses MTCNN.
-        quality_gate: whether to turn away a face that YuNet finds too poor to trust.
     """
 
     size: int
     alignment: str = "none"
     detector: bytes | None = dataclasses.field(default=None, repr=False)
-    quality_gate: bool = False
 
     def __post_init__(self) -> None:
         if self.alignment == "detect" and not (self.detector or importlib.util.find_spec("mtcnn")):
@@ -58,7 +65,7 @@ class Cropper:
             )
 
     def crop(self, image: Image.Image, landmarks: np.ndarray | None = None) -> Image.Image:
-        return self.locate(image, landmarks).image
+        return Image.fromarray(self.locate(image, landmarks).pixels)
 
     def locate(self, image: Image.Image, landmarks: np.ndarray | None = None) -> Crop:
         box: tuple[float, ...] = (0, 0, *image.size)
@@ -70,8 +77,8 @@ class Cropper:
 
             landmarks, box = find_face(image)
         if landmarks is None:
-            return Crop(images.resize(image, self.size), box)
-        return Crop(align(image, landmarks, self.size), box)
+            return Crop(np.asarray(images.resize(image, self.size)), box)
+        return Crop(np.asarray(align(image, landmarks, self.size)), box)
 
     def _found(self, image: Image.Image, detector: bytes) -> Crop:
         from lface_tf.faces import quality
@@ -79,17 +86,28 @@ class Cropper:
 
         face = finder_for(detector, self.size).find(np.asarray(image))
         if not face["found"]:
-            raise images.BadImage(f"{images.NO_FACE} found")
-        faults = list(
-            itertools.compress(quality.LEAST, quality.shortfalls(face["quality"].numpy()))
-        )
-        if faults and self.quality_gate:
-            raise images.BadImage(f"{POOR}: {', '.join(faults)}")
-        return Crop(Image.fromarray(face["crop"].numpy()), tuple(face["box"].numpy().tolist()))
+            raise images.NoFace("no face found")
+        faults = itertools.compress(quality.LEAST, quality.shortfalls(face["quality"].numpy()))
+        return Crop(face["crop"].numpy(), tuple(face["box"].numpy().tolist()), False, tuple(faults))
+
+    def crop_photos(self, photos: Iterable[Photo]) -> Iterator[Crop | Failure]:
+        for photo in photos:
+            try:
+                yield self.locate(open_photo(photo))
+            except images.BadImage as error:
+                yield error.failure
+
+    def crop_sources(
+        self, faces: Sequence[SourceImage], description: str
+    ) -> Iterator[Crop | Failure]:
+        return self.map(_crop_source, faces, description)
 
     def map(
-        self, work: Callable[["Cropper", Face], Result], faces: Sequence[Face], description: str
-    ) -> Iterator[Result | images.BadImage]:
+        self,
+        work: Callable[["Cropper", SourceImage], Result],
+        faces: Sequence[SourceImage],
+        description: str,
+    ) -> Iterator[Result | Failure]:
         """`work` on each face, in order and on all cores, or the reason that it failed."""
         cores = joblib.cpu_count() if len(faces) >= _PARALLEL_FROM[self.alignment] else 1
         size = 16 if self.alignment == "detect" else 128
@@ -106,6 +124,10 @@ class Cropper:
                     bar.update(len(chunk))
 
 
+def _crop_source(cropper: Cropper, face: SourceImage) -> Crop:
+    return cropper.locate(images.decode(face.read()).image, face.landmarks)
+
+
 @functools.cache
 def _end_with(parent: int) -> None:
     """A worker would otherwise outlive a command that is killed."""
@@ -120,16 +142,19 @@ def _end_with(parent: int) -> None:
 
 
 def _attempt_all(
-    work: Callable[[Cropper, Face], Result], cropper: Cropper, parent: int, faces: Sequence[Face]
-) -> list[Result | images.BadImage]:
+    work: Callable[[Cropper, SourceImage], Result],
+    cropper: Cropper,
+    parent: int,
+    faces: Sequence[SourceImage],
+) -> list[Result | Failure]:
     if os.getpid() != parent:
         _end_with(parent)
         if cropper.alignment == "detect":
             start_tensorflow(threads=1, gpus=False)
-    results: list[Result | images.BadImage] = []
+    results: list[Result | Failure] = []
     for face in faces:
         try:
             results.append(work(cropper, face))
         except images.BadImage as error:
-            results.append(type(error)(str(error)))
+            results.append(error.failure)
     return results

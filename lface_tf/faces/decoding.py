@@ -2,9 +2,8 @@
 
 import tensorflow as tf
 
-from lface_tf.faces import status
 from lface_tf.faces.resizing import resize
-from lface_tf.formats import images
+from lface_tf.formats import images, status
 
 MAX_SERVED_PIXELS = 16_000_000
 MAX_SERVED_SIDE = 8192

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image
 
-from lface_tf.formats.images import NO_FACE, BadImage
+from lface_tf.formats.images import NoFace
 from lface_tf.runtime import at_least_two
 
 # A photo is searched at this longer side at most, for faces of at least this share of its shorter
@@ -50,7 +50,7 @@ def find_face(image: Image.Image) -> tuple[np.ndarray, tuple[float, ...]]:
             points = np.array([face["keypoints"][name] for name in _POINTS], float)
             scale = np.divide(image.size, small.size)
             return (points + 0.5) * scale - 0.5, tuple(np.tile(scale, 2) * face["box"])
-    raise BadImage(f"{NO_FACE} found")
+    raise NoFace("no face found")
 
 
 def main_face(boxes: np.ndarray, size: tuple[int, int]) -> int:

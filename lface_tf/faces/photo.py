@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from lface_tf.faces.face import Face
 from lface_tf.formats import images
 
 Photo = str | os.PathLike | bytes | bytearray | memoryview | Image.Image | np.ndarray
@@ -22,7 +21,7 @@ def is_one_photo(photos: object) -> bool:
 def open_photo(photo: Photo) -> Image.Image:
     """Upright RGB. Whatever is wrong with it is a `BadImage`."""
     if isinstance(photo, str | os.PathLike):
-        photo = Face(os.fspath(photo), "", Path()).read()
+        photo = images.read_file(Path(os.fsdecode(photo)))
     if isinstance(photo, bytes | bytearray | memoryview):
         return images.decode(bytes(photo)).image
     if isinstance(photo, np.ndarray):

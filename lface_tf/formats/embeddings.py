@@ -7,6 +7,7 @@ import numpy as np
 
 from lface_tf.errors import LfaceError
 from lface_tf.formats.paths import clean_path
+from lface_tf.formats.status import Failure
 from lface_tf.storage import Arrays, open_arrays, write_arrays
 
 
@@ -14,28 +15,40 @@ from lface_tf.storage import Arrays, open_arrays, write_arrays
 class Embeddings:
     """
     Attributes:
-        failed: the images that have no embedding, with the reasons.
+        failures: the images that have no embedding, each with its code and its reason.
         model: the fingerprint of the model, if it is one of ours.
         features: each image's last feature map, averaged over its positions, if it is known.
         features_model: the fingerprint of the network that gave them.
+        several_faces: the images whose largest face is not the one that was embedded.
     """
 
     paths: list[str]
     vectors: np.ndarray
-    failed: dict[str, str] = dataclasses.field(default_factory=dict)
+    failures: dict[str, Failure] = dataclasses.field(default_factory=dict)
     model: str = ""
     features: np.ndarray | None = None
     features_model: str = ""
+    several_faces: frozenset[str] = frozenset()
+
+    @property
+    def failed(self) -> dict[str, str]:
+        """The reasons alone."""
+        return {path: failure.reason for path, failure in self.failures.items()}
 
     def only(self, wanted: list[str]) -> "Embeddings":
         """The images of `wanted`, in that order."""
         rows = {path: row for row, path in enumerate(self.paths)}
         paths = [path for path in wanted if path in rows]
-        failed = {path: self.failed[path] for path in wanted if path not in rows}
+        failures = {path: self.failures[path] for path in wanted if path not in rows}
         kept = [rows[path] for path in paths]
         features = None if self.features is None else self.features[kept]
         return dataclasses.replace(
-            self, paths=paths, vectors=self.vectors[kept], failed=failed, features=features
+            self,
+            paths=paths,
+            vectors=self.vectors[kept],
+            failures=failures,
+            features=features,
+            several_faces=self.several_faces.intersection(paths),
         )
 
 
@@ -45,6 +58,8 @@ def write_embeddings(path: Path, embeddings: Embeddings) -> None:
         "embeddings": embeddings.vectors,
         "failed_paths": np.array(list(embeddings.failed), str),
         "failed_reasons": np.array(list(embeddings.failed.values()), str),
+        "failed_statuses": np.array([why.status for why in embeddings.failures.values()], str),
+        "several_faces": np.array(sorted(embeddings.several_faces), str),
         "model": np.array([embeddings.model]),
     }
     if embeddings.features is not None:
@@ -65,10 +80,9 @@ def read_embeddings(path: Path) -> Embeddings:
                 f"{path}: expected one row of numbers for each of the {len(names):,} paths; "
                 f"'embeddings' is {vectors.dtype} of shape {vectors.shape}."
             )
-        failed_paths, reasons, model, features_model = (
-            _strings(arrays, name) if name in arrays.names else np.array([], str)
-            for name in ("failed_paths", "failed_reasons", "model", "features_model")
-        )
+        failures, several = _failures(arrays), frozenset(_optional(arrays, "several_faces"))
+        model = "".join(_optional(arrays, "model")[:1])
+        features_model = "".join(_optional(arrays, "features_model")[:1])
         features = arrays["features"] if "features" in arrays.names else None
         clean = _cleaned if "failed_reasons" in arrays.names else clean_path
     rows: dict[str, int] = {}
@@ -90,10 +104,19 @@ def read_embeddings(path: Path) -> Embeddings:
         if bad.any():
             row = int(bad.argmax())
             raise LfaceError(f"{path}, row {row}: the embedding of {paths[row]} {problem}.")
-    failed = dict(zip(map(str, failed_paths), map(str, reasons), strict=False))
-    return Embeddings(
-        paths, vectors, failed, "".join(model[:1]), features, "".join(features_model[:1])
+    return Embeddings(paths, vectors, failures, model, features, features_model, several)
+
+
+def _failures(arrays: Arrays) -> dict[str, Failure]:
+    reasons, statuses = _optional(arrays, "failed_reasons"), _optional(arrays, "failed_statuses")
+    failures = (
+        map(Failure, statuses, reasons) if statuses else map(Failure.of_stored_reason, reasons)
     )
+    return dict(zip(_optional(arrays, "failed_paths"), failures, strict=False))
+
+
+def _optional(arrays: Arrays, name: str) -> list[str]:
+    return _strings(arrays, name).tolist() if name in arrays.names else []
 
 
 def _cleaned(path: str) -> str:

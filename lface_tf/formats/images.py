@@ -6,12 +6,14 @@ import io
 import re
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
 from lface_tf.errors import LfaceError
+from lface_tf.formats.status import NO_FACE, TOO_LARGE, UNREADABLE, Failure
 
 MAX_PIXELS = 80_000_000
 MAX_SIDE = 32_768
@@ -22,16 +24,28 @@ _HEIC = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
 _TOO_MANY_PIXELS = f"more than {MAX_PIXELS:,} pixels"
 _START_OF_SCAN, _END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
 _MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")  # Within a scan, these others are its data.
-# How the reasons begin that blame the finding of the face, and not the file.
-NO_FACE = "no face"
 
 
 class BadImage(LfaceError):
-    """An image that cannot be used. The message is the reason alone."""
+    """An image that cannot be used. The message is the reason alone, and `status` the code."""
+
+    status = UNREADABLE
+
+    @property
+    def failure(self) -> Failure:
+        return Failure(self.status, str(self))
 
 
 class TooLarge(BadImage):
     """An image past a limit on its size."""
+
+    status = TOO_LARGE
+
+
+class NoFace(BadImage):
+    """A sound image in which no face was found."""
+
+    status = NO_FACE
 
 
 class Decoded(NamedTuple):
@@ -41,7 +55,25 @@ class Decoded(NamedTuple):
     plain_jpeg: bool
 
 
+def read_file(path: Path) -> bytes:
+    try:
+        check_length(path.stat().st_size)
+        return path.read_bytes()
+    except OSError as error:
+        raise BadImage(f"cannot be read: {error.strerror}") from None
+    except BadImage:
+        raise
+    except ValueError:  # A NUL, or a character that the file system cannot encode.
+        raise BadImage("cannot be read: not a possible path") from None
+
+
+def check_length(length: int) -> None:
+    if length > MAX_BYTES:
+        raise TooLarge(f"larger than {MAX_BYTES >> 20} MiB")
+
+
 def decode(data: bytes) -> Decoded:
+    check_length(len(data))
     if not data:
         raise BadImage("empty file")
     with _as_bad_image():

@@ -14,7 +14,7 @@ import numpy as np
 from lface_tf.calibration import Calibration
 from lface_tf.errors import LfaceError
 from lface_tf.faces.photo import Photo
-from lface_tf.faces.status import OK
+from lface_tf.formats.status import OK
 from lface_tf.gallery.enrolling import (
     checked_name,
     embed_applicants,

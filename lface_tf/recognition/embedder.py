@@ -1,4 +1,4 @@
-"""The network from pixels to a unit embedding."""
+"""The network from pixels to a unit embedding, in TensorFlow."""
 
 import hashlib
 from pathlib import Path
@@ -11,6 +11,7 @@ import tensorflow as tf
 from lface_tf.backbones import build_backbone
 from lface_tf.backbones.keras_file import USERS_OWN, load_keras_backbone
 from lface_tf.errors import LfaceError
+from lface_tf.recognition.engine import Described
 from lface_tf.runs.spec import NETWORK_FILES, EmbedderSpec
 from lface_tf.runtime import at_least_two
 from lface_tf.storage import open_arrays
@@ -95,15 +96,39 @@ class Embedder(tf.Module):
         self.describe = crops(lambda pixels: forward(tf.cast(pixels, tf.float32)))
 
 
-def embed_pixels(embedder: Any, pixels: np.ndarray) -> np.ndarray:
-    """Unit float32 embeddings of uint8 crops, by an `Embedder` or one loaded from an export."""
-    return describe_pixels(embedder, pixels)[0]
+class KerasEngine:
+    """Runs a Keras backbone, with its weights as they are at each call."""
+
+    def __init__(self, backbone: keras.Model, spec: EmbedderSpec) -> None:
+        self.backbone, self.graph = backbone, Embedder(backbone, spec)
+
+    def describe(self, pixels: np.ndarray) -> Described:
+        return _in_batches(self.graph.describe, pixels)
 
 
-def describe_pixels(embedder: Any, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-    """Embeddings and features. An export of format 1 gives no features."""
-    run = getattr(embedder, "describe", lambda batch: [embedder.embed(batch)])
-    batches = (pixels[start : start + BATCH] for start in range(0, len(pixels), BATCH))
-    parts = [[out.numpy()[: len(b)] for out in run(at_least_two(b))] for b in batches]
+class SavedModelEngine:
+    """Runs the `Embedder` that an export holds."""
+
+    backbone = None
+
+    def __init__(self, graph: Any) -> None:
+        self.graph = graph
+        # An export of format 1 gives no features.
+        self._run = getattr(graph, "describe", lambda batch: [graph.embed(batch)])
+
+    def describe(self, pixels: np.ndarray) -> Described:
+        return _in_batches(self._run, pixels)
+
+
+def embed_pixels(embedder: Embedder, pixels: np.ndarray) -> np.ndarray:
+    """Unit float32 embeddings of uint8 crops."""
+    return _in_batches(embedder.describe, pixels)[0]
+
+
+def _in_batches(run: Any, pixels: np.ndarray) -> Described:
+    parts = []
+    for start in range(0, len(pixels), BATCH):
+        batch = pixels[start : start + BATCH]
+        parts.append([output.numpy()[: len(batch)] for output in run(at_least_two(batch))])
     embeddings, *features = map(np.concatenate, zip(*parts, strict=True))
     return embeddings, features[0] if features else None

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from lface_tf.errors import LfaceError, some_of
+from lface_tf.recognition.engine import Described
 from lface_tf.runs.spec import NETWORK_FILES, EmbedderSpec
 from lface_tf.runtime import start_tensorflow
 from lface_tf.storage import read_stamped, stamp
@@ -49,9 +50,10 @@ class Imported:
             raise LfaceError(f"{folder / MANIFEST} is damaged. Import the model again.") from None
 
     def read_network(self, folder: Path) -> bytes:
-        graph = (folder / NETWORK).read_bytes()
+        file = folder / NETWORK_FILES[self.spec.backbone]
+        graph = file.read_bytes()
         if hashlib.sha256(graph).hexdigest() != self.network_sha256:
-            raise LfaceError(f"{folder / NETWORK} is damaged. Import the model again.")
+            raise LfaceError(f"{file} is damaged. Import the model again.")
         return graph
 
     def check_translated(self, folder: Path) -> None:
@@ -66,29 +68,30 @@ def is_imported(folder: Path) -> bool:
     return (folder / MANIFEST).is_file()
 
 
-class ImportedEmbedder:
+class OnnxEngine:
     """Embeds on ONNX Runtime. The Keras layers are made when something first needs them."""
 
     def __init__(self, folder: Path, record: Imported) -> None:
         from lface_tf.recognition.onnx_embedder import OnnxEmbedder
 
-        self._folder, self.record = folder.resolve(), record
+        self._folder, self._record = folder.resolve(), record
         self._runtime = OnnxEmbedder(record.read_network(folder), record.batched)
 
-    def describe(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    def describe(self, pixels: np.ndarray) -> Described:
         return self._runtime.describe(pixels)
 
-    @functools.cached_property
+    @property
     def backbone(self) -> Any:
-        self.record.check_translated(self._folder)
-        start_tensorflow()
-        from lface_tf.recognition.embedder import new_backbone
+        return None if self._record.obstacles else self._translated.backbone
 
-        return new_backbone(self.record.spec, self._folder)
+    @property
+    def graph(self) -> Any:
+        return self._translated.graph
 
     @functools.cached_property
-    def graph(self) -> Any:
-        backbone = self.backbone
-        from lface_tf.recognition.embedder import Embedder
+    def _translated(self) -> Any:
+        self._record.check_translated(self._folder)
+        start_tensorflow()
+        from lface_tf.recognition.embedder import KerasEngine, new_backbone
 
-        return Embedder(backbone, self.record.spec)
+        return KerasEngine(new_backbone(self._record.spec, self._folder), self._record.spec)

@@ -1,8 +1,8 @@
 """A model that is ready for use."""
 
-import copy
 import dataclasses
 import logging
+import weakref
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -11,39 +11,31 @@ import numpy as np
 from PIL import Image
 
 from lface_tf.calibration import Calibration
+from lface_tf.config.photos import ALIGNS
 from lface_tf.errors import LfaceError
+from lface_tf.faces.cropping import Cropper
 from lface_tf.faces.photo import Photo, is_one_photo, whole_pixels
-from lface_tf.faces.status import NO_MATCH
 from lface_tf.formats import images
+from lface_tf.formats.status import NO_MATCH, OK
 from lface_tf.hub import read_detector
 from lface_tf.metrics.templates import Templates
-from lface_tf.recognition.imported import ImportedEmbedder
+from lface_tf.recognition.engine import Described, Engine
 from lface_tf.recognition.metadata import ModelInfo
-from lface_tf.recognition.photos import embed_in_order
+from lface_tf.recognition.parts import Parts, read_parts
+from lface_tf.recognition.photos import Outcomes, PhotoEmbedder
 from lface_tf.recognition.results import EmbeddedPhotos, Verification
-from lface_tf.recognition.support import looseness
-from lface_tf.runs.spec import EmbedderSpec
+from lface_tf.recognition.support import warn_if_threshold_is_loose
 
 _log = logging.getLogger(__name__)
+# The models whose threshold `verify` has checked, so that it warns once for each.
+_CHECKED: "weakref.WeakSet[LoadedModel]" = weakref.WeakSet()
 
 
-class _Backbone:
-    """A field that, for an imported model, is translated only when it is read."""
-
-    def __get__(self, model: Any, _: type) -> Any:
-        if model is None:
-            return None
-        if isinstance(model.embedder, ImportedEmbedder) and not model.embedder.record.obstacles:
-            return model.embedder.backbone
-        return vars(model)["_backbone"]
-
-    def __set__(self, model: Any, backbone: Any) -> None:
-        vars(model)["_backbone"] = backbone
-
-
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@dataclasses.dataclass(frozen=True, slots=True, weakref_slot=True, init=False, eq=False, repr=False)
 class LoadedModel:
     """A float32 embedder with its threshold, and its calibration if it has one.
+
+    It never changes, and threads may share it. `with_settings` gives another.
 
     >>> model = lf.load_model("run")
     >>> faces = model.embed_photos(["photos/p000/p000_0001.jpg", b"not a photo"])
@@ -51,26 +43,45 @@ class LoadedModel:
     (['ok', 'unreadable'], (2, 16))
 
     Attributes:
-        backbone: the Keras model from pixels to embeddings. None for an export, and for an
-            imported graph that has no translation.
+        embedder: what runs the network.
         detector: YuNet's graph, if that finds its faces.
         appearance: the second model, if the features come from one.
     """
 
     info: ModelInfo
-    embedder: Any
-    calibration: Calibration | None = None
-    backbone: Any = _Backbone()
-    detector: bytes | None = None
-    appearance: "LoadedModel | None" = None
+    embedder: Engine
+    calibration: Calibration | None
+    detector: bytes | None
+    appearance: "LoadedModel | None"
+
+    def __init__(
+        self,
+        info: ModelInfo,
+        embedder: Engine,
+        calibration: Calibration | None = None,
+        backbone: Any = None,  # It only holds its released place: the embedder has the backbone.
+        detector: bytes | None = None,
+        appearance: "LoadedModel | None" = None,
+    ) -> None:
+        values = (info, embedder, calibration, detector, appearance)
+        for field, value in zip(dataclasses.fields(self), values, strict=True):
+            object.__setattr__(self, field.name, value)
 
     def __repr__(self) -> str:
         return f"LoadedModel({self.info})"
 
     @property
+    def backbone(self) -> Any:
+        """The Keras model from pixels to embeddings.
+
+        It is None for an export, and for an imported graph that has no translation.
+        """
+        return self.embedder.backbone
+
+    @property
     def graph(self) -> Any:
         """The embedder as a TensorFlow module."""
-        return self.embedder.graph if isinstance(self.embedder, ImportedEmbedder) else self.embedder
+        return self.embedder.graph
 
     @property
     def features_model(self) -> str:
@@ -83,20 +94,20 @@ class LoadedModel:
         >>> lf.load_model("run").embed(np.zeros((3, 32, 32, 3), np.uint8)).shape
         (3, 16)
         """
-        return self._describe(self._checked(pixels))[0]
+        return self.embedder.describe(self._checked(pixels))[0]
 
-    def embed_with_features(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    def embed_with_features(self, pixels: np.ndarray) -> Described:
         """`embed`, and the mean of the last feature map where the network gives that.
 
         >>> lf.load_model("run").embed_with_features(np.zeros((3, 32, 32, 3), np.uint8))[1].shape
         (3, 128)
         """
         pixels = self._checked(pixels)
-        embeddings, features = self._describe(pixels)
+        embeddings, features = self.embedder.describe(pixels)
         if other := self.appearance:
             size = other.info.spec.image_size
             resized = [images.resize(Image.fromarray(crop), size) for crop in pixels]
-            features = other._describe(np.array(resized))[1]
+            features = other.embedder.describe(np.array(resized))[1]
         return embeddings, features
 
     def templates(self, embeddings: np.ndarray, features: np.ndarray | None = None) -> Templates:
@@ -111,7 +122,7 @@ class LoadedModel:
         return Templates.of(embeddings)
 
     def embed_photos(self, photos: Iterable[Photo] | Photo, align: str = "auto") -> EmbeddedPhotos:
-        """Finds, aligns and embeds paths, files' bytes, PIL images or RGB arrays.
+        """Finds, aligns and embeds paths, open files, files' bytes, PIL images or RGB arrays.
 
         `align` is "auto", as the model was trained, "none" or "detect". A bad photo gets a status
         and fails no other.
@@ -120,13 +131,14 @@ class LoadedModel:
         ['ok', 'unreadable']
         """
         listed: Any = [photos] if is_one_photo(photos) else photos
-        return embed_in_order(self, listed, align)
+        path = photo_embedder(self, self.alignment_for(align))
+        return self._in_rows(path.embed(path.cropper.crop_photos(listed)))
 
     def verify(self, a: Photo, b: Photo, align: str = "auto") -> Verification:
         """Whether two photos show one person, by the model's calibration and threshold.
 
         >>> photos = "photos/p000/p000_0001.jpg", "photos/p000/p000_0002.jpg"
-        >>> found = lf.load_model("run").deciding_by(threshold=0.5).verify(*photos)
+        >>> found = lf.load_model("run").with_settings(threshold=0.5).verify(*photos)
         >>> found.match, found.score > found.threshold, found.status_a
         (True, True, 'ok')
         """
@@ -135,13 +147,13 @@ class LoadedModel:
         match = None if threshold is None else score > threshold
         if not faces.ok.all():
             match, score = False, -NO_MATCH
-        if not vars(self).get("_warned") and (warning := looseness(self.info)):
-            vars(self)["_warned"] = True
-            _log.warning(warning)
+        if self not in _CHECKED:
+            _CHECKED.add(self)
+            warn_if_threshold_is_loose(self.info)
         first, second = faces.status
         return Verification(match, score, threshold, first, second, tuple(faces.reasons))
 
-    def deciding_by(
+    def with_settings(
         self,
         calibration: str | Path | Calibration = "",
         threshold: float | None = None,
@@ -152,52 +164,73 @@ class LoadedModel:
     ) -> "LoadedModel":
         """This model with whichever of these are given. They are `lface export`'s flags.
 
-        >>> lf.load_model("run").deciding_by(threshold=0.4).info.threshold
+        >>> lf.load_model("run").with_settings(threshold=0.4).info.threshold
         0.4
         """
-        changes: dict[str, Any] = {"detector": read_detector(detector) or self.detector}
-        info: dict[str, Any] = {} if quality_gate is None else {"quality_gate": quality_gate}
-        if detector:
-            info["spec"] = self._detecting()
+        model = self._with_detector(detector) if detector else self
         if calibration:
             if not isinstance(calibration, Calibration):
                 calibration = Calibration.load(calibration)
-            calibration.check_model(self.info.fingerprint, self.info.spec.embedding_size)
-            changes["calibration"] = calibration
-            info |= {
-                "threshold": calibration.threshold,
-                "fmr": calibration.fmr,
-                "calibration": calibration.summary(),
-                "threshold_people": len(calibration.people),
-                "threshold_pairs": calibration.impostors,
-            }
+            model = model._with_calibration(calibration)
             if calibration.features_model != self.features_model:
-                changes["appearance"] = None
+                model = dataclasses.replace(model, appearance=None)
                 appearance_from = appearance_from or calibration.features_path
         if appearance_from:
-            changes["appearance"] = _second_model(appearance_from)
-        if threshold is not None:
-            info |= dict.fromkeys(("fmr", "threshold_people", "threshold_pairs"))
-            info["threshold"] = float(threshold)
-        model = copy.copy(self)
-        vars(model).update(changes, _warned=False, info=dataclasses.replace(self.info, **info))
-        if model.calibration and model.calibration.needs_features:
-            size = model.info.spec.image_size
-            features = model.embed_with_features(np.zeros((1, size, size, 3), np.uint8))[1]
-            width = 0 if features is None else features.shape[1]
-            model.calibration.check_features(model.features_model, width)
-        if model.calibration and threshold is not None and model.calibration.doubt(threshold):
-            _log.warning(model.calibration.doubt(threshold))
-        return model
+            model = dataclasses.replace(model, appearance=_second_model(appearance_from))
+        if quality_gate is not None:
+            model = model._with_info(quality_gate=quality_gate)
+        model._check_features()
+        return model if threshold is None else model._with_threshold(float(threshold))
 
-    def _detecting(self) -> EmbedderSpec:
-        spec = self.info.spec
-        if spec.alignment == "none":
+    deciding_by = with_settings  # Its released name.
+
+    def alignment_for(self, align: str = "auto") -> str:
+        """What `align` comes to with this model: "none" or "detect".
+
+        >>> lf.load_model("run").alignment_for("auto")
+        'none'
+        """
+        if align not in ALIGNS:
+            raise LfaceError(f"`align` must be one of {', '.join(ALIGNS)}; got {align!r}.")
+        if align != "auto":
+            return align
+        return "none" if self.info.spec.alignment == "none" else "detect"
+
+    def _with_info(self, **changes: Any) -> "LoadedModel":
+        return dataclasses.replace(self, info=dataclasses.replace(self.info, **changes))
+
+    def _with_detector(self, source: str | Path) -> "LoadedModel":
+        model = dataclasses.replace(self, detector=read_detector(source))
+        if self.info.spec.alignment == "none":
             _log.warning(
                 "The model was trained with alignment 'none'. With a detector its scores mean "
                 "little, unless its training faces were framed as the ArcFace template is."
             )
-        return dataclasses.replace(spec, alignment="detect")
+        return model._with_info(spec=dataclasses.replace(self.info.spec, alignment="detect"))
+
+    def _with_calibration(self, calibration: Calibration) -> "LoadedModel":
+        calibration.check_model(self.info.fingerprint, self.info.spec.embedding_size)
+        return dataclasses.replace(self, calibration=calibration)._with_info(
+            threshold=calibration.threshold,
+            fmr=calibration.fmr,
+            calibration=calibration.summary(),
+            threshold_people=len(calibration.people),
+            threshold_pairs=calibration.impostors,
+        )
+
+    def _with_threshold(self, threshold: float) -> "LoadedModel":
+        if self.calibration and (warning := self.calibration.doubt(threshold)):
+            _log.warning(warning)
+        return self._with_info(
+            threshold=threshold, fmr=None, threshold_people=None, threshold_pairs=None
+        )
+
+    def _check_features(self) -> None:
+        if self.calibration and self.calibration.needs_features:
+            size = self.info.spec.image_size
+            features = self.embed_with_features(np.zeros((1, size, size, 3), np.uint8))[1]
+            width = 0 if features is None else features.shape[1]
+            self.calibration.check_features(self.features_model, width)
 
     def _checked(self, pixels: np.ndarray) -> np.ndarray:
         pixels, size = np.asarray(pixels), self.info.spec.image_size
@@ -208,20 +241,54 @@ class LoadedModel:
             )
         return whole_pixels(pixels)
 
-    def _describe(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-        if isinstance(self.embedder, ImportedEmbedder):
-            return self.embedder.describe(pixels)
-        from lface_tf.recognition.embedder import describe_pixels
+    def _in_rows(self, outcomes: Outcomes) -> EmbeddedPhotos:
+        ok, features = outcomes.ok, outcomes.features
+        vectors, offsets = self.templates(outcomes.embeddings, features)
+        return EmbeddedPhotos(
+            status=[failure.status if failure else OK for failure in outcomes.failures],
+            reasons=[failure.reason if failure else "" for failure in outcomes.failures],
+            embeddings=_spread(outcomes.embeddings, ok),
+            templates=Templates(_spread(vectors, ok), _spread(offsets, ok, NO_MATCH)),
+            boxes=_spread(outcomes.boxes[ok], ok),
+            features=None if features is None else _spread(features, ok),
+            several_faces=outcomes.several_faces,
+        )
 
-        return describe_pixels(self.embedder, pixels)
+
+def model_of(parts: Parts) -> LoadedModel:
+    second = model_of(parts.appearance) if parts.appearance else None
+    return LoadedModel(
+        parts.info, parts.embedder, parts.calibration, detector=parts.detector, appearance=second
+    )
+
+
+def photo_embedder(model: LoadedModel, alignment: str) -> PhotoEmbedder:
+    """`alignment` is "none", "landmarks" or "detect"."""
+    spec = model.info.spec
+    if (alignment == "none") != (spec.alignment == "none"):
+        _log.warning(
+            "The model was trained with alignment '%s', and these images get '%s'. Its scores "
+            "mean little unless the faces end up framed alike.",
+            spec.alignment,
+            alignment,
+        )
+    cropper = Cropper(spec.image_size, alignment, model.detector)
+    return PhotoEmbedder(
+        cropper, model.embed_with_features, spec.embedding_size, model.info.quality_gate
+    )
 
 
 def _second_model(path: str | Path) -> LoadedModel:
-    from lface_tf.recognition.loading import load_model
-
     if not Path(path).exists():
         raise LfaceError(
             f"The features come from the model {path}, which is not there. "
             "Say where it is with `appearance_from`."
         )
-    return load_model(path)
+    return model_of(read_parts(Path(path)))
+
+
+def _spread(rows: np.ndarray, ok: np.ndarray, filling: float = 0) -> np.ndarray:
+    """`rows` in the places that are `ok`, and `filling` in the others."""
+    everyone = np.full((len(ok), *rows.shape[1:]), filling, rows.dtype)
+    everyone[ok] = rows
+    return everyone

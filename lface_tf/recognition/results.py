@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from lface_tf.faces.status import OK
+from lface_tf.formats.status import OK
 from lface_tf.metrics.templates import Templates
 
 
@@ -19,6 +19,7 @@ class EmbeddedPhotos:
         templates: `vectors` and `offsets`. A pair scores its dot product less its mean offset.
         boxes: each face's x, y, width and height in the upright photo.
         features: what an appearance calibration needs, if the model gives them.
+        several_faces: true where the photo's largest face is not the one that was taken.
     """
 
     status: list[str]
@@ -27,6 +28,7 @@ class EmbeddedPhotos:
     templates: Templates = dataclasses.field(repr=False)
     boxes: np.ndarray = dataclasses.field(repr=False)
     features: np.ndarray | None = dataclasses.field(repr=False)
+    several_faces: np.ndarray = dataclasses.field(repr=False)
 
     @property
     def ok(self) -> np.ndarray:
@@ -34,6 +36,25 @@ class EmbeddedPhotos:
 
     def __len__(self) -> int:
         return len(self.status)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Detection:
+    """One face of a photo. Unless it is ok, its embedding is zeros and it matches nothing.
+
+    Attributes:
+        box: its x, y, width and height in the upright photo.
+        status: "ok" or "low_quality".
+        reason: what was wrong, or "".
+        embedding: unit length, and not calibrated.
+        template: its one row of `vectors` and `offsets`.
+    """
+
+    box: tuple[float, ...]
+    status: str
+    reason: str
+    embedding: np.ndarray = dataclasses.field(repr=False)
+    template: Templates = dataclasses.field(repr=False)
 
 
 @dataclasses.dataclass(frozen=True)

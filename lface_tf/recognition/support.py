@@ -1,9 +1,12 @@
 """Whether the people behind a threshold were enough for the rate that it was set for."""
 
+import logging
 import math
 
 from lface_tf.metrics.safe import MIN_ERRORS
 from lface_tf.recognition.metadata import ModelInfo
+
+_log = logging.getLogger(__name__)
 
 
 def people_needed(fmr: float) -> int:
@@ -11,19 +14,18 @@ def people_needed(fmr: float) -> int:
     return math.ceil(0.5 + math.sqrt(0.25 + 2 * MIN_ERRORS / fmr))
 
 
-def looseness(info: ModelInfo) -> str:
-    """A warning if the threshold cannot be trusted to give its FMR, or ""."""
+def warn_if_threshold_is_loose(info: ModelInfo) -> None:
+    """Warns if the threshold cannot be trusted to give its FMR."""
     people, pairs, fmr = info.threshold_people, info.threshold_pairs, info.fmr
     if not (people and fmr):
-        return ""
+        return
     needed = people_needed(fmr)
     if pairs:
         needed = max(needed, math.ceil(people * math.sqrt(MIN_ERRORS / (pairs * fmr))))
-    if needed <= people:
-        return ""
-    counted = f" ({pairs:,} impostor pairs)" if pairs else ""
-    return (
-        f"The threshold was set on {people:,} people{counted}, "
-        f"too few to support its FMR of {fmr:g}: the real rate may be several times that. "
-        f"About {needed:,} people would. Set it on more with `lface calibrate`."
-    )
+    if needed > people:
+        counted = f" ({pairs:,} impostor pairs)" if pairs else ""
+        _log.warning(
+            f"The threshold was set on {people:,} people{counted}, "
+            f"too few to support its FMR of {fmr:g}: the real rate may be several times that. "
+            f"About {needed:,} people would. Set it on more with `lface calibrate`."
+        )

@@ -6,10 +6,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from lface_tf.faces import quality, status
+from lface_tf.faces import quality
 from lface_tf.faces.decoding import decode_image, try_decoding
 from lface_tf.faces.finder import finder_for
 from lface_tf.faces.resizing import resize
+from lface_tf.formats import status
 from lface_tf.recognition.model import LoadedModel
 
 MAX_IMAGES = 4096

@@ -28,6 +28,7 @@ from lface_tf.formats.landmarks import read_landmarks
 from lface_tf.formats.pairs import read_pairs, read_scores
 from lface_tf.formats.people import people_of
 from lface_tf.formats.recordio import scan_recordio
+from lface_tf.formats.status import Failure
 from lface_tf.formats.subset import select_subset, subset_text
 from lface_tf.formats.table import csv_text
 
@@ -174,11 +175,14 @@ def test_a_subset_is_read_back(tmp_path, paths, data):
 @given(PATHS, arrays(np.float32, (5, 3), elements=st.floats(0.5, 9, width=32)))
 def test_embeddings_are_read_back(tmp_path, paths, vectors):
     written = Embeddings(
-        paths[:3], vectors[: len(paths[:3])], dict.fromkeys(paths[3:], "no face"), "m"
+        paths[:3],
+        vectors[: len(paths[:3])],
+        dict.fromkeys(paths[3:], Failure("no_face", "a reason")),
+        "m",
     )
     write_embeddings(tmp_path / "e.npz", written)
     read = read_embeddings(tmp_path / "e.npz")
-    assert (read.paths, read.failed, read.model) == (written.paths, written.failed, "m")
+    assert (read.paths, read.failures, read.model) == (written.paths, written.failures, "m")
     np.testing.assert_array_equal(read.vectors, written.vectors)
 
 

@@ -17,7 +17,7 @@ from tensorflow.core.protobuf import saved_model_pb2
 
 import lface_tf as lf
 from lface_tf.recognition.metadata import ModelInfo
-from lface_tf.recognition.support import looseness, people_needed
+from lface_tf.recognition.support import people_needed, warn_if_threshold_is_loose
 from lface_tf.serving.signatures import MAX_IMAGES
 
 
@@ -159,7 +159,7 @@ def test_paths_bytes_images_and_arrays_are_the_same_photo(imported, tmp_path):
     bad = model.embed_photos([None, np.asarray(image) / 255, np.zeros((0, 4, 3)), tmp_path, "no"])
     assert set(bad.status) == {"unreadable"} and "0 to 255" in bad.reasons[1]
     assert model.verify(path, image).match is None
-    assert model.deciding_by(quality_gate=False).embed_photos(FILES[-2]).status == ["ok"]
+    assert model.with_settings(quality_gate=False).embed_photos(FILES[-2]).status == ["ok"]
     assert model.embed_photos([]).embeddings.shape == (0, 64)
 
 
@@ -173,14 +173,16 @@ def test_crops_that_would_be_misread_are_refused(imported):
             model.embed(pixels)
 
 
-def test_a_threshold_from_too_few_people_draws_a_warning(trained, photos, lface):
+def test_a_threshold_from_too_few_people_draws_a_warning(trained, photos, lface, caplog):
     pair = sorted(photos.glob("p000/*"))[:2]
     said = lface("verify", f"--model={trained}/export", *pair)
     assert "set on 4 people (216 impostor pairs)" in said and "About 15 people" in said
     assert "Warning" not in lface("verify", f"--model={trained}", "--threshold=.5", *pair)
 
     def warning(people, pairs):
-        return looseness(ModelInfo(None, "", "", 0.3, 1e-3, None, people, pairs))
+        caplog.clear()
+        warn_if_threshold_is_loose(ModelInfo(None, "", "", 0.3, 1e-3, None, people, pairs))
+        return caplog.text
 
     assert people_needed(1e-3) == 142 == next(n for n in range(999) if n * (n - 1) / 2 >= 1e4)
     assert warning(141, 10**6) and not warning(142, 10**6)

@@ -24,9 +24,9 @@ from lface_tf.cli import main
 from lface_tf.data.cache import open_data
 from lface_tf.data.pipeline import Batches
 from lface_tf.faces.cropping import Cropper
-from lface_tf.faces.face import Face
+from lface_tf.faces.source_image import SourceImage
 from lface_tf.formats.images import decode
-from lface_tf.recognition.photos import embed_faces
+from lface_tf.recognition.image_sets import embed_faces
 from lface_tf.serving import probes
 from lface_tf.serving.signatures import serving_module
 
@@ -89,7 +89,7 @@ def test_training_evaluation_and_serving_feed_the_same_tensor(trained, tmp_path)
     echo.embed = tf.function(lambda pixels: tf.cast(pixels, tf.float32))
     model = dataclasses.replace(load_model(trained), embedder=echo)
     np.testing.assert_array_equal(
-        embed_faces(model, [Face(str(file), "", Path())]).vectors, training
+        embed_faces(model, [SourceImage(str(file), "", Path())]).vectors, training
     )
     serving = serving_module(model)[1]["serving_default"](tf.constant([file.read_bytes()]))
     np.testing.assert_array_equal(serving["embedding"], training)

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lface_tf.formats.images import MAX_BYTES, BadImage
+from lface_tf.formats.images import read_file
 from lface_tf.formats.landmarks import read_landmarks
 from lface_tf.formats.recordio import Spans, read_spans
 
 
-class Face(NamedTuple):
+class SourceImage(NamedTuple):
     """`name` is a file under `origin`, or a label for `spans` of the record file `origin`.
 
     An image that is already in memory has its `content`.
@@ -29,15 +29,9 @@ class Face(NamedTuple):
         if self.spans:
             with self.origin.open("rb") as file:
                 return read_spans(file, self.spans)
-        try:
-            path = self.origin / self.name
-            if path.stat().st_size > MAX_BYTES:
-                raise BadImage(f"larger than {MAX_BYTES >> 20} MiB")
-            return path.read_bytes()
-        except OSError as error:
-            raise BadImage(f"cannot be read: {error.strerror}") from None
+        return read_file(self.origin / self.name)
 
 
-def with_landmarks(faces: list[Face], path: Path) -> list[Face]:
+def with_landmarks(faces: list[SourceImage], path: Path) -> list[SourceImage]:
     points = read_landmarks(path, [face.name for face in faces])
     return [face._replace(landmarks=row) for face, row in zip(faces, points, strict=True)]
