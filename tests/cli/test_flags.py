@@ -40,7 +40,7 @@ def test_flagfiles_as_people_write_them(tmp_path, text):
         ("--init_from=a --epochs=3", "line 1: put each flag"),
         ("--epochs=3\n--epochs=4", "line 2: --epochs is also on line 1"),
         ("--epoch=3", "line 1: Unknown flag --epoch. Did you mean --epochs"),
-        ("--epochs=0", "line 1: --epochs must be at least 1"),
+        ("--epochs=0", "line 1: `epochs` must be at least 1"),
         ("--epochs", "needs a whole number"),
         ("--gamma=nan", "finite"),
         ("--margin=0,3", "needs a number"),

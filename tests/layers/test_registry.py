@@ -57,7 +57,7 @@ def test_every_head_takes_the_shared_settings(name):
 def test_a_head_from_outside_has_options_of_its_own(powered):
     settings = HeadOptions(head="powered", margin=0.1, head_options=" power = 2, depth=1E-1,")
     assert settings.new_head(4).power == 2
-    assert [warning.split()[0] for warning in settings.head_warnings()] == ["--margin", "depth"]
+    assert [warning.split()[0] for warning in settings.head_warnings()] == ["`margin`", "depth"]
 
 
 @pytest.mark.parametrize(
