@@ -1,6 +1,7 @@
 """The settings of a training run."""
 
 import dataclasses
+import math
 from typing import Any
 
 from lface_tf.config import heads
@@ -18,7 +19,7 @@ _OPERATIONAL = frozenset({
 # A recipe without one of these has this value, so that runs of every release describe it alike.
 IMPLIED: dict[str, Any] = {
     **heads.IMPLIED, "validation_photos": 0, "shard_classes": False, "class_weights": "random",
-    "freeze_batch_norm": False, "freeze_trunk": 0.0, "relative_rate": False,
+    "freeze_batch_norm": False, "freeze_trunk": 0.0, "relative_rate": False, "rebalance": 0.0,
 }  # fmt: skip
 
 
@@ -77,6 +78,12 @@ class TrainConfig(HeadOptions, _Start):
 
     shard_classes: bool = option(
         False, "Give each replica a slice of the classes, where all of them would not fit on one."
+    )
+    rebalance: float = option(
+        0.0,
+        "Draw the people of small groups more often, found with no label. Try 0.8.",
+        at_least=0,
+        at_most=3,
     )
 
     epochs: int = option(20, "Passes over the data.", at_least=1, at_most=100_000)
@@ -162,6 +169,13 @@ class TrainConfig(HeadOptions, _Start):
             raise LfaceError(
                 f"{what} cannot be used with `shard_classes`: it needs every class in one place."
             )
+
+    def rebalances_after(self, epochs_done: int) -> bool:
+        """Whether `rebalance` reads the class weights then. Random ones must first learn."""
+        if not self.rebalance or epochs_done == self.epochs:
+            return False
+        first = 0 if self.class_weights == "means" else math.ceil(self.epochs / 4)
+        return epochs_done in (first, first + 1)
 
     def recipe(self) -> dict[str, Any]:
         """The settings that decide what is learnt."""

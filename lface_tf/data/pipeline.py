@@ -1,4 +1,4 @@
-"""Training batches. Their content and augmentation depend on the seed and the epoch alone."""
+"""Training batches. Their content and augmentation are fixed by the seed and the epoch."""
 
 import contextlib
 import dataclasses
@@ -64,12 +64,25 @@ class Batches:
     def steps_per_epoch(self) -> int:
         return len(self.rows) // self.batch_size
 
+    def order(self, epoch: int, sampling_weights: np.ndarray | None = None) -> np.ndarray:
+        """The epoch's rows: each once, or as many draws in proportion to their classes' weights."""
+        generator = np.random.default_rng([self.seed, epoch])
+        if sampling_weights is None:
+            return generator.permutation(self.rows)
+        labels = self._labels[self.data.index["label"][self.rows]]
+        weights = sampling_weights[labels].astype(np.float64)
+        return generator.choice(self.rows, len(self.rows), p=weights / weights.sum())
+
     def epoch(
-        self, epoch: int, first_step: int = 0, context: tf.distribute.InputContext | None = None
+        self,
+        epoch: int,
+        first_step: int = 0,
+        context: tf.distribute.InputContext | None = None,
+        sampling_weights: np.ndarray | None = None,
     ) -> tf.data.Dataset:
         """(pixels, labels) for one replica at a time. A worker reads only its own share."""
         context = context or tf.distribute.InputContext()
-        order = np.random.default_rng([self.seed, epoch]).permutation(self.rows)
+        order = self.order(epoch, sampling_weights)
         share = self.batch_size // context.num_input_pipelines
         own = slice(context.input_pipeline_id * share, (context.input_pipeline_id + 1) * share)
 

@@ -12,8 +12,9 @@ import numpy as np
 from keras import ops
 
 from lface_tf.layers import geometry
+from lface_tf.layers.isolation import class_contrast, class_isolation, sampling_weights
 from lface_tf.layers.labels import checked_labels
-from lface_tf.layers.lookalike import class_isolation, shared_with_lookalikes
+from lface_tf.layers.lookalike import shared_with_lookalikes
 
 
 @dataclasses.dataclass
@@ -166,6 +167,19 @@ class MarginHead(keras.layers.Layer):
         """Sets `isolation` from the class weights as they are now, if the head has it."""
         if self.has_isolation and self.trainable:
             self.isolation.assign(class_isolation(self.class_weights.numpy()).astype(np.float32))
+
+    def sampling_weights(
+        self, strength: float = 0.8, contrast: np.ndarray | None = None
+    ) -> np.ndarray:
+        """How often to draw each class's images, as `lf.train(rebalance=strength)` does.
+
+        Args:
+            strength: the weights run from 1, for most classes, to exp(2.5 · strength).
+            contrast: of all the classes, from a trainer whose heads each hold a shard of them.
+        """
+        if contrast is None:
+            contrast = class_contrast(self.class_weights.numpy())
+        return sampling_weights(contrast, strength)
 
     def call(self, embeddings: Any, labels: Any = None, training: bool = False) -> Any:
         return self._logits(embeddings, labels, training)

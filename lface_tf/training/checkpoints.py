@@ -6,6 +6,7 @@ names them comes last.
 
 import dataclasses
 import itertools
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,13 +29,20 @@ _KEPT = 2
 class Checkpoints:
     """Every worker must call `save` together, since reading the accumulators is a collective."""
 
-    def __init__(self, run: RunFolder, model: Trained, replicas: Replicas) -> None:
+    def __init__(
+        self,
+        run: RunFolder,
+        model: Trained,
+        replicas: Replicas,
+        others: Mapping[str, keras.Variable] | None = None,
+    ) -> None:
         self._run, self._replicas = run, replicas
         self._variables = named_variables("backbone", model.backbone)
         self._shards = model.shards if isinstance(model, ShardedModel) else None
         if not self._shards:
             self._variables |= _head_variables(model.head)
         self._variables |= _optimizer_variables(model.optimizer, self._variables)
+        self._variables |= others or {}
 
     def save(self, progress: Progress) -> None:
         path = self._run.checkpoint_at(progress.step)

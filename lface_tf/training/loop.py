@@ -23,6 +23,7 @@ from lface_tf.training.fine_tuning import class_means
 from lface_tf.training.journal import Journal
 from lface_tf.training.parts import Part
 from lface_tf.training.plan import Plan
+from lface_tf.training.rebalancing import Rebalancer
 from lface_tf.training.sharding import ShardedModel
 from lface_tf.training.strategy import Replicas
 from lface_tf.training.supervisor import Supervisor
@@ -48,6 +49,7 @@ class Loop:
         self._shards = model.shards if isinstance(model, ShardedModel) else None
         self._callback = FavoritismCallback(*config.response())
         self._callback.set_model(model)
+        self.rebalancer = Rebalancer(config, model, len(part.names))
 
     def start(self) -> None:
         """What comes before a run's first step."""
@@ -58,6 +60,7 @@ class Loop:
                 self._shards.assign("class_weights", means)
             else:
                 self._model.head.class_weights.assign(means)
+        self.rebalancer.update(epochs_done=0)
         if plan.origin and plan.validation and self._replicas.is_chief:
             save_start(self._run.start, Validation(plan.validation), self._embed(plan.validation))
 
@@ -74,6 +77,7 @@ class Loop:
                     figures = self._fit(epoch, progress.step % plan.steps_per_epoch, supervisor)
                 if favoritism := self._update_head(epoch):
                     figures["d_c_saturated"] = favoritism.saturated
+                self.rebalancer.update(epochs_done=epoch + 1)
                 if journal:
                     if plan.validation:
                         figures |= Validation(plan.validation).figures(self._embed(plan.validation))
@@ -86,8 +90,9 @@ class Loop:
 
     def _fit(self, epoch: int, first_step: int, supervisor: Supervisor) -> dict[str, float]:
         steps, start = self._plan.steps_per_epoch - first_step, time.monotonic()
+        weights = self.rebalancer.weights()
         dataset = self._replicas.strategy.distribute_datasets_from_function(
-            lambda context: self._batches.epoch(epoch, first_step, context).map(_as_inputs)
+            lambda context: self._batches.epoch(epoch, first_step, context, weights).map(_as_inputs)
         )
         # When an iterator is dropped, tf.data's tuner thread can miss the signal to stop and sleep
         # out its period, which grows to a minute. About half of all epochs would end on that wait.

@@ -145,7 +145,8 @@ def _train_from(progress: Progress, plan: Plan, run: RunFolder, replicas: Replic
     try:
         network = functools.partial(new_backbone, plan.record.spec, run.path)
         model = assemble(config, network, len(names), plan.steps_per_epoch, replicas)
-        checkpoints, loop = Checkpoints(run, model, replicas), Loop(plan, run, replicas, model)
+        loop = Loop(plan, run, replicas, model)
+        checkpoints = Checkpoints(run, model, replicas, loop.rebalancer.variables)
         if progress.step:
             checkpoints.restore(run.checkpoint_at(progress.step))
         else:

@@ -9,7 +9,7 @@ from samples import TINY
 from lface_tf import FairClassMargin, FavoritismCallback, LookalikeMargin
 from lface_tf.config.train import TrainConfig
 from lface_tf.layers import lookalike
-from lface_tf.layers.lookalike import class_isolation
+from lface_tf.layers.isolation import class_isolation
 
 
 @pytest.mark.parametrize(
