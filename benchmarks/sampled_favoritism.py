@@ -15,7 +15,7 @@ start_tensorflow()
 import tensorflow as tf  # noqa: E402
 
 from lface_tf import FairClassMargin, load_model  # noqa: E402
-from lface_tf.cli.flags import parse  # noqa: E402
+from lface_tf.commands.flags import parse  # noqa: E402
 from lface_tf.config.train import TrainConfig  # noqa: E402
 from lface_tf.data.pipeline import Batches  # noqa: E402
 from lface_tf.runs.folder import RunFolder  # noqa: E402

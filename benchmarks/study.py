@@ -11,7 +11,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from lface_tf.cli.flags import help_text, parse
+from lface_tf.cli.flags import help_text
+from lface_tf.commands.flags import parse
 from lface_tf.config.options import Options, option
 from lface_tf.config.train import TrainConfig
 from lface_tf.errors import LfaceError, some_of

@@ -14,7 +14,7 @@ from samples import ROOT, write_people
 
 from lface_tf import hub
 from lface_tf.cli import COMMANDS
-from lface_tf.cli.flags import parse
+from lface_tf.commands.flags import parse
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)

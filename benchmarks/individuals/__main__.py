@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 
 from methods import CONTROLLED, FAMILIES, HEADS
 
-from lface_tf.cli.flags import help_text, parse
+from lface_tf.cli.flags import help_text
+from lface_tf.commands.flags import parse
 from lface_tf.config.options import Options, option
 from lface_tf.errors import LfaceError
 from lface_tf.metrics.difference import Runs, paired_difference

@@ -1,7 +1,10 @@
 """`lf.train`."""
 
+import dataclasses
+import os
 import signal
 
+from lface_tf.commands.plugins import import_plugins
 from lface_tf.commands.running import command
 from lface_tf.config.train import TrainConfig
 from lface_tf.progress import on_command_line
@@ -9,8 +12,16 @@ from lface_tf.runs.outcome import Outcome
 from lface_tf.runtime import start_tensorflow
 
 
-@command(TrainConfig)
-def train(config: TrainConfig) -> Outcome:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Arguments(TrainConfig):
+    def __post_init__(self) -> None:
+        if isinstance(self.plugins, str | os.PathLike):  # Any other type is refused below.
+            import_plugins(os.fspath(self.plugins))
+        super().__post_init__()
+
+
+@command(_Arguments)
+def train(config: _Arguments) -> Outcome:
     """Trains an embedder, verifies it on held-out people and exports it.
 
     It takes `lface train`'s flags. Calling it again with the same `run_dir` continues the run.

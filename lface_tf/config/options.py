@@ -86,8 +86,9 @@ def check_option(field: dataclasses.Field[Any], value: Any) -> None:
     if isinstance(value, str) and "\0" in value:
         raise LfaceError(f"`{field.name}` holds a null character.")
     if rules["choices"] and value not in rules["choices"]:
+        hint = " A head of your own needs `plugins`." * (field.name == "head")
         raise LfaceError(
-            f"`{field.name}` must be one of {', '.join(rules['choices'])}; got {value!r}."
+            f"`{field.name}` must be one of {', '.join(rules['choices'])}; got {value!r}.{hint}"
         )
     if isinstance(value, float) and not math.isfinite(value):
         raise LfaceError(f"`{field.name}` must be a finite number; got {value}.")
@@ -102,6 +103,8 @@ class Options:
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
+            if not field.metadata:  # An object that only a program can give.
+                continue
             object.__setattr__(self, field.name, _plain(field, getattr(self, field.name)))
             check_option(field, getattr(self, field.name))
 

@@ -11,10 +11,11 @@ from lface_tf.config.options import Options, PathLike, option, reads, writes
 from lface_tf.errors import LfaceError
 
 PRECISIONS = ("float32", "mixed_float16", "mixed_bfloat16")
+PLUGINS = "Modules or .py files to import first, with commas between, which register your heads."
 # These may change when a run resumes. The data is compared by content, not by path.
 _OPERATIONAL = frozenset({
     "data", "validation_data", "run_dir", "strategy", "cpu_replicas", "threads",
-    "checkpoint_steps", "stop_at_step", "deterministic", "xla",
+    "checkpoint_steps", "stop_at_step", "deterministic", "xla", "plugins",
 })  # fmt: skip
 # A recipe without one of these has this value, so that runs of every release describe it alike.
 IMPLIED: dict[str, Any] = {
@@ -76,6 +77,7 @@ class _Start(Options):
 class TrainConfig(HeadOptions, _Start):
     """Train an embedder, verify it on held-out people and export it."""
 
+    plugins: str = option("", PLUGINS)
     shard_classes: bool = option(
         False, "Give each replica a slice of the classes, where all of them would not fit on one."
     )

@@ -166,7 +166,9 @@ def _train_from(progress: Progress, plan: Plan, run: RunFolder, replicas: Replic
 def _describe(plan: Plan, run: RunFolder) -> None:
     """Writes what makes the folder a run that needs nothing outside it but the data."""
     run.write_record(plan.record)
-    write_text(run.flags, flagfile_text(dataclasses.asdict(plan.config) | {"stop_at_step": None}))
+    # Without `plugins`, so that resuming somebody else's run never runs code that it names.
+    flags = dataclasses.asdict(plan.config) | {"stop_at_step": None, "plugins": None}
+    write_text(run.flags, flagfile_text(flags))
     write_text(run.classes, "".join(f"{name}\n" for name in plan.training.names))
     if run.saved_checkpoints():
         return

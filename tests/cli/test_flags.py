@@ -7,7 +7,7 @@ from manual import PAGE, flags_page
 from samples import ROOT, python, save_embeddings, synthetic_faces, write
 
 import lface_tf as lf
-from lface_tf.cli.flags import parse
+from lface_tf.commands.flags import parse
 from lface_tf.config.train import TrainConfig
 from lface_tf.errors import LfaceError
 from lface_tf.formats.flagfile import flagfile_text
