@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from lface_tf.calibration.formula import MOST_FACES, Faces, Formula, chunks
+from lface_tf.calibration.formula import MOST_FACES, CohortSample, Formula, chunks
 from lface_tf.calibration.neighbours import isolation, reaches
 from lface_tf.calibration.ops import NUMPY, Ops, Tensor, cosines, mean_of_largest, unit_rows
 from lface_tf.errors import LfaceError
@@ -43,7 +43,7 @@ class AppearanceMethod:
     crowding_weight: float = 0.0
     mean: float = 0.0
 
-    def fit(self, faces: Faces) -> "Appearance":
+    def fit(self, faces: CohortSample) -> "Appearance":
         centre, projection = discriminants(faces)
         kept = faces.sample(MOST_FACES)
         looks = looks_of(NUMPY, kept.features, centre, projection).astype("f4")
@@ -82,7 +82,7 @@ class Appearance(Formula):
     def arrays(self) -> dict[str, np.ndarray]:
         return {name: getattr(self, name) for name in _ARRAYS}
 
-    def refit(self, faces: Faces) -> "Appearance":
+    def refit(self, faces: CohortSample) -> "Appearance":
         return self.method.fit(faces)
 
     @property
@@ -104,7 +104,7 @@ def looks_of(ops: Ops, features: Tensor, centre: Tensor, projection: Tensor) -> 
     return unit_rows(ops, ops.matmul(features - centre, projection))
 
 
-def discriminants(faces: Faces) -> tuple[np.ndarray, np.ndarray]:
+def discriminants(faces: CohortSample) -> tuple[np.ndarray, np.ndarray]:
     """The features' centre, and the projection that best tells the cohort's people apart."""
     faces = faces.sample(4 * MOST_FACES, per_person=10)
     if faces.features is None:

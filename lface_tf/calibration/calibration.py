@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from lface_tf.calibration.formula import Faces, Formula
-from lface_tf.calibration.inputs import checked_names, checked_rows
-from lface_tf.calibration.threshold import measure
-from lface_tf.config.calibrate import METHODS
+from lface_tf.calibration.fitting import Linking, fit_cohort
+from lface_tf.calibration.formula import CohortSample, Formula
+from lface_tf.calibration.inputs import check_size, checked_rows, numbered_people
+from lface_tf.calibration.lookalikes import lookalike_threshold
+from lface_tf.config.calibrate import METHODS, THRESHOLD_FOR
 from lface_tf.errors import LfaceError
 from lface_tf.formats.paths import loose_name
 from lface_tf.metrics.templates import Templates, unit
 from lface_tf.storage import open_arrays, stamp, unstamp, write_arrays
 
-MIN_PEOPLE, MAX_IMAGES = 10, 50_000
-# A threshold whose FMR is this many times the target, or this many times less, is doubted.
+# A threshold whose FMR is this many times the target, or this many times less, gets a warning.
 _FAR = 3
 
 
@@ -28,6 +28,12 @@ def _method(name: str) -> ModuleType:
     if name not in METHODS:
         raise LfaceError(f"method must be one of {', '.join(METHODS)}; got {name!r}.")
     return importlib.import_module(METHODS[name].module)
+
+
+def _check_threshold_for(whom: str) -> None:
+    if whom not in THRESHOLD_FOR:
+        choices = ", ".join(THRESHOLD_FOR)
+        raise LfaceError(f"`threshold_for` must be one of {choices}; got {whom!r}.")
 
 
 def _name_digest(person: object) -> str:
@@ -48,15 +54,20 @@ class Calibration:
 
     Attributes:
         cohort: the method, fitted to the cohort.
-        false_matches: how many impostor pairs were above the threshold when it was set.
+        false_matches: how many impostor pairs were above everyone's threshold.
         model: the fingerprint of the model that made the embeddings, if known.
         people: digests of the cohort's names, one a person, to notice them in a test set.
+            That of a person with no name is "".
         name: the method's name. Files before format 3 do not hold it.
         images: how many images the cohort had, or 0 in those files.
         impostors: how many impostor pairs the threshold was set on.
         features_model: the fingerprint of the network whose features it needs, if known.
         features_path: where that network is, or "" if it is the model itself.
-        curve: rising thresholds, and the FMR at each. Files before format 3 do not hold it.
+        curve: rising thresholds, and everyone's FMR at each. Files before format 3 do not hold it.
+        threshold_for: whose FMR `threshold` holds to `fmr`: "everyone" or "lookalikes".
+        headroom: how far `threshold` is above everyone's.
+        linking: what was taken for one person beyond what the names said, if anything.
+        other_names: digests of the names that were merged into those of `people`.
     """
 
     cohort: Formula
@@ -71,6 +82,10 @@ class Calibration:
     features_model: str = ""
     features_path: str = ""
     curve: np.ndarray | None = dataclasses.field(default=None, repr=False)
+    threshold_for: str = "everyone"
+    headroom: float = 0.0
+    linking: Linking | None = None
+    other_names: list[str] = dataclasses.field(default_factory=list, repr=False)
 
     def __post_init__(self) -> None:
         if not self.impostors:
@@ -80,7 +95,7 @@ class Calibration:
     def fit(
         cls,
         embeddings: np.ndarray,
-        people: Sequence[str] | Sequence[int] | np.ndarray,
+        people: Sequence[str] | Sequence[int] | np.ndarray | None = None,
         *,
         fmr: float = 1e-3,
         method: str = "isolation",
@@ -88,30 +103,50 @@ class Calibration:
         features: np.ndarray | None = None,
         features_model: str = "",
         features_path: str | Path = "",
+        threshold_for: str = "everyone",
     ) -> "Calibration":
-        """Fits `method` to a cohort. Prefer "auto", which `lf.calibrate` defaults to."""
+        """Fits `method` to a cohort. Prefer "auto", which `lf.calibrate` defaults to.
+
+        Without `people`, or where a name is "", the photos of one person are found and linked.
+        """
         fit = _method(method).fit
         if not 0 < fmr < 1:
-            raise LfaceError(f"fmr must be above 0 and below 1; got {fmr}.")
-        names, ids = np.unique(checked_names(people), return_inverse=True)
-        check_size(len(names), len(ids))
+            raise LfaceError(f"`fmr` must be above 0 and below 1; got {fmr}.")
+        _check_threshold_for(threshold_for)
+        if people is None:
+            people = [""] * len(checked_rows("embeddings", embeddings))
+        names, ids = numbered_people(people)
+        check_size(len(np.unique(ids)), len(ids))
         embeddings = checked_rows("embeddings", embeddings, len(ids))
         if (blank := ~embeddings.any(axis=1)).any():
             raise LfaceError(f"embeddings: row {blank.argmax()} is all zeros.")
         if features is not None:
             features = checked_rows("features", features, len(ids))
-        faces = Faces(unit(embeddings), ids, features)
-        formula = fit(faces)
+
+        fitted = fit_cohort(fit, CohortSample(unit(embeddings), ids, features), names, fmr)
+        formula, everyone = fitted.formula, fitted.measured
+        threshold = everyone.threshold
+        if threshold_for == "lookalikes":
+            threshold = lookalike_threshold(fitted.templates, fitted.cohort, fmr, everyone)
+        digests = dict(enumerate(map(_name_digest, names)))
+        kept = [digests.pop(person, "") for person in np.unique(fitted.cohort.people).tolist()]
         return cls(
             formula,
+            threshold=threshold,
             fmr=float(fmr),
+            false_matches=everyone.false_matches,
             model=model,
-            people=sorted(map(_name_digest, names)),
+            people=sorted(kept),
             name=method,
             images=len(ids),
+            impostors=everyone.impostors,
             features_model=features_model if formula.feature_size else "",
             features_path=str(features_path) if formula.feature_size else "",
-            **vars(measure(formula, faces, fmr)),
+            curve=everyone.curve,
+            threshold_for=threshold_for,
+            headroom=threshold - everyone.threshold,
+            linking=fitted.linking,
+            other_names=sorted(digests.values()),
         )
 
     @property
@@ -137,27 +172,45 @@ class Calibration:
         self.check_features("", 0 if features is None else features.shape[1])
         return self.cohort.templates(embeddings, features)
 
-    def fmr_at(self, threshold: float) -> float | None:
-        """The FMR that `threshold` gave on the cohort, or None in a file before format 3."""
-        return None if self.curve is None else float(np.interp(threshold, *self.curve))
+    def fmr_at(self, threshold: float, threshold_for: str = "") -> float | None:
+        """The FMR that `threshold` gave on the cohort, or None in a file before format 3.
 
-    def threshold_at(self, fmr: float) -> float | None:
-        """The threshold that gave `fmr` on the cohort, or None if it has too few pairs to say."""
+        It is that of those whom the calibration's own threshold is for, unless "everyone" is asked.
+        """
+        if self.curve is None:
+            return None
+        return float(np.interp(threshold - self._headroom(threshold_for), *self.curve))
+
+    def threshold_at(self, fmr: float, threshold_for: str = "") -> float | None:
+        """The threshold that gave `fmr` on the cohort, or None if it has too few pairs to say.
+
+        One for look-alikes keeps the same `headroom` at every FMR, unless "everyone" is asked.
+        """
+        headroom = self._headroom(threshold_for)
         if self.curve is None or fmr * self.impostors < 1:
             return self.threshold if fmr == self.fmr else None
-        return float(np.interp(fmr, *self.curve[::-1, ::-1]))
+        return float(np.interp(fmr, *self.curve[::-1, ::-1])) + headroom
 
-    def doubt(self, threshold: float) -> str:
+    def _headroom(self, threshold_for: str) -> float:
+        if threshold_for not in ("", "everyone", self.threshold_for):
+            _check_threshold_for(threshold_for)
+            raise LfaceError("This calibration was not made with `threshold_for=lookalikes`.")
+        return 0.0 if threshold_for == "everyone" else self.headroom
+
+    def threshold_warning(self, threshold: float) -> str:
         """A warning if `threshold` seems to be meant for other scores than these, or ""."""
         found = self.fmr_at(threshold)
         if found is None or self.fmr / _FAR <= found <= self.fmr * _FAR:
             return ""
         gives = f"an FMR of {found:.2g}" if found else "no false match at all"
+        among = "look-alikes in " if self.threshold_for == "lookalikes" else ""
         return (
-            f"A threshold of {threshold:g} gives {gives} on the calibration's cohort, where its "
-            f"own, {self.threshold:.4f}, gives {self.fmr:g}. Each calibration has its own scale: "
-            "was this threshold set for another?"
+            f"A threshold of {threshold:g} gives {gives} on {among}the calibration's cohort, where "
+            f"its own, {self.threshold:.4f}, gives {self.fmr:g}. Each calibration has its own "
+            "scale: was this threshold set for another?"
         )
+
+    doubt = threshold_warning
 
     def check_model(self, fingerprint: str, size: int) -> None:
         """Refuses embeddings that are known to come from another model."""
@@ -213,18 +266,21 @@ class Calibration:
 
     def overlap(self, people: Iterable[str]) -> list[str]:
         """Those of `people` whose name is in the cohort."""
-        known = set(self.people)
+        known = {*self.people, *self.other_names}
         return [person for person in sorted(set(people)) if _name_digest(person) in known]
 
     def summary(self) -> dict[str, Any]:
         """Everything but the arrays and the names, for JSON."""
-        left_out = ("cohort", "people", "curve")
+        left_out = ("cohort", "people", "curve", "other_names")
         fields = [field.name for field in dataclasses.fields(self) if field.name not in left_out]
         method = dataclasses.asdict(self.cohort.method)
-        return {"method": method, **{name: getattr(self, name) for name in fields}}
+        linking = dataclasses.asdict(self.linking) if self.linking else None
+        values = {name: getattr(self, name) for name in fields}
+        return {"method": method, **values, "linking": linking}
 
     def save(self, path: str | Path) -> None:
-        header = stamp("calibration", {**self.summary(), "people": self.people})
+        names = {"people": self.people, "other_names": self.other_names}
+        header = stamp("calibration", self.summary() | names)
         arrays = {"header": np.frombuffer(header.encode(), np.uint8), **self.cohort.arrays()}
         curve = {} if self.curve is None else {"curve": self.curve}
         write_arrays(Path(path), arrays | curve, "calibration")
@@ -240,23 +296,19 @@ class Calibration:
                 # The methods of formats 1 and 2 share one formula, and differ in their settings.
                 formula = _method(header.get("name") or "none").load(header.pop("method"), arrays)
                 curve = arrays["curve"] if "curve" in arrays.names else None
-                loaded = cls(formula, **header, curve=curve)
+                linked = header.pop("linking", None)
+                linking = Linking(**linked) if linked else None
+                loaded = cls(formula, **header, curve=curve, linking=linking)
                 loaded._check_whole()
             except (TypeError, ValueError, LookupError, ArithmeticError, AttributeError) as error:
                 raise LfaceError(f"{path} is damaged ({error}). Calibrate again.") from None
         return loaded
 
     def _check_whole(self) -> None:
+        if self.threshold_for not in THRESHOLD_FOR:
+            raise ValueError(f"its threshold is for {self.threshold_for!r:.40}")
         formula = self.cohort
         made = formula.templates(formula.embeddings[:1], np.ones((1, formula.feature_size)))
         numbers = self.threshold, self.fmr_at(0) or 0, made.offsets[0], *formula.arrays().values()
         if not all(np.isfinite(values).all() for values in numbers):
             raise ValueError("it holds NaN or infinity")
-
-
-def check_size(people: int, images: int) -> None:
-    if people < MIN_PEOPLE or images > MAX_IMAGES:
-        raise LfaceError(
-            f"A cohort needs at least {MIN_PEOPLE} people and at most {MAX_IMAGES:,} images; "
-            f"this has {people:,} people and {images:,} images."
-        )

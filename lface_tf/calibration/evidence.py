@@ -11,13 +11,16 @@ import math
 import numpy as np
 
 from lface_tf.calibration.appearance import discriminants, looks_of
-from lface_tf.calibration.formula import Faces
+from lface_tf.calibration.formula import CohortSample
 from lface_tf.calibration.neighbours import isolation, reaches
 from lface_tf.calibration.ops import NUMPY
 
 # Reliability grows with the cohort, so its bars hold for a sample of at most this many faces.
 _SAMPLE = 3000
 _LOOKALIKES = 0.05
+FEWEST_PEOPLE = 60
+# The reliability at which embeddings alone show broad appearance.
+RELIABLE_EMBEDDINGS = 0.4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Evidence:
     excess: float
 
 
-def weigh(faces: Faces, by_features: bool) -> Evidence:
+def weigh(faces: CohortSample, by_features: bool) -> Evidence:
     """The evidence in the embeddings, or in the looks, whose discriminants each part fits anew."""
     faces = faces.sample(_SAMPLE)
     thirds = faces.folds(3)
@@ -60,7 +63,7 @@ def weigh(faces: Faces, by_features: bool) -> Evidence:
     return Evidence(float(np.mean(correlations)), float(np.mean(excesses)))
 
 
-def _excess(faces: Faces, looks: np.ndarray) -> float:
+def _excess(faces: CohortSample, looks: np.ndarray) -> float:
     impostors = faces.people[:, None] < faces.people
     scores, alike = ((rows @ rows.T)[impostors] for rows in (faces.embeddings, looks))
     count = math.ceil(_LOOKALIKES * len(alike))

@@ -18,7 +18,7 @@ MOST_FACES = 5000
 
 
 @dataclasses.dataclass(frozen=True)
-class Faces:
+class CohortSample:
     """A cohort's unit embeddings, each one's person as a number, and any features."""
 
     embeddings: np.ndarray
@@ -28,17 +28,20 @@ class Faces:
     def __len__(self) -> int:
         return len(self.people)
 
-    def take(self, rows: np.ndarray | slice) -> "Faces":
+    def take(self, rows: np.ndarray | slice) -> "CohortSample":
         features = None if self.features is None else self.features[rows]
-        return Faces(self.embeddings[rows], self.people[rows], features)
+        return CohortSample(self.embeddings[rows], self.people[rows], features)
 
     def folds(self, count: int) -> np.ndarray:
         """Each face's part, when the people are dealt at random into `count`."""
         return self._places() % count
 
-    def sample(self, count: int, per_person: int = 2) -> "Faces":
+    def sample(self, count: int, per_person: int = 2) -> "CohortSample":
         """Each person's first few faces, of people drawn at random until there are `count`."""
-        return self.take(np.sort(first_of_each(self._places(), per_person)[:count]))
+        return self.take(self.sample_rows(count, per_person))
+
+    def sample_rows(self, count: int, per_person: int = 2) -> np.ndarray:
+        return np.sort(first_of_each(self._places(), per_person)[:count])
 
     def _places(self) -> np.ndarray:
         names, ids = np.unique(self.people, return_inverse=True)
@@ -67,7 +70,7 @@ class Formula(abc.ABC):
         """The vectors and the offsets of unit embeddings. `arrays` are of the kind of `ops`."""
 
     @abc.abstractmethod
-    def refit(self, faces: Faces) -> "Formula":
+    def refit(self, faces: CohortSample) -> "Formula":
         """The same formula on the cohort less one of its `FOLDS`, to score that fold."""
 
     @property

@@ -6,6 +6,8 @@ import numpy as np
 
 from lface_tf.errors import LfaceError
 
+MIN_PEOPLE, MAX_IMAGES = 10, 50_000
+
 
 def checked_rows(name: str, values: Any, count: int | None = None) -> np.ndarray:
     """`values` as one row of finite numbers an image."""
@@ -23,10 +25,24 @@ def checked_rows(name: str, values: Any, count: int | None = None) -> np.ndarray
     return rows
 
 
-def checked_names(people: Any) -> np.ndarray:
-    """Each image's person, as strings or as numbers, which keep their own order."""
+def numbered_people(people: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted names, and each image's place among them. Numbers keep their own order.
+
+    An image whose name is "" has none, and takes a number of its own after those of the names.
+    """
     labels = list(people)
     for row, label in enumerate(labels):
         if not isinstance(label, str | int | float | np.number) or label != label:
             raise LfaceError(f"people: row {row} must be a name or a number; got {label!r:.80}.")
-    return np.array(labels)
+    named, ids = np.array([label != "" for label in labels], bool), np.empty(len(labels), int)
+    names, ids[named] = np.unique(np.array(labels)[named], return_inverse=True)
+    ids[~named] = len(names) + np.arange(np.count_nonzero(~named))
+    return names, ids
+
+
+def check_size(people: int, images: int) -> None:
+    if people < MIN_PEOPLE or images > MAX_IMAGES:
+        raise LfaceError(
+            f"A cohort needs at least {MIN_PEOPLE} people and at most {MAX_IMAGES:,} images; "
+            f"this has {people:,} people and {images:,} images."
+        )

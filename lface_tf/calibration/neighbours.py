@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from lface_tf.calibration.formula import FOLDS, Faces, Formula, chunks
+from lface_tf.calibration.formula import FOLDS, CohortSample, Formula, chunks
 from lface_tf.calibration.ops import (
     NUMPY,
     Ops,
@@ -54,7 +54,7 @@ class Method:
     wide: int = 0
     per_person: int = 0
 
-    def fit(self, faces: Faces) -> "Cohort":
+    def fit(self, faces: CohortSample) -> "Cohort":
         return Cohort.build(self, faces.embeddings, faces.people)
 
 
@@ -95,7 +95,7 @@ class Cohort(Formula):
     def arrays(self) -> dict[str, np.ndarray]:
         return {"embeddings": self.embeddings, "recentred": self.recentred}
 
-    def refit(self, faces: Faces) -> "Cohort":
+    def refit(self, faces: CohortSample) -> "Cohort":
         """With a fold left out, the same share of the cohort is fewer faces."""
         counts = ("neighbours", "nearest", "wide")
         fewer = {name: round(getattr(self.method, name) * (1 - 1 / FOLDS)) for name in counts}

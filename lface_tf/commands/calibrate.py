@@ -3,12 +3,14 @@
 import logging
 from pathlib import Path
 
-from lface_tf.calibration.calibration import Calibration, check_size
+from lface_tf.calibration.calibration import Calibration
+from lface_tf.calibration.inputs import MIN_PEOPLE, check_size
 from lface_tf.commands.running import command
 from lface_tf.config.calibrate import CalibrateConfig
-from lface_tf.formats.people import people_of
+from lface_tf.errors import LfaceError
+from lface_tf.formats.people import AmbiguousLayout, people_of
 from lface_tf.metrics.safe import MIN_ERRORS
-from lface_tf.recognition.image_sets import embed_subset, open_photos, stored_set
+from lface_tf.recognition.image_sets import ImageSet, embed_subset, open_photos, stored_set
 
 _log = logging.getLogger(__name__)
 
@@ -24,11 +26,9 @@ def calibrate(config: CalibrateConfig) -> Calibration:
     images = open_photos(config) if config.model else stored_set(Path(config.embeddings))
     # Who is who, and whether they are too many, is settled before anything is embedded.
     paths = images.subset(config.subset)
-    owners = people_of(images.paths, config.person_depth, images.origin)
-    owner = dict(zip(images.paths, owners, strict=True))
-    # An image outside any folder is taken as a person of its own.
-    people = {path: owner[path] or path for path in paths}
-    check_size(len(set(people.values())), len(paths))
+    people = _people(images, paths, config)
+    names = [people[path] or path for path in paths]
+    check_size(len(set(names)), len(paths))
     cohort = embed_subset(images, config.subset)
     calibration = Calibration.fit(
         cohort.vectors,
@@ -39,6 +39,7 @@ def calibrate(config: CalibrateConfig) -> Calibration:
         features=cohort.features,
         features_model=cohort.features_model,
         features_path=Path(config.appearance_from).resolve() if config.appearance_from else "",
+        threshold_for=config.threshold_for,
     )
     calibration.save(config.output)
     if calibration.false_matches < MIN_ERRORS:
@@ -47,3 +48,23 @@ def calibrate(config: CalibrateConfig) -> Calibration:
             calibration.false_matches,
         )
     return calibration
+
+
+def _people(images: ImageSet, paths: list[str], config: CalibrateConfig) -> dict[str, str]:
+    """Each path's person, or "" if it has none. One folder that holds them all is no person."""
+    if config.nameless:
+        return dict.fromkeys(paths, "")
+    try:
+        owners = people_of(images.paths, config.person_depth, images.origin)
+    except AmbiguousLayout as error:
+        raise AmbiguousLayout(f"{error} If no folder is a person, give `nameless`.") from None
+    people = dict(zip(images.paths, owners, strict=True))
+    folders = {people[path] for path in paths}
+    if len(folders) == 1:
+        return dict.fromkeys(paths, "")
+    if "" not in folders and len(folders) < MIN_PEOPLE:
+        raise LfaceError(
+            f"A cohort needs at least {MIN_PEOPLE} people, and {images.origin} has "
+            f"{len(folders)} folders. If they are not people, give `nameless`."
+        )
+    return people

@@ -26,6 +26,7 @@ METHODS = {
         "none": "only sets a threshold",
     }.items()
 }
+THRESHOLD_FOR = ("everyone", "lookalikes")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,10 +39,24 @@ class CalibrateConfig(FaceOptions):
         choices=METHODS,
     )
     fmr: float = option(1e-3, "The FMR that the threshold is set for.", above=0, below=1)
+    threshold_for: str = option(
+        "everyone",
+        "Whose FMR the threshold holds to the target. lookalikes is stricter, and is meant to "
+        "hold every sizeable group.",
+        choices=THRESHOLD_FOR,
+    )
+    nameless: bool = option(
+        False,
+        "The folders are not people, as in a log with one for each day: find who is who from the "
+        "faces. Photos that are in no folder are always taken so.",
+    )
     output: PathLike = writes("The file to write.", required=True, kind="calibration")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._exactly_one("model", "embeddings")
-        if self.appearance_from and self.method not in ("auto", "appearance"):
+        if self.nameless and self.person_depth:
+            raise LfaceError("`person_depth` has no effect with `nameless`.")
+        uses_looks = self.method in ("auto", "appearance") or self.threshold_for == "lookalikes"
+        if self.appearance_from and not uses_looks:
             raise LfaceError(f"`appearance_from` has no effect with `method={self.method}`.")

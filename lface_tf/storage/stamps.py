@@ -13,9 +13,11 @@ FORMAT_VERSIONS = {
     "export": 2,
     "model": 1,
     "gallery": 1,
-    "calibration": 3,
+    "calibration": 4,
     "evaluation": 1,
     "comparison": 1,
+    "monitoring": 1,
+    "study": 1,
 }
 
 

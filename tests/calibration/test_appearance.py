@@ -8,7 +8,7 @@ from samples import synthetic_faces
 import lface_tf as lf
 from lface_tf import Calibration, LfaceError
 from lface_tf.calibration.appearance import AppearanceMethod, discriminants
-from lface_tf.calibration.formula import MOST_FACES, Faces
+from lface_tf.calibration.formula import MOST_FACES, CohortSample
 from lface_tf.metrics.templates import unit
 
 
@@ -75,7 +75,7 @@ def test_offsets_match_naive_loops():
 
     own = np.array([terms(cohort[i], features[i], people != people[i]) for i in range(120)])
     sigma = np.std([cohort[i] @ cohort[j] for i in range(120) for j in range(i - i % 2)])
-    formula = AppearanceMethod(0.4, 0.3).fit(Faces(cohort, people, features))
+    formula = AppearanceMethod(0.4, 0.3).fit(CohortSample(cohort, people, features))
     faces, theirs = unit(EMBEDDINGS[120:130]), FEATURES[120:130]
     found = formula.templates(faces, theirs)
     apart, near = (
@@ -139,7 +139,7 @@ def test_auto_takes_isolation_where_the_embeddings_show_the_groups(people):
 
 def test_a_large_cohort_is_sampled_by_person():
     people = np.arange(15_000) // 3
-    kept = Faces(np.arange(15_000)[:, None], people).sample(MOST_FACES)
+    kept = CohortSample(np.arange(15_000)[:, None], people).sample(MOST_FACES)
     assert len(kept) == MOST_FACES and (kept.embeddings % 3 < 2).all()
     assert set(np.bincount(kept.people)) == {0, 2} and 2300 < kept.people.mean() < 2700
 
@@ -170,7 +170,7 @@ def test_float32_agrees_on_a_tiny_cohort_and_with_dead_channels(faces):
 
 
 def test_the_discriminants_drop_what_varies_within_a_person():
-    projection = discriminants(Faces(EMBEDDINGS, PEOPLE, FEATURES))[1]
+    projection = discriminants(CohortSample(EMBEDDINGS, PEOPLE, FEATURES))[1]
     lighting, group = np.ones(48) / 48**0.5, np.eye(48)[:8].sum(0) / 8**0.5
     assert np.linalg.norm(lighting @ projection) < np.linalg.norm(group @ projection) / 10
 
@@ -182,6 +182,7 @@ def test_the_command_defaults_to_auto_and_says_why(lface, tmp_path):
     assert Calibration.load(tmp_path / "c.npz").reason in said and "Chose appearance" in said
 
 
+@pytest.mark.slow
 def test_a_second_model_is_remembered(imported, trained, photos, tmp_path, monkeypatch):
     monkeypatch.chdir(trained.parent)
     faces = {"model": imported, "images": photos, "align": "none", "appearance_from": trained.name}
@@ -192,7 +193,7 @@ def test_a_second_model_is_remembered(imported, trained, photos, tmp_path, monke
         lf.calibrate(**faces, **asked),
     )
     assert stored.threshold == direct.threshold
-    with pytest.raises(LfaceError, match="no effect with method=local"):
+    with pytest.raises(LfaceError, match="`method=local`"):
         lf.calibrate(**faces, **asked | {"method": "local"})
     monkeypatch.chdir(tmp_path)
     model = lf.load_model(imported)

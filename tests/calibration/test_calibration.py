@@ -79,7 +79,7 @@ def test_isolation_helps_a_small_group_that_the_offset_alone_leaves_behind():
 @pytest.mark.parametrize("images", [[1] * 10, [40] + [1] * 9, [2] * 11])
 def test_the_smallest_cohorts_fit(method, images):
     people = np.repeat([f"p{n}" for n in range(len(images))], images)
-    faces = VECTORS[: len(people)]
+    faces = VECTORS[::2][: len(people)]
     fitted = Calibration.fit(faces, people, fmr=0.4, method=method, features=faces)
     assert np.isfinite(
         [fitted.threshold, *fitted.templates(VECTORS[-3:], VECTORS[-3:]).offsets]
@@ -167,7 +167,7 @@ def spoiled(value):
         ({"method": "appearance"}, "needs each image's features"),
         ({"method": "appearance", "features": np.ones((100, 4097))}, "limit of 4,096"),
         ({"method": "best"}, "must be one of auto"),
-        ({"fmr": np.nan}, "fmr must be"),
+        ({"fmr": np.nan}, "`fmr` must be"),
     ],
 )
 def test_bad_arrays_are_refused(given, message):

@@ -8,16 +8,15 @@ from typing import Any
 import numpy as np
 
 from lface_tf.calibration.appearance import MAX_FEATURES, AppearanceMethod
-from lface_tf.calibration.evidence import weigh
-from lface_tf.calibration.formula import FOLDS, MOST_FACES, Faces, Formula
+from lface_tf.calibration.evidence import FEWEST_PEOPLE, RELIABLE_EMBEDDINGS, weigh
+from lface_tf.calibration.formula import FOLDS, MOST_FACES, CohortSample, Formula
 from lface_tf.calibration.methods import appearance, isolation, none
 from lface_tf.calibration.neighbours import Method
 from lface_tf.calibration.ops import Ops, Tensor
 from lface_tf.storage import Arrays
 
-_FEWEST_PEOPLE = 60
-# The reliability that embeddings need, that features need, and that gives features full strength.
-_EMBEDDINGS, _FEATURES, _FULL = 0.4, 0.25, 0.6
+# The reliability that features need, and that gives them full strength.
+_FEATURES, _FULL = 0.25, 0.6
 _EXCESS = 0.2
 # In a cohort of fewer people, a face's ten nearest reach past a small group.
 _MANY_PEOPLE = 1000
@@ -50,7 +49,7 @@ class Chosen(Formula):
     ) -> tuple[Tensor, Tensor]:
         return self.formula.apply(ops, arrays, embeddings, features)
 
-    def refit(self, faces: Faces) -> Formula:
+    def refit(self, faces: CohortSample) -> Formula:
         fewer = MOST_FACES - MOST_FACES // FOLDS
         return self.formula.refit(faces if self.feature_size else faces.sample(fewer))
 
@@ -63,14 +62,14 @@ class Chosen(Formula):
         return self.method.reason
 
 
-def fit(faces: Faces) -> Chosen:
+def fit(faces: CohortSample) -> Chosen:
     people = len(np.unique(faces.people))
-    if people < _FEWEST_PEOPLE:
-        return _none(faces, f"{people} people are too few to show a gain ({_FEWEST_PEOPLE} needed)")
+    if people < FEWEST_PEOPLE:
+        return _none(faces, f"{people} people are too few to show a gain ({FEWEST_PEOPLE} needed)")
     own = weigh(faces, by_features=False).reliability
     why = f"a face's isolation has a reliability of {own:.2f} in the embeddings"
-    why += f" ({_EMBEDDINGS} needed)"
-    if own >= _EMBEDDINGS:
+    why += f" ({RELIABLE_EMBEDDINGS} needed)"
+    if own >= RELIABLE_EMBEDDINGS:
         return _isolation(faces, people, why)
     if faces.features is None or faces.features.shape[1] > MAX_FEATURES:
         return _none(faces, f"{why}, and there are no features to use")
@@ -91,7 +90,7 @@ def load(settings: Mapping[str, Any], arrays: Arrays) -> Chosen:
     return Chosen.of(settings["chosen"], formula, settings["reason"])
 
 
-def _appearance(faces: Faces, trust: float, why: str) -> Chosen:
+def _appearance(faces: CohortSample, trust: float, why: str) -> Chosen:
     """Crowding on its own raises a small group's FMR, so it is the first to go."""
     full = appearance.METHOD
     method = AppearanceMethod(full.isolation * trust**0.5, full.crowding * trust**2)
@@ -99,7 +98,7 @@ def _appearance(faces: Faces, trust: float, why: str) -> Chosen:
     return Chosen.of("appearance", method.fit(faces), f"Chose appearance, at {strength}: {why}.")
 
 
-def _isolation(faces: Faces, people: int, why: str) -> Chosen:
+def _isolation(faces: CohortSample, people: int, why: str) -> Chosen:
     """In a small cohort, weight moves from the neighbours' mean cosine to the isolation."""
     full, share = isolation.METHOD, min(1, people / _MANY_PEOPLE)
     method = dataclasses.replace(
@@ -110,6 +109,6 @@ def _isolation(faces: Faces, people: int, why: str) -> Chosen:
     return Chosen.of("isolation", formula, f"Chose isolation, {how}: {why}.")
 
 
-def _none(faces: Faces, why: str) -> Chosen:
+def _none(faces: CohortSample, why: str) -> Chosen:
     formula = none.fit(faces.sample(MOST_FACES))
     return Chosen.of("none", formula, f"Chose none, which only sets the threshold: {why}.")
