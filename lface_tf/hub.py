@@ -1,14 +1,31 @@
 """Finds a model's file: by its name, on Hugging Face, or on disk."""
 
 import dataclasses
+import functools
 import hashlib
 import logging
-from pathlib import Path
+import re
+import urllib.parse
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from lface_tf.errors import LfaceError
 
 _log = logging.getLogger(__name__)
 _PREFIX = "hf://"
+# As Hugging Face's own tools write it. A revision that holds a slash is one of refs/, or is quoted.
+# It may also follow the file's extension.
+_ADDRESS = re.compile(
+    r"hf://(?P<repository>[^/@]+/[^/@]+)(@(?P<before>refs/\w+/[^/]+|[^/]+))?"
+    r"/(?P<file>.+?)(((?<=\.onnx)|(?<=\.keras))@(?P<after>.+))?"
+)
+
+
+class _Address(NamedTuple):
+    repository: str
+    revision: str
+    file: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,6 +33,7 @@ class Named:
     """A published file. `scaling` and `channels` are how its makers feed it."""
 
     repository: str
+    revision: str
     file: str
     sha256: str
     scaling: str
@@ -26,6 +44,7 @@ class Named:
 EMBEDDERS = {
     "sface": Named(
         "opencv/face_recognition_sface",
+        "3d7082438a6e4551e840c9b2bb60b71e8da4b524",
         "face_recognition_sface_2021dec_int8bq.onnx",
         "fb143eea07838aa532d1c95df5f69899974ea0140e1fba05e94204be13ed74ee",
         "raw",
@@ -37,6 +56,7 @@ EMBEDDERS = {
 DETECTORS = {
     "yunet": Named(
         "opencv/face_detection_yunet",
+        "3cc26e7f1014a5ee5d74a42acee58bafc9d0a310",
         "face_detection_yunet_2023mar.onnx",
         "8f2383e4dd3cfbb4553ea8718107fc0423210dc964f9f4280604804ed2552fa4",
         "raw",
@@ -62,33 +82,64 @@ def is_on_hub(source: str, names: dict[str, Named]) -> bool:
 
 
 def locate(source: str, names: dict[str, Named]) -> Path:
-    """`source` is one of `names`, hf://OWNER/REPO/FILE, or a path."""
+    """`source` is one of `names`, hf://OWNER/REPO[@REVISION]/FILE, or a path."""
     if named := names.get(source.lower()):
-        path = _download(source, named.repository, named.file)
-        if digest_of(path) != named.sha256:
-            raise LfaceError(
-                f"{named.file} is not the file that was tested: its SHA-256 should be "
-                f"{named.sha256}. Delete {path.resolve()} and try again."
-            )
-        return path
+        return _download_named(source, named)
     if source.startswith(_PREFIX):
-        parts = source.removeprefix(_PREFIX).split("/", 2)
-        if len(parts) < 3 or not all(parts):
-            raise LfaceError(f"Write a file on Hugging Face as hf://OWNER/REPO/FILE; got {source}.")
-        return _download(source, "/".join(parts[:2]), parts[2])
+        return _download(source, _address(source))
     if not Path(source).is_file():
         raise LfaceError(
-            f"{source} is not a file. Give an .onnx file, hf://OWNER/REPO/FILE, or "
+            f"{source} is not a file. Give a model's file, hf://OWNER/REPO/FILE, or "
             f"{' or '.join(names)}."
         )
     return Path(source)
 
 
-def _download(source: str, repository: str, file: str) -> Path:
+def beside(source: str, path: Path) -> Callable[[PurePosixPath], Path] | None:
+    """For an hf:// `source` that `locate` put at `path`: fetches its neighbours, of that commit."""
+    if not source.startswith(_PREFIX):
+        return None
+    address = _address(source)
+    file = PurePosixPath(address.file)
+    commit = path.parents[len(file.parts) - 1].name  # The cache is snapshots/COMMIT/FILE.
+
+    @functools.cache
+    def fetch(name: PurePosixPath) -> Path:
+        return _download(source, _Address(address.repository, commit, str(file.parent / name)))
+
+    return fetch
+
+
+def _address(source: str) -> _Address:
+    found = _ADDRESS.fullmatch(source)
+    if not found or (found["before"] and found["after"]):
+        raise LfaceError(
+            "Write a file on Hugging Face as hf://OWNER/REPO/FILE or "
+            f"hf://OWNER/REPO@REVISION/FILE; got {source}."
+        )
+    revision = urllib.parse.unquote(found["before"] or found["after"] or "main")
+    return _Address(found["repository"], revision, found["file"])
+
+
+def _download_named(source: str, named: Named) -> Path:
+    try:
+        path = _download(source, _Address(named.repository, named.revision, named.file))
+    except LfaceError:  # A mirror, or a cache with no network, may have only the main branch.
+        path = _download(source, _Address(named.repository, "main", named.file))
+    if digest_of(path) != named.sha256:
+        raise LfaceError(
+            f"{named.file} is not the file that was tested: its SHA-256 should be "
+            f"{named.sha256}. Delete {path.resolve()} and try again."
+        )
+    return path
+
+
+def _download(source: str, address: _Address) -> Path:
     from huggingface_hub import hf_hub_download
 
+    repository, revision, file = address
     try:
-        return Path(hf_hub_download(repository, file))
+        return Path(hf_hub_download(repository, file, revision=revision))
     except Exception as error:  # The errors of the hub and of its HTTP library share no base.
         raise LfaceError(
             f"Cannot download {source} ({type(error).__name__}). Fetch {file} from the Hugging "

@@ -1,7 +1,8 @@
-"""A user's own `.keras` embedder, as a backbone."""
+"""The `.keras` embedder in a run's or an imported model's folder, as a backbone."""
 
 import contextlib
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import keras
 
@@ -11,44 +12,63 @@ from lface_tf.errors import LfaceError
 USERS_OWN = "users_own"
 
 
-def load_keras_backbone(path: Path) -> keras.Model:
-    """It must map square RGB pixels, 0 to 255, to embeddings. Every weight must be in the file."""
+class Call(NamedTuple):
+    """One use of a layer or an operation in a model's graph."""
+
+    layer: Any
+    inputs: list[Any]
+    keywords: dict[str, Any]
+    outputs: list[Any]
+
+
+def calls_of(model: keras.Model) -> tuple[list[Any], list[Any], list[Call]]:
+    """New inputs, the outputs that the model's own layers make of them, and each call in order.
+
+    They are called afresh, since a nested model's `output` belongs to its own graph.
+    """
+    inputs = [keras.Input(tensor.shape[1:], dtype=tensor.dtype) for tensor in model.inputs]
+    calls = []
+
+    def record(layer: Any, *arguments: Any, **keywords: Any) -> Any:
+        outputs = layer(*arguments, **keywords)
+        calls.append(Call(layer, _tensors((arguments, keywords)), keywords, _tensors(outputs)))
+        return outputs
+
+    functional = keras.Model(model.inputs, model.outputs)
+    copy = keras.models.clone_model(functional, inputs, lambda layer: layer, record)
+    return inputs, copy.outputs, calls
+
+
+def _tensors(nested: Any) -> list[Any]:
+    return [item for item in keras.tree.flatten(nested) if isinstance(item, keras.KerasTensor)]
+
+
+def is_map(tensor: Any) -> bool:
+    return len(tensor.shape) == 4 and tensor.shape[1] != 1
+
+
+def load_safely(file: Path, name: str) -> keras.Model:
+    """Loads in Keras's safe mode. Messages call the file `name`."""
     try:
-        model = keras.saving.load_model(path, compile=False, safe_mode=True)
-        (pixels,), (embeddings,) = model.inputs, model.outputs
+        return keras.saving.load_model(file, compile=False, safe_mode=True)
     except Exception as error:  # Keras raises many types, and long messages.
         cause = " ".join(str(error.__context__ or error).split())[:300]
-        raise LfaceError(
-            f"{path} does not load in Keras's safe mode as a model of one input and one output: "
-            f"{cause}"
-        ) from None
-    side = pixels.shape[1]
-    if not side or pixels.shape != (None, side, side, 3) or len(embeddings.shape) != 2:
-        raise LfaceError(
-            f"{path} must map pixels (None, side, side, 3) to embeddings (None, size); "
-            f"it maps {pixels.shape} to {embeddings.shape}."
-        )
+        raise LfaceError(f"{name} does not load in Keras's safe mode: {cause}") from None
+
+
+def load_keras_backbone(path: Path) -> keras.Model:
+    """The file maps square RGB pixels, 0 to 255, to embeddings, as its import has checked."""
     scaling = keras.layers.Identity(name="scaling", dtype="float32")
-    return joined(USERS_OWN, scaling, *_trunk_and_neck(model))
+    return joined(USERS_OWN, scaling, *trunk_and_neck(load_safely(path, str(path))))
 
 
-def _trunk_and_neck(model: keras.Model) -> tuple[keras.Model, keras.Model]:
+def trunk_and_neck(model: keras.Model) -> tuple[keras.Model, keras.Model]:
     """Cut at the last feature map that the rest depends on alone, or else at the very end."""
-    pixels = keras.Input(model.inputs[0].shape[1:])
-    # Called afresh, since a nested model's `output` belongs to its own graph.
-    tensors = []
-
-    def record(layer: keras.Layer, *arguments: object, **keywords: object) -> object:
-        tensors.append(layer(*arguments, **keywords))
-        return tensors[-1]
-
-    functional = keras.Model(model.inputs[0], model.outputs[0])
-    copy = keras.models.clone_model(functional, pixels, lambda layer: layer, record)
-    embeddings = keras.layers.Identity(name="lface_embedding", dtype="float32")(copy.outputs[0])
-    for maps in reversed(keras.tree.flatten(tensors)):
-        if len(maps.shape) == 4 and maps.shape[1] > 1:
-            with contextlib.suppress(ValueError):
-                neck = keras.Model(maps, embeddings, name="neck")
-                return keras.Model(pixels, maps, name="trunk"), neck
-    end = copy.outputs[0]
+    (pixels,), (end,), calls = calls_of(model)
+    embeddings = keras.layers.Identity(name="lface_embedding", dtype="float32")(end)
+    tensors = [tensor for call in calls for tensor in call.outputs]
+    for maps in filter(is_map, reversed(tensors)):
+        with contextlib.suppress(ValueError):
+            neck = keras.Model(maps, embeddings, name="neck")
+            return keras.Model(pixels, maps, name="trunk"), neck
     return keras.Model(pixels, end, name="trunk"), keras.Model(end, embeddings, name="neck")

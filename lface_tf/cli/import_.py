@@ -16,9 +16,12 @@ def run(config: ImportConfig, *sources: str) -> None:
     config = dataclasses.replace(config, source="".join(sources) or config.source)
     model = import_model(**vars(config))
     spec = model.info.spec
-    finder = "YuNet" if model.detector else "MTCNN (--detector=yunet is faster, and can be served)"
-    print(
-        f"Wrote {config.output}: {spec.image_size} px faces to {spec.embedding_size} dimensions."
-        + f" Faces are found by {finder}." * (spec.alignment != "none")
-        + f"\nNext: lface evaluate --model={config.output} --images=PHOTOS"
-    )
+    if spec.alignment == "none":
+        faces = "It takes images framed as it was trained. With --detector=yunet it finds faces."
+    elif model.detector:
+        faces = "Faces are found by YuNet."
+    else:
+        faces = "Faces are found by MTCNN (--detector=yunet is faster, and can be served)."
+    sizes = f"{spec.image_size} px faces to {spec.embedding_size} dimensions"
+    print(f"Wrote {config.output}: {sizes}. {faces}")
+    print(f"Next: lface evaluate --model={config.output} --images=PHOTOS")

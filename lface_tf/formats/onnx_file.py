@@ -1,8 +1,11 @@
 """Reads an ONNX file as untrusted data."""
 
-from collections.abc import Iterator
-from pathlib import Path
+import codecs
+import functools
+from collections.abc import Callable, Iterator
+from pathlib import Path, PurePosixPath
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper, inliner
@@ -16,16 +19,23 @@ _LOOKALIKES = {
     b"version https://git-lfs": "a Git LFS pointer, not the model. Run `git lfs pull`",
     b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint. Use torch.onnx.export on it",
     b"\x80": "a pickle, such as a PyTorch checkpoint. Use torch.onnx.export on it",
+    b"\x89HDF": "an HDF5 file. If it holds a Keras model, load that and save it as .keras",
     b"<": "a web page, not the model. Download the file itself",
+    b"{": "JSON, such as a server's error, and not the model",
 }
+# Gives the file that a model names, by a path that starts at the model's folder.
+Beside = Callable[[PurePosixPath], Path]
 
 
-def read_onnx(path: Path) -> onnx.ModelProto:
-    """The model with its weights inside it, and with no input but those that need feeding."""
+def read_onnx(path: Path, beside: Beside | None = None) -> onnx.ModelProto:
+    """The model with its weights inside it, and with no input but those that need feeding.
+
+    Weights in other files come from `beside`, or else from the model's folder.
+    """
     _check_size(path, path.stat().st_size)
     content = path.read_bytes()
     for start, what in _LOOKALIKES.items():
-        if content.startswith(start):
+        if content.removeprefix(codecs.BOM_UTF8).lstrip().startswith(start):
             raise LfaceError(f"{path} is {what}.")
     try:
         model = onnx.load_model_from_string(content)
@@ -39,7 +49,7 @@ def read_onnx(path: Path) -> onnx.ModelProto:
     nodes = [node for graph in graphs for node in graph.node]
     if custom := sorted({f"{n.domain}.{n.op_type}" for n in nodes if n.domain not in _STANDARD}):
         raise LfaceError(f"{path} has custom operators, which are never run: {some_of(custom)}.")
-    _load_external(path, graphs, len(content))
+    _load_external(path, graphs, len(content), beside or functools.partial(_in_folder, path.parent))
     needed = {name for node in nodes for name in node.input}
     needed -= {tensor.name for tensor in model.graph.initializer}
     inputs = [value for value in model.graph.input if value.name in needed]
@@ -80,20 +90,31 @@ def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
     yield from (part for tensor in sparse for part in (tensor.values, tensor.indices))
 
 
-def _load_external(path: Path, graphs: list[onnx.GraphProto], size: int) -> None:
-    folder = path.parent.resolve()
+def _in_folder(folder: Path, name: PurePosixPath) -> Path:
+    if not (folder / name).resolve().is_relative_to(folder.resolve()):
+        raise ValueError(f"'{name}' is a link to outside its folder")
+    return folder / name
+
+
+def _load_external(path: Path, graphs: list[onnx.GraphProto], size: int, beside: Beside) -> None:
     tensors = (tensor for graph in graphs for tensor in _tensors(graph))
     for tensor in filter(external_data_helper.uses_external_data, tensors):
         try:
             stored = external_data_helper.ExternalDataInfo(tensor)
-            place = (folder / stored.location).resolve()
-            if not place.is_relative_to(folder):
-                raise ValueError(f"{stored.location!r} is outside its folder")
-            size += stored.length or place.stat().st_size
+            name, offset = PurePosixPath(stored.location), stored.offset or 0
+            if name.is_absolute() or ".." in name.parts:
+                raise ValueError(f"'{name}' is outside its folder")
+            place = beside(name)
+            left = place.stat().st_size - offset
+            length = stored.length or left
+            if not 0 < length <= left:
+                raise ValueError(f"'{name}' is cut short")
+            size += length
             if size <= MAX_BYTES:
-                external_data_helper.load_external_data_for_tensor(tensor, str(folder))
-        except (ValueError, OSError, onnx.checker.ValidationError) as error:
-            raise LfaceError(f"{path} keeps weights in another file: {error}.") from None
+                tensor.raw_data = np.fromfile(place, np.uint8, length, offset=offset).tobytes()
+        except (ValueError, OSError) as error:
+            cause = str(error).rstrip(".")
+            raise LfaceError(f"{path} keeps weights in another file: {cause}.") from None
         _check_size(path, size)
         tensor.data_location = onnx.TensorProto.DEFAULT
         del tensor.external_data[:]

@@ -9,18 +9,10 @@ from onnx import helper, numpy_helper
 
 from lface_tf.errors import LfaceError
 from lface_tf.formats.onnx_file import shape_of
+from lface_tf.importing.convention import SIDES, Convention, Scaling
 
-_IMAGENET_MEAN, _IMAGENET_STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
-# What each scaling multiplies the RGB pixels by, and then adds.
-SCALINGS: dict[str, tuple[Any, Any]] = {
-    "raw": (1, 0),
-    "unit": (1 / 255, 0),
-    "centered": (1 / 127.5, -1),
-    "imagenet": (1 / 255 / _IMAGENET_STD, -_IMAGENET_MEAN / _IMAGENET_STD),
-}
 # The key under which an export of ours holds its alignment. It takes raw RGB pixels.
 OWN_EXPORT = "lface_alignment"
-_DEFAULT_SIDE, _SIDES = 112, range(16, 513)
 # Weights below this change no output, but their products are denormal, and many times slower.
 _NEGLIGIBLE = 1e-12
 
@@ -34,16 +26,18 @@ class Input:
     channels_first: bool
 
     @classmethod
-    def of(cls, model: onnx.ModelProto) -> "Input":
+    def of(cls, model: onnx.ModelProto, convention: Convention) -> "Input":
         shape = shape_of(model.graph.input[0])
         if len(shape) == 4 and 3 in shape[1::2] and shape[0] in (1, None):
-            first = shape[1] == 3
-            height, width = (side or _DEFAULT_SIDE for side in (shape[2:] if first else shape[1:3]))
-            if height in _SIDES and width <= height:
-                return cls(height, width, first)
+            channels_first = shape[1] == 3
+            height, width = shape[2:] if channels_first else shape[1:3]
+            height = convention.side(height)
+            width = width or height
+            if height in SIDES and width <= height:
+                return cls(height, width, channels_first)
         raise LfaceError(
-            f"The model takes {shape}. A face model takes colour images of {_SIDES[0]} to "
-            f"{_SIDES[-1]} pixels, no wider than high, singly or in batches of any size. "
+            f"The model takes {shape}. A face model takes colour images of {SIDES[0]} to "
+            f"{SIDES[-1]} pixels, no wider than high, singly or in batches of any size. "
             "A face detector goes in `detector`."
         )
 
@@ -64,12 +58,14 @@ class _Chain:
         self.nodes.append(helper.make_node(kind, inputs, [self.end], **attributes))
 
 
-def taking_pixels(model: onnx.ModelProto, scaling: str, channels: str) -> onnx.ModelProto:
-    """A copy from channels-last RGB pixels, 0 to 255, to the embedding alone."""
-    takes, old, chain = Input.of(model), model.graph.input[0], _Chain("lface/input", "lface/pixels")
+def taking_pixels(
+    model: onnx.ModelProto, takes: Input, scaling: Scaling, channels: str
+) -> onnx.ModelProto:
+    """A copy that takes channels-last RGB pixels, 0 to 255."""
+    old, chain = model.graph.input[0], _Chain("lface/input", "lface/pixels")
     if takes.width < takes.height:
         chain.then("Gather", np.arange(takes.width) + (takes.height - takes.width) // 2, axis=2)
-    for kind, value, neutral in zip(("Mul", "Add"), SCALINGS[scaling], (1, 0), strict=True):
+    for kind, value, neutral in (("Mul", scaling.factor, 1), ("Add", scaling.shift, 0)):
         if np.any(value != neutral):
             chain.then(kind, np.array(value, np.float32))
     if channels == "bgr":
@@ -84,19 +80,54 @@ def taking_pixels(model: onnx.ModelProto, scaling: str, channels: str) -> onnx.M
         [*chain.nodes, *model.graph.node],
         model.graph.name or "network",
         [helper.make_tensor_value_info("lface/pixels", onnx.TensorProto.FLOAT, shape)],
-        [helper.make_empty_tensor_value_info(_embedding(model))],
+        [helper.make_empty_tensor_value_info(model.graph.output[0].name)],
         [*chain.constants, *model.graph.initializer],
     )
     return helper.make_model(graph, opset_imports=model.opset_import, ir_version=model.ir_version)
 
 
-def _embedding(model: onnx.ModelProto) -> str:
-    """The one output that is a vector. AdaFace gives the vector's norm too."""
+def vector_outputs(model: onnx.ModelProto) -> list[str]:
+    """The outputs that give a vector for each face. AdaFace gives the vector's norm too."""
     shapes = {output.name: shape_of(output) for output in model.graph.output}
-    vectors = [name for name, shape in shapes.items() if sum(n != 1 for n in shape[1:]) == 1]
-    if len(vectors) != 1 and list(shapes.values()) != [[]]:
-        raise LfaceError(f"The model must give one vector for each face. It gives {shapes}.")
-    return (vectors or list(shapes))[0]
+    if list(shapes.values()) == [[]]:  # Its shape is not declared.
+        return list(shapes)
+    vectors = [name for name, shape in shapes.items() if _is_vector(shape)]
+    if not vectors:
+        raise LfaceError(f"The model must give a vector for each face. It gives {shapes}.")
+    return vectors
+
+
+def _is_vector(shape: list[int | None]) -> bool:
+    if len(shape) == 1:  # One face's, squeezed. A free length is that of the batch.
+        return shape[0] not in (1, None)
+    return sum(side != 1 for side in shape[1:]) == 1
+
+
+def keep_output(model: onnx.ModelProto, name: str) -> None:
+    """Leaves that output alone. If its last node squeezed the batch away, the batch stays."""
+    squeezed = any(out.name == name and len(shape_of(out)) == 1 for out in model.graph.output)
+    del model.graph.output[:]
+    model.graph.output.append(helper.make_empty_tensor_value_info(name))
+    for node in model.graph.node if squeezed else ():
+        if name in node.output and node.op_type in ("Reshape", "Squeeze"):
+            node.CopyFrom(helper.make_node("Flatten", node.input[:1], [name]))
+
+
+def widen_to_float32(model: onnx.ModelProto) -> bool:
+    """Makes a float16 graph compute in float32, as every engine then can. Whether it did."""
+    half, single = onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT
+    attributes = [attribute for node in model.graph.node for attribute in node.attribute]
+    tensors = [*model.graph.initializer, *(attribute.t for attribute in attributes)]
+    narrow = [tensor for tensor in tensors if tensor.data_type == half]
+    casts = [a for a in attributes if a.name == "to" and a.i == half]
+    if not (narrow or casts) or any(attribute.HasField("g") for attribute in attributes):
+        return False
+    for tensor in narrow:
+        values = numpy_helper.to_array(tensor).astype(np.float32)
+        tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
+    for cast in casts:
+        cast.i = single
+    return True
 
 
 def drop_negligible_weights(model: onnx.ModelProto) -> None:

@@ -1,5 +1,6 @@
 """Turns an ONNX file into the graph that a model's folder stores, and checks it."""
 
+import copy
 import hashlib
 import logging
 from pathlib import Path
@@ -9,74 +10,91 @@ import onnx
 
 from lface_tf import hub
 from lface_tf.errors import LfaceError
-from lface_tf.formats.onnx_file import read_onnx
 from lface_tf.importing import onnx_input, scaling
+from lface_tf.importing.convention import DEFAULT_SIDE, RAW, Convention, Scaling
 from lface_tf.recognition.imported import Imported
 from lface_tf.recognition.onnx_embedder import OnnxEmbedder
 from lface_tf.runs.spec import EmbedderSpec
 from lface_tf.runtime import TOLERANCE, exact_float32, start_tensorflow
 
 _log = logging.getLogger(__name__)
+# How far a unit embedding may move when float16, with its three digits, becomes float32.
+_FLOAT16_TOLERANCE = 1e-2
 
 
-def convert(
-    path: Path, scale: str, channels: str | None, has_detector: bool
+def convert_onnx(
+    source: onnx.ModelProto, path: Path, convention: Convention, has_detector: bool
 ) -> tuple[bytes, Imported]:
-    """The graph to store, and its record. `scale` may be "auto"."""
-    source, digest = read_onnx(path), hub.digest_of(path)
-    size, named = onnx_input.Input.of(source).height, hub.recognised(digest)
+    """The graph to store, and its record. `source` was read from `path`, and is changed."""
+    digest, content = hub.digest_of(path), source.SerializeToString()
+    takes, named = onnx_input.Input.of(source, convention), hub.recognised(digest)
     own = {entry.key: entry.value for entry in source.metadata_props}.get(onnx_input.OWN_EXPORT)
     if named:
         _log.info(named.terms)
-    elif not (channels or own):
+    elif not (convention.channels or own):
         _log.warning(
             "The colours are assumed to be in RGB order, which the grey test faces cannot check. "
-            "If the model takes BGR, as AdaFace's do, pass `channels=bgr`."
+            "If the model takes BGR, as AdaFace's do, give `channels=bgr`."
         )
-    channels = channels or (named.channels if named else "rgb")
-    faces = scaling.trial_faces(size)
-    scale = "raw" if own and scale == "auto" else _scaling(source, scale, channels, faces)
-    model = onnx_input.taking_pixels(source, scale, channels)
-    # Tinted, so that a mistake in the order of the channels would show.
-    probes = (faces[::17] * np.array([1.0, 0.8, 0.6])).astype(np.uint8)
-    expected = OnnxEmbedder(model.SerializeToString()).describe(probes)[0]
+    channels = convention.channels or (named.channels if named else "rgb")
+    vectors = ["embedding"] if own else onnx_input.vector_outputs(source)
+    output = convention.output(vectors)
+    onnx_input.keep_output(source, output)
+    faces = scaling.trial_faces(takes.height)
+
+    def trial(candidate: Scaling) -> float:
+        graph = onnx_input.taking_pixels(source, takes, candidate, channels)
+        return scaling.separation(_embed(graph, faces))
+
+    if convention.scaling:
+        scaling.warn_if_poor(trial, convention.scaling)
+    chosen = convention.scaling or (RAW if own else scaling.choose(trial))
+    model, probes = onnx_input.taking_pixels(source, takes, chosen, channels), scaling.probes(faces)
+    expected = _embed(model, probes)
     if not np.isfinite(expected).all():
-        raise LfaceError(f"{path} gives NaN or infinity for a face, with `scaling={scale}`.")
+        raise LfaceError(f"{path} gives NaN or infinity for a face, scaled as {chosen.name}.")
+    model, expected = _in_float32(model, probes, expected)
     onnx_input.drop_negligible_weights(model)
     alignment = own if own in ("none", "landmarks") and not has_detector else "detect"
-    spec, obstacles = _translate(model, size, alignment, probes, expected)
+    spec, obstacles = _translate(model, takes.height, alignment, probes, expected)
     graph = model.SerializeToString()
     batched = _difference(graph, True, probes, expected) <= TOLERANCE
     if not (batched or _difference(graph, False, probes, expected) <= TOLERANCE):
         raise LfaceError(f"{path} does not give the same embedding twice for one face.")
-    fingerprint = hashlib.sha256(f"{scale} {channels} ".encode() + source.SerializeToString())
+    # Only a choice that the file leaves open is added, so that stored fingerprints still hold.
+    choices = [chosen.name, channels]
+    if len(vectors) > 1:
+        choices.append(output)
+    if convention.image_size not in (None, DEFAULT_SIDE):
+        choices.append(str(takes.height))
     return graph, Imported(
         spec=spec,
         name=path.stem,
-        fingerprint=fingerprint.hexdigest()[:16],
+        fingerprint=hashlib.sha256(f"{' '.join(choices)} ".encode() + content).hexdigest()[:16],
         source_sha256=digest,
         network_sha256=hashlib.sha256(graph).hexdigest(),
-        scaling=scale,
+        scaling=chosen.name,
         channels=channels,
         batched=batched,
         obstacles=obstacles,
     )
 
 
-def _scaling(source: onnx.ModelProto, given: str, channels: str, faces: np.ndarray) -> str:
-    def separation(name: str) -> float:
-        graph = onnx_input.taking_pixels(source, name, channels).SerializeToString()
-        return scaling.separation(OnnxEmbedder(graph).describe(faces)[0])
+def _embed(model: onnx.ModelProto, pixels: np.ndarray) -> np.ndarray:
+    return OnnxEmbedder(model.SerializeToString()).describe(pixels)[0]
 
-    if given == "auto":
-        return scaling.choose({name: separation(name) for name in onnx_input.SCALINGS})
-    if (found := separation(given)) < scaling.GOOD:
-        _log.warning(
-            "With `scaling=%s` the separation of the test faces is %.2f, where a good model has "
-            "%g or more. The scaling may be wrong.",
-            *(given, found, scaling.GOOD),
-        )
-    return given
+
+def _in_float32(
+    model: onnx.ModelProto, probes: np.ndarray, expected: np.ndarray
+) -> tuple[onnx.ModelProto, np.ndarray]:
+    """A float16 graph widened, with what it then gives, if that is what it gave before."""
+    wide = copy.deepcopy(model)
+    if onnx_input.widen_to_float32(wide):
+        found = _embed(wide, probes)
+        if (difference := np.abs(found - expected).max()) <= _FLOAT16_TOLERANCE:
+            _log.info("Its float16 becomes float32, which moves embeddings by %.1g.", difference)
+            return wide, found
+    return model, expected
 
 
 def _difference(graph: bytes, batched: bool, probes: np.ndarray, expected: np.ndarray) -> float:

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import keras
 
-from lface_tf.backbones.keras_file import load_keras_backbone
 from lface_tf.errors import LfaceError
+from lface_tf.importing.convention import Convention
+from lface_tf.importing.keras_model import convert_keras
 from lface_tf.recognition.embedder import load_backbone_weights
 from lface_tf.recognition.imported import Imported, is_imported
 from lface_tf.runs.folder import RunFolder
@@ -17,14 +18,14 @@ from lface_tf.runs.spec import DETECTOR_FILE, NETWORK_FILES, EmbedderSpec
 class Origin:
     """
     Attributes:
-        network: for a backbone from outside the registry, the file that `new_backbone` needs in
-            the run folder, as `NETWORK_FILES[spec.backbone]`. It holds the first weights too.
+        network: for a backbone from outside the registry, what `new_backbone` needs in the run
+            folder, as `NETWORK_FILES[spec.backbone]`. It holds the first weights too.
         detector: the file that finds its faces, if it has one.
         checkpoint: for one of our own runs, its weights.
     """
 
     spec: EmbedderSpec
-    network: Path | None = None
+    network: bytes | None = dataclasses.field(default=None, repr=False)
     detector: Path | None = None
     checkpoint: Path | None = None
 
@@ -34,11 +35,10 @@ class Origin:
 
 
 def open_origin(path: Path) -> Origin:
-    """A run folder, an imported model, or a `.keras` embedder."""
-    if path.suffix == ".keras" and path.is_file():
-        backbone = load_keras_backbone(path)
-        spec = EmbedderSpec("keras", backbone.input.shape[1], backbone.output.shape[1])
-        return Origin(spec, path)
+    """A run folder, an imported model, or a `.keras` file."""
+    if path.suffix.lower() == ".keras" and path.is_file():
+        content, record = convert_keras(path, Convention(), assume_raw=True)
+        return Origin(record.spec, content)
     run, checkpoint = RunFolder(path), None
     if is_imported(path):
         record = Imported.read(path)
@@ -52,6 +52,7 @@ def open_origin(path: Path) -> Origin:
             f"`init_from`: {path} is not a run folder, an imported model or a .keras file. "
             "An .onnx file goes through `lface import` first."
         )
-    network = path / NETWORK_FILES[spec.backbone] if spec.backbone in NETWORK_FILES else None
+    file = NETWORK_FILES.get(spec.backbone)
+    network = (path / file).read_bytes() if file else None
     detector = path / DETECTOR_FILE
     return Origin(spec, network, detector if detector.is_file() else None, checkpoint)

@@ -2,6 +2,7 @@
 
 import logging
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from lface_tf.data.cache import unpack_demo
 from lface_tf.errors import LfaceError
 from lface_tf.faces.alignment import align
 from lface_tf.formats import images
+from lface_tf.importing.convention import SCALINGS, Scaling
 
 _log = logging.getLogger(__name__)
 # ORL's photos are all framed alike, so one set of landmarks serves.
@@ -19,6 +21,22 @@ _LANDMARKS = np.array([(27.5, 52), (63.5, 52), (45.5, 72), (31, 90), (60, 90)])
 _LIGHTINGS = ((1, 0), (0.25, 0), (1.5, 0), (0.25, 150))
 _PEOPLE = 24
 GOOD, _CLEAR = 2.0, 1.2
+# Rarer conventions. They lie too near the usual ones to be told from them, so they only warn.
+_NEAR = {
+    "`mean=127.5` and `std=1`": Scaling.of([127.5], [1]),
+    "`mean=127.5` and `std=255`": Scaling.of([127.5], [255]),
+}
+_CURE = "See how the model's makers prepare its input, and give `scaling`, or `mean` and `std`."
+# How well a network tells the trial faces apart, when they are scaled in some way.
+Trial = Callable[[Scaling], float]
+
+
+class Unclear(LfaceError):
+    """No scaling is good and clearly the best. `finding` says so, without the cure."""
+
+    def __init__(self, finding: str) -> None:
+        super().__init__(f"{finding} {_CURE}")
+        self.finding = finding
 
 
 def trial_faces(size: int) -> np.ndarray:
@@ -34,6 +52,11 @@ def trial_faces(size: int) -> np.ndarray:
     return np.clip(crops, 0, 255).astype(np.uint8)
 
 
+def probes(faces: np.ndarray) -> np.ndarray:
+    """A few of the trial faces, tinted, so that a mistake in the order of the colours shows."""
+    return (faces[::17] * np.array([1.0, 0.8, 0.6])).astype(np.uint8)
+
+
 def separation(embeddings: np.ndarray) -> float:
     """On `trial_faces`, how many standard deviations genuine pairs score above impostors."""
     first, second = np.triu_indices(len(embeddings), 1)
@@ -43,18 +66,32 @@ def separation(embeddings: np.ndarray) -> float:
     return float(np.nan_to_num((scores[same].mean() - scores[~same].mean()) / (spread + 1e-6)))
 
 
-def choose(separations: dict[str, float]) -> str:
-    """The best scaling, if it is good and clearly the best."""
+def choose(trial: Trial) -> Scaling:
+    """The best of the usual scalings, if it is good and clearly the best."""
+    separations = {name: trial(scaling) for name, scaling in SCALINGS.items()}
     best, second, *_ = sorted(separations, key=separations.__getitem__, reverse=True)
     listed = ", ".join(f"{name} {value:.2f}" for name, value in separations.items())
     if separations[best] < GOOD:
         problem = f"No scaling tells the test faces apart well ({GOOD:g} or more)"
-    elif separations[best] < _CLEAR * separations[second]:
+        raise Unclear(f"{problem}. Their separations are: {listed}.")
+    if separations[best] < _CLEAR * separations[second]:
         problem = f"The scaling is unclear, as {best} and {second} do about as well"
-    else:
-        _log.info("Separation of the test faces by scaling: %s. Chose %s.", listed, best)
-        return best
-    raise LfaceError(
-        f"{problem}. Their separations are: {listed}. See how the model's makers prepare its "
-        "input, and pass `scaling`."
-    )
+        raise Unclear(f"{problem}. Their separations are: {listed}.")
+    _log.info("Separation of the test faces by scaling: %s. Chose %s.", listed, best)
+    for settings, scaling in _NEAR.items():
+        if separations[best] < _CLEAR * (found := trial(scaling)):
+            _log.warning(
+                "With %s the separation is %.2f, against %.2f with %s, so the model may want "
+                "those. %s",
+                *(settings, found, separations[best], best, _CURE),
+            )
+    return SCALINGS[best]
+
+
+def warn_if_poor(trial: Trial, given: Scaling) -> None:
+    if (found := trial(given)) < GOOD:
+        _log.warning(
+            "With the scaling %s the separation of the test faces is %.2f, where a good model has "
+            "%g or more. The scaling may be wrong.",
+            *(given.name, found, GOOD),
+        )

@@ -49,6 +49,7 @@ _FOLDERS: dict[str, dict[str, bytes]] = {
     "model": {
         "model.json": _stamped("model"),
         "(embedder|detector).onnx": b"",
+        "embedder.keras": b"",
     },
 }
 

@@ -10,11 +10,17 @@ from graphs import Graph, embedder
 from lface_tf.backbones.keras_file import load_keras_backbone
 from lface_tf.backbones.translation import translate_embedder
 from lface_tf.backbones.translation.graph import Untranslatable
-from lface_tf.errors import LfaceError
+from lface_tf.importing.convention import SCALINGS, Convention
 from lface_tf.importing.onnx_input import Input, taking_pixels
 from lface_tf.recognition.embedder import named_variables
 
 FIRST = ["n", 3, 16, 16]
+
+
+def translated(model, scaling="raw", channels="rgb"):
+    takes = Input.of(model, Convention())
+    taking = taking_pixels(model, takes, SCALINGS[scaling], channels)
+    return translate_embedder(taking, takes.height)
 
 
 def iresnet():
@@ -100,11 +106,15 @@ def test_a_translation_agrees_with_onnx_runtime_and_has_gradients(build, last_ma
     model = g.model((output, ["n", 16]))
     pixels = np.random.default_rng(1).integers(256, size=(3, 16, 16, 3)).astype("f4")
     fed = ((pixels / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225])[..., ::-1].astype("f4")
-    fed = fed.transpose(0, 3, 1, 2) if Input.of(model).channels_first else fed[:, :, 2:14]
+    fed = (
+        fed.transpose(0, 3, 1, 2)
+        if Input.of(model, Convention()).channels_first
+        else fed[:, :, 2:14]
+    )
     session = onnxruntime.InferenceSession(model.SerializeToString())
     expected = np.concatenate([session.run(None, {"x": image[None]})[0] for image in fed])
 
-    backbone = translate_embedder(taking_pixels(model, "imagenet", "bgr"), 16).backbone
+    backbone = translated(model, "imagenet", "bgr").backbone
     with tf.GradientTape() as tape:
         found = backbone(pixels)
     np.testing.assert_allclose(found, expected, atol=1e-4)
@@ -114,7 +124,7 @@ def test_a_translation_agrees_with_onnx_runtime_and_has_gradients(build, last_ma
 
 
 def test_layers_keep_the_names_that_checkpoints_store():
-    backbone = translate_embedder(taking_pixels(embedder(), "raw", "rgb"), 32).backbone
+    backbone = translated(embedder()).backbone
     norm = ("gamma", "beta", "moving_mean", "moving_variance", "slope")
     assert set(named_variables("b", backbone)) == {
         *("b/conv_5/kernel", "b/gemm_9/kernel", "b/gemm_9/bias"),
@@ -130,7 +140,7 @@ def test_every_operator_in_the_way_is_named():
     with pytest.raises(
         Untranslatable, match=r"LayerNormalization, MatMul with a computed .*Softmax"
     ):
-        translate_embedder(taking_pixels(g.model((x, ["n", 64])), "raw", "rgb"), 16)
+        translated(g.model((x, ["n", 64])))
 
 
 def users_network(*more):
@@ -148,12 +158,3 @@ def test_a_users_keras_file_is_cut_at_its_last_map_and_its_names_cannot_collide(
     np.testing.assert_allclose(backbone(pixels), model(pixels), atol=1e-6)
     assert backbone.get_layer("trunk").output.shape[1:] == (3, 3, 4)
     assert len(named_variables("backbone", backbone)) == 6
-
-
-def test_a_keras_file_with_code_in_it_or_of_another_shape_is_refused(tmp_path):
-    users_network(keras.layers.Lambda(lambda x: x * 2)).save(tmp_path / "code.keras")
-    with pytest.raises(LfaceError, match="safe mode"):
-        load_keras_backbone(tmp_path / "code.keras")
-    keras.Sequential([keras.Input((5,)), keras.layers.Dense(2)]).save(tmp_path / "flat.keras")
-    with pytest.raises(LfaceError, match="must map pixels"):
-        load_keras_backbone(tmp_path / "flat.keras")

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import http.server
 import json
+import re
 import shutil
 import threading
 
@@ -16,12 +17,16 @@ from samples import python, write
 
 import lface_tf as lf
 from lface_tf import hub
+from lface_tf.config.import_model import ImportConfig
 from lface_tf.errors import LfaceError
 from lface_tf.formats import onnx_file
 from lface_tf.importing import scaling
-from lface_tf.importing.onnx_input import SCALINGS, taking_pixels
+from lface_tf.importing.convention import SCALINGS
+from lface_tf.importing.detector import check_translation
+from lface_tf.importing.onnx_input import Input, taking_pixels
 from lface_tf.recognition.onnx_embedder import OnnxEmbedder
 
+COMMIT = "0" * 40
 PIXELS = np.random.default_rng(0).integers(256, size=(5, 32, 32, 3), dtype=np.uint8)
 
 
@@ -91,15 +96,68 @@ def test_each_scaling_is_what_its_name_says(name):
         "centered": 2 * unit - 1,
         "imagenet": (unit - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225],
     }[name]
-    graph = OnnxEmbedder(taking_pixels(model, name, "rgb").SerializeToString())
+    taking = taking_pixels(model, Input(32, 32, True), SCALINGS[name], "rgb")
+    graph = OnnxEmbedder(taking.SerializeToString())
     found = graph.describe(np.broadcast_to(colour, (1, 32, 32, 3)))[0][0]
     np.testing.assert_allclose(found, expected / np.linalg.norm(expected), atol=1e-4)
 
 
-def test_a_scaling_is_chosen_only_when_it_is_good_and_clear(refused, tmp_path):
-    assert scaling.choose({"raw": 0.1, "unit": 2.4, "centered": 4.5}) == "centered"
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"mean": "127.5"}, ([127.5], [1])),
+        ({"mean": 0.5, "std": 1}, ([127.5], [255])),
+        ({"mean": "[0.2, 0.4, 0.6]", "std": "(0.2)"}, ([51, 102, 153], [51])),
+        ({"mean": np.array([104, 117, 123]), "channels": "bgr"}, ([123, 117, 104], [1])),
+        ({"std": "255"}, ([0], [255])),
+        ({"mean": "127,5"}, "one number or three"),
+        ({"mean": "nan"}, "one number or three"),
+        ({"mean": 0.5, "std": 128}, "different units"),
+        ({"mean": 128, "std": 0.5}, "different units"),
+        ({"std": 0}, "above 0"),
+        ({"mean": 128, "scaling": "raw"}, "not both"),
+    ],
+)
+def test_a_mean_and_a_deviation_are_read_as_they_are_pasted(given, expected):
+    if isinstance(expected, str):
+        with pytest.raises(LfaceError, match=expected):
+            ImportConfig("m.onnx", output="m", **given)
+    else:
+        assert ImportConfig("m.onnx", output="m", **given).mean_and_std() == expected
+
+
+@pytest.mark.slow
+def test_a_float16_model_with_two_squeezed_outputs_becomes_layers(tmp_path):
+    g = Graph([1, 3, 32, 32])
+    kernel = g.weights(6, 3, 4, 4).astype("f2")
+    half = g.Cast("x", to=onnx.TensorProto.FLOAT16)
+    pooled = g.GlobalAveragePool(g.Relu(g.Conv(half, kernel, strides=[4, 4])))
+    pooled = g.Cast(pooled, to=onnx.TensorProto.FLOAT)
+    other, wanted = g.Squeeze(g.Neg(pooled)), g.Reshape(pooled, [-1])
+    onnx.save(g.model((other, [6]), (wanted, [6])), tmp_path / "m.onnx")
+    settings = {"source": tmp_path / "m.onnx", "mean": 100, "std": 50, "output": tmp_path / "m"}
+    with pytest.raises(LfaceError, match=f"output_name.*{other}, {wanted}"):
+        lf.import_model(output_name="fc1", **settings)
+    model = lf.import_model(output_name=wanted, **settings)
+    patches = ((PIXELS - 100.0) / 50).reshape(5, 8, 4, 8, 4, 3)
+    expected = np.einsum("nrycxd,fdyx->nrcf", patches, kernel).clip(0).mean((1, 2))
+    expected /= np.linalg.norm(expected, axis=1, keepdims=True)
+    for found in (model.embed(PIXELS), model.graph.embed(PIXELS)):
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_a_scaling_is_chosen_only_when_it_is_good_and_clear(refused, tmp_path, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(scaling._log, "warning", lambda text, *parts: warnings.append(text % parts))
+
+    def choose(separations):
+        return scaling.choose(lambda candidate: separations.get(candidate.name, 0.1)).name
+
+    assert choose({"unit": 2.4, "centered": 4.5}) == "centered" and not warnings
+    assert choose({"centered": 4.0, "mean=127.5 std=255": 4.5}) == "centered"
+    assert "`std=255`" in warnings[0]
     with pytest.raises(LfaceError, match="unclear, as centered and unit"):
-        scaling.choose({"raw": 0.1, "unit": 4.2, "centered": 4.5})
+        choose({"unit": 4.2, "centered": 4.5})
     said = refused("import", write_embedder(tmp_path / "m.onnx"), f"--output={tmp_path}/m")
     assert "No scaling tells" in said and "imagenet" in said
     assert not (tmp_path / "m").exists()
@@ -121,6 +179,11 @@ def weights_elsewhere(path):
     path.write_bytes(model.SerializeToString())
 
 
+def weights_cut_short(path):
+    onnx.save(embedder(), path, save_as_external_data=True, location="w.bin")
+    write(path.parent / "w.bin", (path.parent / "w.bin").read_bytes()[:-4])
+
+
 def too_large(path):
     with path.open("wb") as file:
         file.truncate(onnx_file.MAX_BYTES + 1)
@@ -134,8 +197,11 @@ def too_large(path):
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (b"PK\x03\x04archive/data.pkl", "PyTorch checkpoint"),
         (b"\x80\x02\x8a\nl\xfc\x9c", "PyTorch checkpoint"),
+        (b"\xef\xbb\xbf\r\n\n <!DOCTYPE html>", "a web page"),
+        (b"\x89HDF\r\n", "save it as .keras"),
         (custom_operator, "com.example.Sub"),
         (weights_elsewhere, "outside its folder"),
+        (weights_cut_short, "'w.bin' is cut short"),
         (too_large, "1,536 MiB"),
         (write_detector, "goes in --detector"),
     ],
@@ -173,7 +239,9 @@ def stand_in(tmp_path, monkeypatch):
             content = files.get(self.path, b"")
             self.send_response(200 if content else 404)
             self.send_header("ETag", f'"{hashlib.sha256(content).hexdigest()}"')
-            self.send_header("X-Repo-Commit", "0" * 40)
+            self.send_header(
+                "X-Repo-Commit", next(iter(re.findall("/(\\w{40})/", self.path)), COMMIT)
+            )
             self.send_header("Content-Length", str(len(content)))
             self.end_headers()
 
@@ -209,7 +277,8 @@ def test_named_models_are_downloaded_and_pinned(stand_in, lface, refused, tmp_pa
 
     made = {"sface": write_embedder(tmp_path / "e"), "yunet": write_detector(tmp_path / "d")}
     for name, named in (hub.EMBEDDERS | hub.DETECTORS).items():
-        stand_in[f"/{named.repository}/resolve/main/{named.file}"] = made[name].read_bytes()
+        revision = named.revision if name == "sface" else "main"  # As a mirror might have it.
+        stand_in[f"/{named.repository}/resolve/{revision}/{named.file}"] = made[name].read_bytes()
     shutil.rmtree(tmp_path / "hub", ignore_errors=True)
     assert f"its SHA-256 should be {sface.sha256}" in refused(*command)
 
@@ -220,10 +289,35 @@ def test_named_models_are_downloaded_and_pinned(stand_in, lface, refused, tmp_pa
     assert said.count("Apache 2.0") == said.count("WIDER FACE") == 1
     assert lf.load_model(tmp_path / "m").detector
 
-    stand_in["/owner/repo/resolve/main/onnx/face.onnx"] = made["sface"].read_bytes()
-    found = hub.locate("hf://owner/repo/onnx/face.onnx", hub.EMBEDDERS)
-    assert found.read_bytes() == made["sface"].read_bytes()
-    assert "hf://OWNER/REPO/FILE" in refused("import", "hf://owner", f"--output={tmp_path}/n")
+
+@pytest.mark.parametrize(
+    ("address", "revision"),
+    [
+        ("owner/repo/onnx/face.onnx", "main"),
+        ("owner/repo@v1.0/onnx/face.onnx", "v1.0"),
+        ("owner/repo/onnx/face.onnx@v1.0", "v1.0"),
+        ("owner/repo@refs/pr/2/onnx/face.onnx", "refs%2Fpr%2F2"),
+    ],
+)
+def test_a_hub_file_comes_with_the_weights_of_its_own_commit(address, revision, stand_in, tmp_path):
+    onnx.save(embedder(), tmp_path / "m", save_as_external_data=True, location="w.bin")
+    stand_in[f"/owner/repo/resolve/{revision}/onnx/face.onnx"] = (tmp_path / "m").read_bytes()
+    stand_in[f"/owner/repo/resolve/{COMMIT}/onnx/w.bin"] = (tmp_path / "w.bin").read_bytes()
+    path = hub.locate(f"hf://{address}", {})
+    found = onnx_file.read_onnx(path, hub.beside(f"hf://{address}", path))
+    for ours, theirs in zip(found.graph.initializer, embedder().graph.initializer, strict=True):
+        assert ours.raw_data == theirs.raw_data
+    with pytest.raises(LfaceError, match="hf://OWNER/REPO/FILE"):
+        hub.locate("hf://owner", {})
+
+
+@pytest.mark.slow
+def test_a_detector_is_taken_only_if_it_translates(tmp_path):
+    model = onnx.load(write_detector(tmp_path / "d.onnx"))
+    for node in model.graph.node:
+        node.op_type = "Softsign" if node.op_type == "Sigmoid" else node.op_type
+    with pytest.raises(LfaceError, match="Softsign"):
+        check_translation(model.SerializeToString())
 
 
 def test_the_pinned_hashes_are_those_of_the_real_files(reference):

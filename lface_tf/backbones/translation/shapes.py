@@ -24,9 +24,9 @@ def _same(node: Node, x: Value, *_: Any) -> Value:
 
 @operator("Shape")
 def _shape(node: Node, x: Value) -> np.ndarray:
-    if None in x.shape:
-        raise Unsupported("of an image with no fixed size")
-    return np.array(x.shape[node.get("start", 0) : node.get("end")], np.int64)
+    """A free side is -1, as `Reshape` takes it. Sums made of one fail the check at import."""
+    sides = [-1 if side is None else side for side in x.shape]
+    return np.array(sides[node.get("start", 0) : node.get("end")], np.int64)
 
 
 @operator("Transpose")
