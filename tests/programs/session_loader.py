@@ -10,60 +10,80 @@ import struct
 import sys
 from pathlib import Path
 
-library, export, request = sys.argv[1], sys.argv[2], json.loads(Path(sys.argv[3]).read_text())
-tf = c.CDLL(library, c.RTLD_GLOBAL)
-STRING, STRING_BYTES = 7, 24
+UINT8, STRING, STRING_BYTES = 4, 7, 24
 
 
 class Output(c.Structure):
     _fields_ = (("operation", c.c_void_p), ("index", c.c_int))
 
 
-def call(name, *arguments, returns=c.c_void_p):
-    function = getattr(tf, name)
-    function.restype = returns
-    result = function(*arguments)
-    return c.c_void_p(result) if returns is c.c_void_p else result
+class Session:
+    def __init__(self, library, export):
+        self.library = library
+        self.status, self.graph = self.call("TF_NewStatus"), self.call("TF_NewGraph")
+        tags, options = (c.c_char_p * 1)(b"serve"), self.call("TF_NewSessionOptions")
+        self.session = self.call(
+            "TF_LoadSessionFromSavedModel",
+            *(options, None, export.encode(), tags, 1, self.graph, None, self.status),
+        )
+        self.check()
+
+    def call(self, name, *arguments, returns=c.c_void_p):
+        function = getattr(self.library, name)
+        function.restype = returns
+        result = function(*arguments)
+        return c.c_void_p(result) if returns is c.c_void_p else result
+
+    def check(self):
+        if self.call("TF_GetCode", self.status, returns=c.c_int):
+            sys.exit(self.call("TF_Message", self.status, returns=c.c_char_p).decode())
+
+    def ports(self, names):
+        found = []
+        for name in names:
+            operation, index = name.split(":")
+            handle = self.call("TF_GraphOperationByName", self.graph, operation.encode())
+            found.append(Output(handle, int(index)))
+        return (Output * len(found))(*found)
+
+    def tensor(self, content, shape):
+        """Of a list of strings, or of the bytes of uint8 pixels."""
+        kind, width = (STRING, STRING_BYTES) if isinstance(content, list) else (UINT8, 1)
+        sides, size = (c.c_int64 * len(shape))(*shape), c.c_size_t(width * len(content))
+        tensor = self.call("TF_AllocateTensor", kind, sides, len(shape), size)
+        data = self.call("TF_TensorData", tensor)
+        if kind == UINT8:
+            c.memmove(data, content, len(content))
+            return tensor
+        for row, string in enumerate(content):
+            place = c.c_void_p(data.value + STRING_BYTES * row)
+            self.call("TF_StringInit", place)
+            self.call("TF_StringCopy", place, string, c.c_size_t(len(string)))
+        return tensor
+
+    def run(self, feeds, wanted):
+        """The bytes of each of the `wanted` tensors."""
+        values, results = (c.c_void_p * len(feeds))(*feeds.values()), (c.c_void_p * len(wanted))()
+        self.call(
+            "TF_SessionRun", self.session, None, self.ports(feeds), values, len(feeds),
+            self.ports(wanted), results, len(wanted), None, 0, None, self.status,
+        )  # fmt: skip
+        self.check()
+        return [self.content(c.c_void_p(result)) for result in results]
+
+    def content(self, tensor):
+        size = self.call("TF_TensorByteSize", tensor, returns=c.c_size_t)
+        return c.string_at(self.call("TF_TensorData", tensor), size)
 
 
-def check():
-    if call("TF_GetCode", status, returns=c.c_int):
-        sys.exit(call("TF_Message", status, returns=c.c_char_p).decode())
-
-
-def ports(names):
-    parts = [name.split(":") for name in names]
-    found = [(call("TF_GraphOperationByName", graph, op.encode()), int(i)) for op, i in parts]
-    return (Output * len(found))(*(Output(*port) for port in found))
-
-
-def strings(files):
-    shape, size = (c.c_int64 * 1)(len(files)), c.c_size_t(STRING_BYTES * len(files))
-    tensor = call("TF_AllocateTensor", STRING, shape, 1, size)
-    for row, file in enumerate(files):
-        content = Path(file).read_bytes()
-        place = c.c_void_p(call("TF_TensorData", tensor).value + STRING_BYTES * row)
-        call("TF_StringInit", place)
-        call("TF_StringCopy", place, content, c.c_size_t(len(content)))
-    return tensor
-
-
-status, graph = call("TF_NewStatus"), call("TF_NewGraph")
-tags, options = (c.c_char_p * 1)(b"serve"), call("TF_NewSessionOptions")
-session = call(
-    "TF_LoadSessionFromSavedModel", options, None, export.encode(), tags, 1, graph, None, status
-)
-check()
-inputs, wanted = request["inputs"], request["outputs"]
-values = (c.c_void_p * len(inputs))(*map(strings, inputs.values()))
-results = (c.c_void_p * len(wanted))()
-call(
-    "TF_SessionRun", session, None, ports(inputs), values, len(inputs),
-    ports(wanted), results, len(wanted), None, 0, None, status,
-)  # fmt: skip
-check()
-assert not {"tensorflow", "keras", "lface_tf"} & set(sys.modules)
-for result in map(c.c_void_p, results):
-    size = call("TF_TensorByteSize", result, returns=c.c_size_t)
-    data = c.string_at(call("TF_TensorData", result), size)
-    print("output", json.dumps(struct.unpack(f"{size // 4}f", data)))
+if __name__ == "__main__":
+    session = Session(c.CDLL(sys.argv[1], c.RTLD_GLOBAL), sys.argv[2])
+    request = json.loads(Path(sys.argv[3]).read_text())
+    feeds = {
+        name: session.tensor([Path(file).read_bytes() for file in files], [len(files)])
+        for name, files in request["inputs"].items()
+    }
+    outputs = session.run(feeds, request["outputs"])
+    assert not {"tensorflow", "keras", "lface_tf"} & set(sys.modules)
+    for data in outputs:
+        print("output", json.dumps(struct.unpack(f"{len(data) // 4}f", data)))
