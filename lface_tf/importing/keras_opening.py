@@ -100,5 +100,5 @@ def _is_custom(item: Needed) -> bool:
 def _load(path: Path, stand_ins: dict[str, Any]) -> keras.Model:
     with tempfile.TemporaryDirectory() as scratch, keras.saving.custom_object_scope(stand_ins):
         if path.suffix != ".keras":  # Keras goes by the extension.
-            path = shutil.copy(path, Path(scratch, "model.keras"))
+            path = Path(shutil.copy(path, Path(scratch, "model.keras")))
         return load_safely(path, "The model")

@@ -1,6 +1,9 @@
 """The network that fine-tuning starts from."""
 
 import dataclasses
+import shutil
+import tempfile
+import weakref
 from pathlib import Path
 
 import keras
@@ -18,14 +21,14 @@ from lface_tf.runs.spec import DETECTOR_FILE, NETWORK_FILES, EmbedderSpec
 class Origin:
     """
     Attributes:
-        network: for a backbone from outside the registry, what `new_backbone` needs in the run
-            folder, as `NETWORK_FILES[spec.backbone]`. It holds the first weights too.
+        network: for a backbone from outside the registry, the file that `new_backbone` needs in
+            the run folder, as `NETWORK_FILES[spec.backbone]`. It holds the first weights too.
         detector: the file that finds its faces, if it has one.
         checkpoint: for one of our own runs, its weights.
     """
 
     spec: EmbedderSpec
-    network: bytes | None = dataclasses.field(default=None, repr=False)
+    network: Path | None = None
     detector: Path | None = None
     checkpoint: Path | None = None
 
@@ -37,8 +40,7 @@ class Origin:
 def open_origin(path: Path) -> Origin:
     """A run folder, an imported model, or a `.keras` file."""
     if path.suffix.lower() == ".keras" and path.is_file():
-        content, record = convert_keras(path, Convention(), assume_raw=True)
-        return Origin(record.spec, content)
+        return _of_keras_file(path)
     run, checkpoint = RunFolder(path), None
     if is_imported(path):
         record = Imported.read(path)
@@ -52,7 +54,16 @@ def open_origin(path: Path) -> Origin:
             f"`init_from`: {path} is not a run folder, an imported model or a .keras file. "
             "An .onnx file goes through `lface import` first."
         )
-    file = NETWORK_FILES.get(spec.backbone)
-    network = (path / file).read_bytes() if file else None
+    network = path / NETWORK_FILES[spec.backbone] if spec.backbone in NETWORK_FILES else None
     detector = path / DETECTOR_FILE
     return Origin(spec, network, detector if detector.is_file() else None, checkpoint)
+
+
+def _of_keras_file(path: Path) -> Origin:
+    """Its network is the file's embedder with its scaling, kept as long as the origin is."""
+    content, record = convert_keras(path, Convention(), assume_raw=True)
+    network = Path(tempfile.mkdtemp(), NETWORK_FILES["keras"])
+    origin = Origin(record.spec, network)
+    weakref.finalize(origin, shutil.rmtree, network.parent, ignore_errors=True)
+    network.write_bytes(content)
+    return origin

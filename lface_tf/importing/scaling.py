@@ -1,5 +1,6 @@
 """Finds out how a network wants its pixels scaled, by trying each way on the bundled faces."""
 
+import functools
 import logging
 import tempfile
 from collections.abc import Callable
@@ -39,6 +40,7 @@ class Unclear(LfaceError):
         self.finding = finding
 
 
+@functools.lru_cache(maxsize=2)
 def trial_faces(size: int) -> np.ndarray:
     """Aligned grey faces, one under each lighting for each person in turn."""
     with tempfile.TemporaryDirectory() as scratch:
