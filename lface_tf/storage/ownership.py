@@ -35,6 +35,13 @@ _FOLDERS: dict[str, dict[str, bytes]] = {
         "comparison.csv": rb"\AMethod,Seeds,",
         "comparison.svg": rb'<g id="figure_1">',
     },
+    "study": {
+        "study.json": _stamped("study"),
+        "table.csv": rb"\Amethod,seeds,",
+        "table.md": rb"\A\| Method \|",
+        "table.tex": rb"\A% lface study",
+        "table.svg": rb"\A<svg",
+    },
     "prepared data": {
         "manifest.json": _stamped("prepared data"),
         "index.npz": rb"records\.npy",
