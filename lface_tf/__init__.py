@@ -24,6 +24,7 @@ _MODULES = {
     "MagFace": "layers.magface",
     "MarginHead": "layers.margin_head",
     "MixFairFace": "layers.mixfairface",
+    "Templates": "metrics.templates",
     "audit": "commands.audit",
     "calibrate": "commands.calibrate",
     "compare": "commands.compare",
@@ -61,6 +62,7 @@ if TYPE_CHECKING:  # For editors and mypy. A test keeps it equal to the table.
     from lface_tf.layers.magface import MagFace as MagFace
     from lface_tf.layers.margin_head import MarginHead as MarginHead
     from lface_tf.layers.mixfairface import MixFairFace as MixFairFace
+    from lface_tf.metrics.templates import Templates as Templates
     from lface_tf.recognition.loading import load_model as load_model
     from lface_tf.recognition.model import LoadedModel as LoadedModel
 else:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from lface_tf import __version__
 from lface_tf.cli.flags import as_flags, help_text, parse
+from lface_tf.cli.terminal import printable
 from lface_tf.config.options import Options
 from lface_tf.errors import LfaceError
 from lface_tf.progress import on_command_line
@@ -43,10 +44,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except LfaceError as error:
-        print(f"Error: {as_flags(str(error), FLAGS)}", file=sys.stderr)
+        print(f"Error: {_shown(str(error))}", file=sys.stderr)
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
-        print(f"Error: {where}{error.strerror or error}.", file=sys.stderr)
+        print(_shown(f"Error: {where}{error.strerror or error}."), file=sys.stderr)
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
@@ -76,7 +77,12 @@ def _dispatch(argv: list[str]) -> int:
     return _MODULES[name].run(config, *arguments) or 0
 
 
+def _shown(message: str) -> str:
+    """Any message may quote a file's or a person's name, which must not steer the terminal."""
+    return "\n".join(map(printable, as_flags(message, FLAGS).split("\n")))
+
+
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        return prefix + as_flags(record.getMessage(), FLAGS)
+        return prefix + _shown(record.getMessage())

@@ -6,6 +6,8 @@ import json
 from lface_tf.cli.terminal import printable
 from lface_tf.commands.gallery import identify
 from lface_tf.config.gallery import IdentifyConfig
+from lface_tf.errors import LfaceError
+from lface_tf.gallery.gallery import Gallery
 from lface_tf.gallery.results import Identification
 
 SETTINGS = IdentifyConfig
@@ -13,6 +15,12 @@ TAKES = "PHOTO ..."
 
 
 def run(config: IdentifyConfig, *photos: str) -> None:
+    if config.list:
+        if photos:
+            raise LfaceError("`list` identifies nothing, so it takes no photos.")
+        for name in Gallery(config.gallery).names:
+            print(json.dumps({"name": name}) if config.json else printable(name))
+        return
     for photo, found in identify(*photos, **vars(config)):
         if config.json:
             print(json.dumps({"photo": photo, **dataclasses.asdict(found)}))

@@ -8,11 +8,13 @@ from typing import Any
 
 from lface_tf.commands.running import check_inputs, running
 from lface_tf.config.gallery import EnrollConfig, GalleryOptions, IdentifyConfig
+from lface_tf.config.options import PathLike
 from lface_tf.errors import LfaceError, some_of
 from lface_tf.formats.folder import list_folder, list_people
 from lface_tf.formats.subset import select_subset
 from lface_tf.gallery.gallery import Gallery
 from lface_tf.gallery.results import Enrolment, Identification
+from lface_tf.gallery.store import check_exists
 from lface_tf.recognition.loading import load_model
 
 _log = logging.getLogger(__name__)
@@ -24,16 +26,7 @@ def enroll(*photos: str, **flags: Any) -> list[Enrolment]:
         if bool(photos) != bool(config.name):
             raise LfaceError("Give `images`, or else `name` with that person's photos.")
         people: Any = {config.name: photos} if photos else _people(config)
-        path = Path(config.gallery)
-        is_new = not path.exists()
-        with _opened(path, config) as gallery:
-            try:
-                return gallery.enroll_all(people)
-            except LfaceError:
-                if is_new and not len(gallery):
-                    gallery.close()
-                    path.unlink()
-                raise
+        return _opened(config.gallery, config).enroll_all(people, force=config.force)
 
 
 def identify(*photos: str, **flags: Any) -> Iterator[tuple[str, Identification]]:
@@ -42,14 +35,15 @@ def identify(*photos: str, **flags: Any) -> Iterator[tuple[str, Identification]]
             photos += tuple(str(Path(folder, path)) for path in list_folder(Path(folder)).paths)
         if not photos:
             raise LfaceError("Give the photos to identify.")
-        Gallery(config.gallery).close()  # With no model, it makes no new file.
-        with _opened(Path(config.gallery), config) as gallery:
-            yield from ((photo, gallery.identify(photo)) for photo in photos)
+        check_exists(Path(config.gallery))
+        gallery = _opened(config.gallery, config)
+        for photo in photos:
+            yield photo, gallery.identify(photo)
 
 
-def _opened(path: Path, config: GalleryOptions) -> Gallery:
-    model = load_model(config.model).deciding_by(**config.decisions())
-    return Gallery(path, model, config.fpir, align=config.align)
+def _opened(path: PathLike, config: GalleryOptions) -> Gallery:
+    model = load_model(config.model).with_settings(**config.decisions())
+    return Gallery(path, model, config.fpir, align=config.align, create=False)
 
 
 def _people(config: EnrollConfig) -> dict[str, list[Path]]:

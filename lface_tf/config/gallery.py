@@ -3,7 +3,8 @@
 import dataclasses
 
 from lface_tf.config.options import Options, PathLike, option, reads, writes
-from lface_tf.config.photos import ALIGN, ALIGNS, PERSON_DEPTH, SUBSET, ModelOptions
+from lface_tf.config.photos import ALIGN, ALIGNS, MODEL, PERSON_DEPTH, SUBSET, ModelOptions
+from lface_tf.errors import LfaceError
 
 _GALLERY = "The gallery's file."
 _JSON = "Print one JSON object a line."
@@ -29,6 +30,9 @@ class EnrollConfig(GalleryOptions):
     subset: PathLike = reads(SUBSET)
     person_depth: int = option(0, PERSON_DEPTH, at_least=0)
     name: str = option("", "Enrol one person, from the photos that are given as arguments.")
+    force: bool = option(
+        False, "Add photos even if they are unlike the others of that name, enrolled or given."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -40,8 +44,17 @@ class EnrollConfig(GalleryOptions):
 class IdentifyConfig(GalleryOptions):
     """Say which enrolled person each photo shows, or that it is a stranger."""
 
+    model: PathLike = reads(MODEL)
     gallery: PathLike = reads(_GALLERY, required=True)
     images: PathLike = reads("Identify every photo under this folder too.")
+    list: bool = option(False, "List the people who are enrolled. It needs no model.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (self.model or self.list):
+            raise LfaceError(f"`model` is required. {MODEL}")
+        if self.list and self.images:
+            raise LfaceError("`list` identifies nothing, so it takes no `images`.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,33 +1,46 @@
 """Decides which of a person's photos go into a gallery, and what to say of the rest."""
 
 import dataclasses
+import itertools
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from lface_tf.errors import LfaceError
 from lface_tf.faces.photo import is_one_photo
-from lface_tf.gallery.index import Index
+from lface_tf.formats.status import SEVERAL_FACES
+from lface_tf.gallery.doubles import find_doubles
+from lface_tf.gallery.index import Index, composed, joined
 from lface_tf.gallery.results import Enrolment
 from lface_tf.gallery.threshold import Limits
 from lface_tf.metrics.templates import Templates
 from lface_tf.progress import progress_bar
 from lface_tf.recognition.model import LoadedModel
-from lface_tf.recognition.results import EmbeddedPhotos
 
 MAX_PHOTOS_OF_A_PERSON = 1000
+_PHOTOS_AT_ONCE = 64
 _SAME_PHOTO = 0.9999
+_SEVERAL = f"{SEVERAL_FACES}: the largest face is not the one in the middle"
+_UNLIKE_OTHERS = "unlike the person's other photos"
+_UNLIKE_ENROLLED = "unlike the photos that are enrolled under this name; `force` adds it anyway"
 
 
 @dataclasses.dataclass(frozen=True)
 class Applicant:
-    """`labels` name the photos in messages."""
+    """A person's photos go by their place among those that were given.
+
+    Attributes:
+        labels: what messages call each photo.
+        faults: why a photo gave no template.
+        templates: those of the other photos, in order.
+    """
 
     name: str
     labels: list[str]
-    faces: EmbeddedPhotos
+    faults: dict[int, str]
+    templates: Templates
 
 
 def checked_name(name: object) -> str:
@@ -37,64 +50,128 @@ def checked_name(name: object) -> str:
 
 
 def embed_applicants(model: LoadedModel, people: Mapping[str, Any], align: str) -> list[Applicant]:
-    listed = {
-        checked_name(n): [own] if is_one_photo(own) else list(own) for n, own in people.items()
-    }
+    listed = _photos_by_name(people)
+    faults, templates = _embed(model, list(itertools.chain(*listed.values())), align)
+    applicants, start = [], 0
     for name, photos in listed.items():
-        if len(photos) > MAX_PHOTOS_OF_A_PERSON:
-            raise LfaceError(
-                f"{name!r} has {len(photos):,} photos, and {MAX_PHOTOS_OF_A_PERSON:,} is the limit."
-            )
-    applicants = []
-    with progress_bar("Enrolling", len(listed), "people") as bar:
-        for name, photos in listed.items():
-            labels = [
-                repr(os.fspath(photo)) if isinstance(photo, str | os.PathLike) else f"photo {place}"
-                for place, photo in enumerate(photos)
-            ]
-            applicants.append(Applicant(name, labels, model.embed_photos(photos, align)))
-            bar.update()
-    if not any(applicant.faces.ok.any() for applicant in applicants):
-        failures = (zip(one.labels, one.faces.reasons, strict=True) for one in applicants)
-        reasons = [f"{label}: {reason}" for pairs in failures for label, reason in pairs][:3]
-        raise LfaceError(f"Nobody was enrolled. {'; '.join(reasons) or 'There is no photo'}.")
+        rows = range(start, start + len(photos))
+        labels = [
+            repr(os.fspath(photo)) if isinstance(photo, str | os.PathLike) else f"photo {place}"
+            for place, photo in enumerate(photos)
+        ]
+        own_faults = {row - start: faults[row] for row in rows if faults[row]}
+        usable = np.array([row for row in rows if not faults[row]], int)
+        applicants.append(Applicant(name, labels, own_faults, templates.take(usable)))
+        start = rows.stop
+    _check_someone_is_left(applicants, [applicant.faults for applicant in applicants])
     return applicants
 
 
-def with_applicants(index: Index, applicants: list[Applicant]) -> Index:
-    usable = [applicant.faces.templates.take(applicant.faces.ok) for applicant in applicants]
-    names = [one.name for one, own in zip(applicants, usable, strict=True) for _ in own.offsets]
-    everyone = index.copy()
-    everyone.extend(names, Templates(*map(np.concatenate, zip(*usable, strict=True))))
-    return everyone
+def _photos_by_name(people: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """Two forms of one name are one person, under the first."""
+    listed: dict[str, list[Any]] = {}
+    first_forms: dict[str, str] = {}
+    for given, photos in people.items():
+        name = first_forms.setdefault(composed(checked_name(given)), given)
+        own = listed.setdefault(name, [])
+        own += [photos] if is_one_photo(photos) else photos
+        if len(own) > MAX_PHOTOS_OF_A_PERSON:
+            raise LfaceError(
+                f"{name!r} has {len(own):,} photos, and {MAX_PHOTOS_OF_A_PERSON:,} is the limit."
+            )
+    return listed
+
+
+def _embed(model: LoadedModel, photos: list[Any], align: str) -> tuple[list[str], Templates]:
+    """What is wrong with each photo, or "", and its template."""
+    faults, parts = [], []
+    with progress_bar("Enrolling", len(photos), "photos") as bar:
+        for start in range(0, len(photos), _PHOTOS_AT_ONCE):
+            faces = model.embed_photos(photos[start : start + _PHOTOS_AT_ONCE], align)
+            for reason, several in zip(faces.reasons, faces.several_faces, strict=True):
+                faults.append(_SEVERAL if several else reason)
+            parts.append(faces.templates)
+            bar.update(len(faces))
+    return faults, joined(parts)
+
+
+def _check_someone_is_left(applicants: list[Applicant], left_out: list[dict[int, str]]) -> None:
+    outcomes = list(zip(applicants, left_out, strict=True))
+    if all(len(own) == len(applicant.labels) for applicant, own in outcomes):
+        reasons = (f"{one.labels[place]}: {own[place]}" for one, own in outcomes for place in own)
+        listed = "; ".join(itertools.islice(reasons, 3))
+        raise LfaceError(f"Nobody was enrolled. {listed or 'There is no photo'}.")
+
+
+def as_enrolled(applicants: list[Applicant], index: Index) -> list[Applicant]:
+    """Each under the form of their name that the gallery already has, if it has one."""
+    renamed = []
+    for applicant in applicants:
+        forms = index.spellings.get(composed(applicant.name), [applicant.name])
+        name = applicant.name if applicant.name in forms else forms[0]
+        renamed.append(dataclasses.replace(applicant, name=name))
+    return renamed
+
+
+def rows_of(people: Mapping[str, Templates]) -> tuple[list[str], Templates]:
+    """Everyone's templates, and whose each is."""
+    names = [name for name, own in people.items() for _ in range(len(own.offsets))]
+    return names, joined(list(people.values()))
 
 
 def judge(
-    applicant: Applicant, enrolled: Index, everyone: Index, limits: Limits
-) -> tuple[Enrolment, Templates]:
-    """The report, and the templates to add. `everyone` is `enrolled` with all the applicants."""
-    name, faces, notes = applicant.name, applicant.faces, []
-    left_out = {place: reason for place, reason in enumerate(faces.reasons) if reason}
-    own, held = everyone.templates.take(everyone.rows_of(name)), len(enrolled.rows_of(name))
-    repeats = np.tril(own.vectors @ own.vectors.T > _SAME_PHOTO, -1).any(axis=1)
-    alike = (own.against(own) > limits.alike) & ~np.eye(len(repeats), dtype=bool) & ~repeats
-    lonely, kept = ~alike.any(axis=1) & ~repeats, []
-    for row, place in enumerate(np.flatnonzero(faces.ok).tolist(), held):
-        if lonely[row] and alike[~repeats].any():
-            left_out[place] = "unlike the person's other photos"
-        elif not repeats[row]:
-            kept.append(place)
-    if kept and (~repeats).sum() > 1 and not alike[~repeats].any():
-        notes.append("no two of their photos are alike. All were kept: check whom they show.")
-    notes += [f"{applicant.labels[place]} was left out: {why}." for place, why in left_out.items()]
-    if not len(repeats):
-        notes.append("they have no usable photo, and are not enrolled.")
-    added, other = faces.templates.take(np.array(kept, int)), None
-    if kept:
-        scores = everyone.scores(added).max(axis=0)
-        scores[everyone.rows_of(name)] = -np.inf
-        if scores.max() > limits.threshold:
-            other = everyone.names[everyone.owners[scores.argmax()]]
-            notes.append(f"they match {other!r}, and may already be enrolled under that name.")
-    warnings = [f"{name!r}: {note}" for note in notes]
-    return Enrolment(name, len(kept), left_out, warnings, other), added
+    applicants: list[Applicant], enrolled: Index, limits: Limits, force: bool
+) -> tuple[list[Enrolment], dict[str, Templates]]:
+    """The reports, and each person's templates to add."""
+    choices = [_choose(one, enrolled.templates_of(one.name), limits, force) for one in applicants]
+    _check_someone_is_left(applicants, [choice.left_out for choice in choices])
+    added = {one.name: choice.kept for one, choice in zip(applicants, choices, strict=True)}
+    doubles, reports = find_doubles(added, enrolled, limits.threshold), []
+    for applicant, choice in zip(applicants, choices, strict=True):
+        name, other = applicant.name, doubles.get(applicant.name)
+        notes = _notes(applicant, choice, name in enrolled.places, other)
+        warnings = [f"{name!r}: {note}" for note in notes]
+        reports.append(Enrolment(name, len(choice.kept.offsets), choice.left_out, warnings, other))
+    return reports, added
+
+
+@dataclasses.dataclass(frozen=True)
+class _Choice:
+    kept: Templates
+    left_out: dict[int, str]
+    none_alike: bool = False
+
+
+def _choose(applicant: Applicant, held: Templates, limits: Limits, force: bool) -> _Choice:
+    new, count = applicant.templates, len(held.offsets)
+    own = joined([held, new])
+    repeats = np.tril(own.vectors @ own.vectors.T > _SAME_PHOTO, -1).any(axis=1)[count:]
+    scores = own.take(slice(count, None)).against(own)
+    none_alike = False
+    if count:
+        # The mean, since a stranger has a chance of being alike to each template by accident.
+        enrolled = scores[:, :count]
+        fits = (enrolled.mean(axis=1) > limits.alike) | (enrolled.max(axis=1) > limits.threshold)
+    else:
+        fits = ((scores > limits.alike) & ~np.eye(len(scores), dtype=bool) & ~repeats).any(axis=1)
+        if not fits[~repeats].any():
+            fits[:], none_alike = True, (~repeats).sum() > 1
+    fits |= force
+
+    places = [place for place in range(len(applicant.labels)) if place not in applicant.faults]
+    why = _UNLIKE_ENROLLED if count else _UNLIKE_OTHERS
+    unlike = {place: why for place, fit in zip(places, fits, strict=True) if not fit}
+    return _Choice(new.take(fits & ~repeats), applicant.faults | unlike, none_alike)
+
+
+def _notes(
+    applicant: Applicant, choice: _Choice, is_enrolled: bool, double: str | None
+) -> Iterator[str]:
+    if choice.none_alike:
+        yield "no two of their photos are alike. All were kept: check whom they show."
+    for place, why in choice.left_out.items():
+        yield f"{applicant.labels[place]} was left out: {why}."
+    if not (is_enrolled or len(choice.kept.offsets)):
+        yield "they have no usable photo, and are not enrolled."
+    if double:
+        yield f"they match {double!r}, and may already be enrolled under that name."

@@ -1,41 +1,43 @@
 """`lf.Gallery`."""
 
+import contextlib
+import dataclasses
 import hashlib
 import json
 import logging
+import math
 import os
-import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 
 from lface_tf.calibration import Calibration
-from lface_tf.errors import LfaceError
+from lface_tf.errors import LfaceError, some_of
 from lface_tf.faces.photo import Photo
-from lface_tf.formats.status import OK
-from lface_tf.gallery.enrolling import (
-    checked_name,
-    embed_applicants,
-    judge,
-    with_applicants,
-)
-from lface_tf.gallery.index import Index
+from lface_tf.formats.status import OK, SEVERAL_FACES
+from lface_tf.gallery import store
+from lface_tf.gallery.enrolling import as_enrolled, checked_name, embed_applicants, judge, rows_of
+from lface_tf.gallery.evidence import Evidence
+from lface_tf.gallery.index import Index, composed
 from lface_tf.gallery.results import Enrolment, Identification
-from lface_tf.gallery.store import Store
+from lface_tf.gallery.store import Contents, Header
 from lface_tf.gallery.threshold import Limits, find_limits
 from lface_tf.metrics.templates import Templates
 from lface_tf.recognition.loading import load_model
 from lface_tf.recognition.model import LoadedModel
 
 _log = logging.getLogger(__name__)
+# Photos are judged by the limits of an earlier enrolment until the gallery has grown this much.
+_GROWTH = 1.1
 
 
 class Gallery:
     """Enrolled people's templates, in one SQLite file that holds no photos.
 
-    The file is bound to the model and its calibration. Several programs may have it open.
+    The file is bound to the model, its calibration and the alignment. Several programs and threads
+    may use it at once, and each call sees what the file holds then.
 
     >>> with lf.Gallery("desk.db", lf.load_model("run")) as gallery:
     ...     gallery.enroll("p000", ["photos/p000/p000_0001.jpg", "photos/p000/p000_0002.jpg"]).added
@@ -47,9 +49,10 @@ class Gallery:
     []
 
     Args:
-        model: a loaded model or its folder. Without one, people can only be listed and removed.
+        model: a loaded model or its folder. Without one, it can `search`, list and remove people.
         fpir: the share of strangers that may be taken for someone enrolled.
         align: as in `embed_photos`.
+        create: whether a missing file is made at once, and not by the first enrolment.
     """
 
     def __init__(
@@ -59,25 +62,31 @@ class Gallery:
         fpir: float = 0.01,
         *,
         align: str = "auto",
+        create: bool = True,
     ) -> None:
         if not 0 < fpir < 1:
-            raise LfaceError(f"fpir must be above 0 and below 1; got {fpir}.")
+            raise LfaceError(f"`fpir` must be above 0 and below 1; got {fpir}.")
         self._model = load_model(model) if isinstance(model, str | os.PathLike) else model
-        self._fpir, self._align, self._lock = fpir, align, threading.RLock()
-        self._index, self._read = Index(), (0, 0)
-        self._limits: dict[float, tuple[int, Limits]] = {}
-        self._warned, binding = False, None
-        if self._model:
-            binding = self._model.info.fingerprint, _digest(self._model.calibration)
-        self._store = Store(Path(path), binding)
-        if binding and binding != (stored := self._store.binding):
-            self.close()
-            other = "another calibration" if stored[1] else "no calibration"
-            other = "another model" if stored[0] != binding[0] else other
-            raise LfaceError(
-                f"{path} was enrolled with {other}, so its templates cannot be compared with "
-                "these. Use what it was enrolled with, or enrol the photos again in a new gallery."
-            )
+        self._path, self._fpir, self._align = Path(path).absolute(), fpir, align
+        self._warned = False
+        self._search_limits: tuple[Contents, Limits] | None = None
+        self._enrol_limits: tuple[int, Limits] | None = None
+        if self._model is None:
+            store.check_exists(Path(path))
+        self._contents = contents = store.read(self._path, Contents())
+        self._header = self._header_of(self._model, contents) if self._model else None
+        if contents.header:
+            self._bring_up_to_date(contents.header)
+        elif create:
+            with self._changing() as draft:
+                draft.header = draft.header or self._header
+        for forms in contents.index.spellings.values():
+            if len(forms) > 1:
+                _log.warning(
+                    "%s are one name in different Unicode forms. Each is kept as a person, and "
+                    "erasing that name erases them all.",
+                    " and ".join(map(ascii, forms)),
+                )
 
     def __enter__(self) -> Self:
         return self
@@ -86,93 +95,193 @@ class Gallery:
         self.close()
 
     def close(self) -> None:
-        self._store.close()
+        """Drops the templates from memory. The file is never held open."""
+        self._contents, self._search_limits = Contents(), None
 
     def __len__(self) -> int:
-        return len(self._current().names)
+        return len(self._current().index.places)
 
     @property
     def names(self) -> list[str]:
-        return self._store.names()
+        return sorted(self._current().index.places)
 
     @property
     def threshold(self) -> float:
         """For the gallery as it is now."""
-        return self._find_limits(self._current()).threshold
+        return self._limits_of(self._current()).threshold
 
     def templates(self) -> tuple[list[str], Templates]:
         """Every template and whose it is, to load into another database."""
-        index = self._current()
+        index = self._current().index
         return [index.names[owner] for owner in index.owners], index.templates
 
-    def enroll(self, name: str, photos: Iterable[Photo] | Photo) -> Enrolment:
-        """Adds a person, or more photos of one. It is an error if no photo can be used."""
-        return self.enroll_all({name: photos})[0]
+    def enroll(
+        self, name: str, photos: Iterable[Photo] | Photo, *, force: bool = False
+    ) -> Enrolment:
+        """Adds a person, or more photos of one. It is an error if no photo can be used.
 
-    def enroll_all(self, people: Mapping[str, Iterable[Photo] | Photo]) -> list[Enrolment]:
-        """Adds all who have a usable photo, in one transaction, and logs each warning."""
+        Photos that are unlike those already under the name are refused, unless `force` is set.
+        """
+        return self.enroll_all({name: photos}, force=force)[0]
+
+    def enroll_all(
+        self, people: Mapping[str, Iterable[Photo] | Photo], *, force: bool = False
+    ) -> list[Enrolment]:
+        """Adds all who have a usable photo, in one write, and logs each warning."""
         applicants = embed_applicants(self._loaded(), people, self._align)
-        with self._lock, self._store.transaction():
-            index = self._current()
-            everyone = with_applicants(index, applicants)
-            limits = self._find_limits(everyone, slack=0.1)
-            judged = [judge(applicant, index, everyone, limits) for applicant in applicants]
-            for enrolment, templates in judged:
-                self._store.add(enrolment.name, templates)
-        for warning in (warning for enrolment, _ in judged for warning in enrolment.warnings):
-            _log.warning(warning)
-        return [enrolment for enrolment, _ in judged]
+        with self._changing() as draft:
+            enrolled = draft.before.index
+            applicants = as_enrolled(applicants, enrolled)
+            everyone = enrolled.extended(*rows_of({a.name: a.templates for a in applicants}))
+            limits = self._limits_to_enrol(everyone, draft.before)
+            reports, added = judge(applicants, enrolled, limits, force)
+            draft.add(*rows_of(added))
+            draft.header = self._header
+        for report in reports:
+            for warning in report.warnings:
+                _log.warning(warning)
+        return reports
 
     def identify(self, photo: Photo) -> Identification:
-        """Who a photo shows. The name is None for a stranger, and for a photo that is not ok."""
+        """Who a photo shows. It is false, with no name, for a stranger and a photo that is not ok.
+
+        Where the largest face is not the one in the middle, the status is "several_faces".
+        """
         faces = self._loaded().embed_photos([photo], self._align)
-        if faces.status != [OK]:
-            return Identification(None, faces.status[0], self.threshold)
-        return self.search(faces.templates)
+        status = SEVERAL_FACES if faces.several_faces[0] else faces.status[0]
+        if status != OK:
+            return Identification(None, status, self.threshold)
+        return dataclasses.replace(self.search(faces.templates), box=tuple(faces.boxes[0].tolist()))
 
     def search(self, template: Templates) -> Identification:
-        """`identify` for one template, such as a served `embed_photos` gives."""
-        with self._lock:
-            index = self._current()
-            limits, nearest = self._find_limits(index), index.nearest(template)
+        """`identify` for one template, such as a served `embed_photos` gives. It needs no model."""
+        contents = self._current()
+        nearest = contents.index.nearest(_checked_probe(template, contents.index))
+        limits = self._limits_of(contents)
         if limits.warning and not self._warned:
             self._warned = True
             _log.warning(limits.warning)
         if not nearest:
             return Identification(None, OK, limits.threshold)
-        (name, score), second = nearest[0], nearest[1] if nearest[1:] else (None, None)
+        name, score = nearest[0]
+        runner_up = nearest[1] if nearest[1:] else (None, None)
         matched = name if score > limits.threshold else None
-        return Identification(matched, OK, limits.threshold, score, *second)
+        return Identification(matched, OK, limits.threshold, score, *runner_up)
 
     def unenroll(self, *names: str) -> None:
-        """Erases these people's names and templates from the file and its journal, or nobody's."""
-        self._store.remove(list(dict.fromkeys(map(checked_name, names))))
-        self._current()
+        """Erases these people's names and templates from the file, or nobody's."""
+        wanted = {composed(checked_name(name)): name for name in names}
+        with self._changing() as draft:
+            spellings = draft.before.index.spellings
+            if unknown := [repr(name) for key, name in wanted.items() if key not in spellings]:
+                raise LfaceError(
+                    f"{self._path} has nobody named {some_of(unknown)}. Nobody was removed."
+                )
+            draft.remove([stored for key in wanted for stored in spellings[key]])
+        self.close()
+        self._enrol_limits = None
 
     def _loaded(self) -> LoadedModel:
         if self._model is None:
-            raise LfaceError("Open the gallery with its model to enrol or to identify.")
+            raise LfaceError("Open the gallery with its model to enrol or to identify photos.")
         return self._model
 
-    def _current(self) -> Index:
-        """The index, with whatever any program has written since it was last read."""
-        with self._lock:
-            removals, last, names, templates = self._store.read(*self._read)
-            if removals != self._read[0]:
-                self._index, self._limits = Index(), {}
-            self._index.extend(names, templates)
-            self._read = removals, last
-            return self._index
+    def _header_of(self, model: LoadedModel, contents: Contents) -> Header:
+        binding = model.info.fingerprint, _digest(model.calibration)
+        header = Header(*binding, model.alignment_for(self._align))
+        self._check_fits(header, contents)
+        stored = contents.header.evidence if contents.header else None
+        evidence = Evidence.of(model, stored.bundled if stored else None)
+        return dataclasses.replace(header, evidence=evidence)
 
-    def _find_limits(self, index: Index, slack: float = 0) -> Limits:
-        """With `slack`, earlier limits will do until the index has grown by that share."""
-        count = len(index.owners)
-        known, limits = self._limits.get(slack, (0, None))
-        if limits is None or not known <= count <= known * (1 + slack):
-            model = self._loaded()
-            limits = find_limits(index, self._fpir, model.calibration, model.info.threshold)
-            self._limits[slack] = count, limits
-        return limits
+    def _check_fits(self, own: Header | None, contents: Contents) -> None:
+        stored = contents.header
+        if own is None or stored is None:
+            return
+        if stored.model != own.model:
+            other = "another model"
+        elif stored.calibration != own.calibration:
+            other = "another calibration" if stored.calibration else "no calibration"
+        elif stored.alignment not in (None, own.alignment) and contents.index.places:
+            other = f"`align={stored.alignment}`"
+        else:
+            return
+        raise LfaceError(
+            f"{self._path} was enrolled with {other}, so its templates cannot be compared with "
+            "these. Use what it was enrolled with, or enrol the photos again in a new gallery."
+        )
+
+    def _bring_up_to_date(self, stored: Header) -> None:
+        """Stores what a program with no model needs. A file that cannot be written still serves."""
+        was, now = stored.evidence, self._header and self._header.evidence
+        if was and now and was.threshold_for != now.threshold_for:
+            _log.warning(
+                "The threshold of %s was for %s, and with this calibration is for %s.",
+                *(self._path, was.threshold_for, now.threshold_for),
+            )
+        elif not (self._contents.is_outdated or (now and not was)):
+            return
+        try:
+            with self._changing() as draft:
+                draft.header = draft.header and (self._header or draft.header)
+        except LfaceError as error:
+            _log.warning("%s It is searched as it is, and was not brought up to date.", error)
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[store.Draft]:
+        with store.changing(self._path, self._contents) as draft:
+            self._check_fits(self._header, draft.before)
+            self._contents = draft.before
+            yield draft
+
+    def _current(self) -> Contents:
+        contents = store.read(self._path, self._contents)
+        self._check_fits(self._header, contents)
+        self._contents = contents
+        return contents
+
+    def _find_limits(self, index: Index, contents: Contents) -> Limits:
+        header = self._header or contents.header
+        if header is None:
+            return Limits(math.inf, math.inf, f"The gallery {self._path} has been deleted.")
+        if header.evidence is None:
+            raise LfaceError(
+                f"{self._path} does not yet hold what its threshold needs. Open it once with its "
+                "model and any calibration, as `lface identify` does."
+            )
+        return find_limits(index, self._fpir, header.evidence)
+
+    def _limits_of(self, contents: Contents) -> Limits:
+        known = self._search_limits
+        if known is None or known[0] is not contents:
+            self._search_limits = known = contents, self._find_limits(contents.index, contents)
+        return known[1]
+
+    def _limits_to_enrol(self, everyone: Index, contents: Contents) -> Limits:
+        known, count = self._enrol_limits, len(everyone.owners)
+        if known is None or not known[0] <= count <= known[0] * _GROWTH:
+            self._enrol_limits = known = count, self._find_limits(everyone, contents)
+        return known[1]
+
+
+def _checked_probe(template: Templates, index: Index) -> Templates:
+    try:
+        vectors, offsets = (np.asarray(part, np.float32) for part in template)
+    except (TypeError, ValueError):
+        raise LfaceError("Give `search` one template, as lf.Templates(vectors, offsets).") from None
+    size = index.templates.vectors.shape[1] or (vectors.shape or [1])[-1]
+    if vectors.shape != (1, size) or offsets.shape != (1,):
+        raise LfaceError(
+            f"Give `search` one template, with vectors of shape (1, {size}) and offsets of shape "
+            f"(1,); got {vectors.shape} and {offsets.shape}. Of several, `take([i])` gives one."
+        )
+    length = np.linalg.norm(vectors)
+    if not (length < 1.01 and np.isfinite(offsets[0])):
+        raise LfaceError(
+            f"A template has a unit vector and a finite offset; got a length of {length:.3g} and "
+            f"an offset of {offsets[0]:.3g}. `model.templates` makes one of an embedding."
+        )
+    return Templates(vectors, offsets)
 
 
 def _digest(calibration: Calibration | None) -> str:

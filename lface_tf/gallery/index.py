@@ -1,63 +1,97 @@
 """The enrolled templates in memory, and the exact search among them."""
 
-import copy
-from collections.abc import Sequence
+import dataclasses
+import functools
+import unicodedata
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from lface_tf.metrics.templates import Templates
 
+_SCORES_AT_ONCE = 2**22
 
+
+def composed(name: str) -> str:
+    """Names are compared in this form, NFC."""
+    return unicodedata.normalize("NFC", name)
+
+
+def no_templates() -> Templates:
+    return Templates(np.zeros((0, 0), np.float32), np.zeros(0, np.float32))
+
+
+def joined(parts: Sequence[Templates]) -> Templates:
+    filled = [part for part in parts if len(part.offsets)] or [no_templates()]
+    return Templates(*(np.concatenate(own, dtype=np.float32) for own in zip(*filled, strict=True)))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Index:
-    """A person's score is that of their best template.
+    """A person's score is that of their best template. It never changes, so it needs no lock.
 
     Attributes:
-        names: the people, in the order in which they came.
-        owners: each template's place in `names`.
+        places: each person's number, in the order in which they came.
+        owners: each template's person.
     """
 
-    def __init__(self) -> None:
-        self.names: list[str] = []
-        self.owners = np.zeros(0, np.int32)
-        self.templates = Templates(np.zeros((0, 0), np.float32), np.zeros(0, np.float32))
-        self._places: dict[str, int] = {}
-        self._halves = self.templates.offsets
+    places: dict[str, int] = dataclasses.field(default_factory=dict)
+    owners: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.int32))
+    templates: Templates = dataclasses.field(default_factory=no_templates)
 
-    def extend(self, names: Sequence[str], templates: Templates) -> None:
+    def extended(self, names: Sequence[str], templates: Templates) -> "Index":
+        """With more templates, each under its name."""
         if not names:
-            return
-        owners = [self._places.setdefault(name, len(self._places)) for name in names]
-        self.names, self.owners = list(self._places), np.append(self.owners, np.array(owners, "i4"))
-        held = self.templates.vectors.reshape(-1, templates.vectors.shape[1])
-        self.templates = Templates(
-            np.concatenate([held, templates.vectors], dtype=np.float32),
-            np.concatenate([self.templates.offsets, templates.offsets], dtype=np.float32),
-        )
-        self._halves = self.templates.offsets / 2
+            return self
+        places = dict(self.places)
+        owners = np.array([places.setdefault(name, len(places)) for name in names], np.int32)
+        return Index(places, np.append(self.owners, owners), joined([self.templates, templates]))
 
-    def copy(self) -> "Index":
-        twin = copy.copy(self)
-        twin._places = dict(self._places)
-        return twin
+    @functools.cached_property
+    def names(self) -> list[str]:
+        return list(self.places)
 
-    def rows_of(self, name: str) -> np.ndarray:
-        return np.flatnonzero(self.owners == self._places.get(name, -1))
+    @functools.cached_property
+    def spellings(self) -> dict[str, list[str]]:
+        """The stored names of each composed name. Only a file from 0.2 can hold several."""
+        found: dict[str, list[str]] = {}
+        for name in self.places:
+            found.setdefault(composed(name), []).append(name)
+        return found
 
-    def scores(self, probes: Templates) -> np.ndarray:
-        """(probes, templates)."""
-        scores = probes.vectors.astype(np.float32) @ self.templates.vectors.T
-        scores -= self._halves
-        scores -= probes.offsets.astype(np.float32)[:, None] / 2
+    def templates_of(self, name: str) -> Templates:
+        if name not in self.places:
+            return no_templates()
+        rows, starts = self._by_person
+        person = self.places[name]
+        return self.templates.take(rows[starts[person] : starts[person + 1]])
+
+    @functools.cached_property
+    def _by_person(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.argsort(self.owners), np.append(0, np.cumsum(np.bincount(self.owners)))
+
+    def scores(self, probes: Templates, among: int | None = None) -> np.ndarray:
+        """(probes, templates), against all the templates or the first `among`."""
+        held = self.templates.take(slice(among))
+        scores = probes.vectors.astype(np.float32) @ held.vectors.T
+        if probes.offsets.any() or held.offsets.any():
+            scores -= held.offsets / 2
+            scores -= probes.offsets.astype(np.float32)[:, None] / 2
         return scores
+
+    def blocks(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        """`rows` in parts whose scores fit in memory, and are enough for a fast product."""
+        size = max(_SCORES_AT_ONCE // len(self.owners), 128)
+        return (rows[start : start + size] for start in range(0, len(rows), size))
 
     def nearest(self, probe: Templates, count: int = 2) -> list[tuple[str, float]]:
         """The people who score highest against one probe, highest first."""
-        if not self.names:
+        if not self.places:
             return []
         scores, found = self.scores(probe)[0], []
         while True:
             row = scores.argmax()
             found.append((self.names[self.owners[row]], float(scores[row])))
-            if len(found) == min(count, len(self.names)):
+            if len(found) == min(count, len(self.places)):
                 return found
             scores[self.owners == self.owners[row]] = -np.inf

@@ -1,28 +1,225 @@
-"""A gallery's SQLite file."""
+"""A gallery's SQLite file.
+
+It is never changed in place. A writer changes a copy, which then takes its name, so the one file is
+the whole gallery at every moment. A reader holds nothing open, and waits for nobody.
+"""
 
 import contextlib
+import dataclasses
+import errno
+import json
 import os
+import shutil
 import sqlite3
-import threading
+import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from lface_tf.errors import LfaceError, some_of
+from lface_tf.errors import LfaceError
+from lface_tf.gallery.evidence import Evidence
+from lface_tf.gallery.index import Index
 from lface_tf.metrics.templates import Templates
-from lface_tf.storage import FORMAT_VERSIONS
+from lface_tf.storage import FORMAT_VERSIONS, atomic_file
+from lface_tf.storage.drafts import real
 
 _APPLICATION = int.from_bytes(b"lfce")
-_WAIT_SECONDS = 60
-# `removals` counts the removals, and `erased` those whose bytes are known to be gone.
-_SCHEMA = (
-    "CREATE TABLE gallery (model TEXT, calibration TEXT, removals INTEGER, erased INTEGER)",
-    "CREATE TABLE templates (id INTEGER PRIMARY KEY, name BLOB, vector BLOB, shift REAL)",
-    "CREATE INDEX by_name ON templates (name)",
-    f"PRAGMA application_id = {_APPLICATION}",
-    f"PRAGMA user_version = {FORMAT_VERSIONS['gallery']}",
-)
+# Each write adds a revision, and a removal clears the others. So a reader who finds their own
+# revision there lacks only the later templates, wherever the file has come from.
+_SCHEMA = f"""
+    DROP TABLE IF EXISTS gallery;
+    CREATE TABLE gallery (model TEXT, calibration TEXT, alignment TEXT, evidence TEXT);
+    CREATE TABLE IF NOT EXISTS templates
+        (id INTEGER PRIMARY KEY, name BLOB, vector BLOB, shift REAL);
+    CREATE INDEX IF NOT EXISTS by_name ON templates (name);
+    CREATE TABLE revisions (token TEXT);
+    PRAGMA application_id = {_APPLICATION};
+    PRAGMA user_version = {FORMAT_VERSIONS["gallery"]};
+"""
+# Where SQLite's header says that the file has a write-ahead log, as those of format 1 do.
+_WAL_AT, _WAL = slice(18, 20), b"\2\2"
+
+
+@dataclasses.dataclass(frozen=True)
+class Header:
+    """How the templates were made. Format 1 has only the two fingerprints."""
+
+    model: str
+    calibration: str
+    alignment: str | None = None
+    evidence: Evidence | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Contents:
+    """The file at one moment. One that is missing or empty has no header, and nobody."""
+
+    header: Header | None = None
+    index: Index = dataclasses.field(default_factory=Index)
+    version: int = 0
+    revision: str = ""
+    last_id: int = 0
+
+    @property
+    def is_outdated(self) -> bool:
+        return 0 < self.version < FORMAT_VERSIONS["gallery"]
+
+
+def check_exists(path: Path) -> None:
+    with _guarded(path):
+        if _is_missing(path):
+            raise LfaceError(f"The gallery {path} does not exist. `lface enroll` makes one.")
+
+
+def _is_missing(path: Path) -> bool:
+    return not path.exists() or not path.stat().st_size
+
+
+def read(path: Path, known: Contents) -> Contents:
+    """What the file holds now. That is `known` itself if nothing has changed."""
+    with _guarded(path):
+        if _is_missing(path):
+            return known if known.header is None else Contents()
+        # Otherwise SQLite would apply any journal of that name, even one that another file left.
+        mode = "mode=ro" if _has_log(path) else "immutable=1"
+        with _connected(f"{path.absolute().as_uri()}?{mode}") as db:
+            db.execute("BEGIN")
+            try:
+                return _read(path, db, known)
+            except LfaceError:
+                raise
+            except (ValueError, TypeError, LookupError, AttributeError) as error:
+                raise LfaceError(f"The gallery {path} is damaged: {error}.") from None
+
+
+def _read(path: Path, db: sqlite3.Connection, known: Contents) -> Contents:
+    if db.execute("PRAGMA application_id").fetchone() != (_APPLICATION,):
+        raise LfaceError(f"{path} is not an lface gallery.")
+    (version,) = db.execute("PRAGMA user_version").fetchone()
+    if version > FORMAT_VERSIONS["gallery"]:
+        raise LfaceError(f"{path} has format version {version}. Upgrade lface-tf.")
+    if version == 1:
+        files = [file for file in (path, _beside(path, "wal")) if file.exists()]
+        revision = repr([(status.st_size, status.st_ctime_ns) for status in map(os.stat, files)])
+    else:
+        (revision,) = db.execute("SELECT token FROM revisions ORDER BY rowid DESC").fetchone()
+    if revision == known.revision:
+        return known
+
+    if version == 1:
+        header = Header(*db.execute("SELECT model, calibration FROM gallery").fetchone())
+    else:
+        model, calibration, alignment, text = db.execute("SELECT * FROM gallery").fetchone()
+        header = Header(
+            model, calibration, alignment, text and Evidence.from_dict(json.loads(text))
+        )
+    descends = "SELECT 1 FROM revisions WHERE token = ?"
+    if version == 1 or not db.execute(descends, [known.revision]).fetchone():
+        known = Contents()
+    later = "SELECT id, name, vector, shift FROM templates WHERE id > ? ORDER BY id"
+    rows = db.execute(later, [known.last_id]).fetchall()
+    if not rows:
+        return Contents(header, known.index, version, revision, known.last_id)
+    ids, names, vectors, offsets = zip(*rows, strict=True)
+    if len(set(map(len, vectors))) > 1:
+        raise ValueError("its templates differ in size")
+    matrix = np.frombuffer(b"".join(vectors), "<f4").reshape(len(rows), -1)
+    decoded = [name.decode(errors="surrogatepass") for name in names]
+    index = known.index.extended(decoded, Templates(matrix, np.array(offsets, np.float32)))
+    return Contents(header, index, version, revision, ids[-1])
+
+
+class Draft:
+    """The next state of a gallery.
+
+    Attributes:
+        before: what the file holds, which no other writer can change meanwhile.
+        header: what will be stored.
+    """
+
+    def __init__(self, db: sqlite3.Connection, before: Contents) -> None:
+        self._db, self.before, self.header = db, before, before.header
+        # Format 1 may hold the bytes of people whose erasure was cut short.
+        self._holds_remains = before.is_outdated
+        if before.version < FORMAT_VERSIONS["gallery"]:
+            db.executescript(_SCHEMA)
+        db.execute("BEGIN")
+
+    def add(self, names: Sequence[str], templates: Templates) -> None:
+        vectors = map(np.ndarray.tobytes, templates.vectors.astype("<f4"))
+        rows = zip(map(_stored, names), vectors, templates.offsets.tolist(), strict=True)
+        self._db.executemany("INSERT INTO templates VALUES (NULL, ?, ?, ?)", rows)
+
+    def remove(self, names: Sequence[str]) -> None:
+        self._db.executemany("DELETE FROM templates WHERE name = ?", zip(map(_stored, names)))
+        self._db.execute("DELETE FROM revisions")
+        self._holds_remains = True
+
+    def finish(self) -> None:
+        if self.header is None:
+            raise OSError(errno.ENOENT, "it has been deleted")
+        model, calibration, alignment, evidence = vars(self.header).values()
+        text = evidence and json.dumps(vars(evidence))
+        self._db.execute("DELETE FROM gallery")
+        self._db.execute(
+            "INSERT INTO gallery VALUES (?, ?, ?, ?)", (model, calibration, alignment, text)
+        )
+        self._db.execute("INSERT INTO revisions VALUES (?)", [uuid.uuid4().hex])
+        self._db.execute("COMMIT")
+        if self._holds_remains:
+            self._db.execute("VACUUM")
+
+
+@contextlib.contextmanager
+def changing(path: Path, known: Contents) -> Iterator[Draft]:
+    """All that is done to the draft is kept, or none of it. Writers take turns."""
+    with _guarded(path), atomic_file(path, private=True) as file:
+        before = read(path, known)
+        if before.header:
+            if not os.access(path, os.W_OK):
+                raise OSError(errno.EACCES, "it is read-only")
+            _fold_log(path)
+            with path.open("rb") as old:
+                shutil.copyfileobj(old, file)
+            file.flush()
+        elif path.exists():  # An empty file, such as `mktemp` or `touch` leaves.
+            path.chmod(0o600)
+        for suffix in ("wal", "shm", "journal"):
+            _beside(path, suffix).unlink(missing_ok=True)
+        with _connected(Path(file.name).as_uri()) as db:
+            db.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF")
+            draft = Draft(db, before)
+            yield draft
+            draft.finish()
+
+
+def _uses_log(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(_WAL_AT.stop)[_WAL_AT] == _WAL
+
+
+def _has_log(path: Path) -> bool:
+    return _beside(path, "wal").exists() and _uses_log(path)
+
+
+def _fold_log(path: Path) -> None:
+    """Moves a log's people into the file. SQLite refuses while another program has that open."""
+    if not _uses_log(path):
+        return
+    with _connected(path.absolute().as_uri()) as db:
+        try:
+            db.execute("PRAGMA journal_mode = DELETE")
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorname != "SQLITE_BUSY":
+                raise
+            raise OSError(
+                errno.EBUSY, "it is of format 1, and another program has it open"
+            ) from None
+
+
+def _beside(path: Path, suffix: str) -> Path:
+    return Path(f"{real(path)}-{suffix}")
 
 
 def _stored(name: str) -> bytes:
@@ -30,122 +227,17 @@ def _stored(name: str) -> bytes:
     return name.encode(errors="surrogatepass")
 
 
-class Store:
-    """`binding` is the model's and the calibration's fingerprints. With it, a new file is made."""
+@contextlib.contextmanager
+def _connected(uri: str) -> Iterator[sqlite3.Connection]:
+    with contextlib.closing(sqlite3.connect(uri, isolation_level=None, uri=True)) as db:
+        db.executescript("PRAGMA trusted_schema = OFF; PRAGMA temp_store = MEMORY")
+        yield db
 
-    def __init__(self, path: Path, binding: tuple[str, str] | None) -> None:
-        self.path, self._lock = path, threading.RLock()
-        if not (binding or path.exists()):
-            raise LfaceError(f"The gallery {path} does not exist. `lface enroll` makes one.")
-        with self._guarded():
-            if not path.exists():
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.touch(0o600)
-            self._db = sqlite3.connect(
-                path, _WAIT_SECONDS, isolation_level=None, check_same_thread=False
-            )
-        try:
-            with self._guarded():
-                self._open(binding)
-        except LfaceError:
-            self.close()
-            raise
 
-    def _open(self, binding: tuple[str, str] | None) -> None:
-        for setting in ("trusted_schema = OFF", "secure_delete = ON", "temp_store = MEMORY"):
-            self._db.execute(f"PRAGMA {setting}")
-        if binding and not self._one("PRAGMA schema_version"):
-            self.path.chmod(0o600)
-            with self.transaction():
-                if not self._one("PRAGMA schema_version"):
-                    for statement in _SCHEMA:
-                        self._db.execute(statement)
-                    self._db.execute("INSERT INTO gallery VALUES (?, ?, 0, 0)", binding)
-        if self._one("PRAGMA application_id") != _APPLICATION:
-            raise LfaceError(f"{self.path} is not an lface gallery.")
-        if (version := self._one("PRAGMA user_version")) > FORMAT_VERSIONS["gallery"]:
-            raise LfaceError(f"{self.path} has format version {version}. Upgrade lface-tf.")
-        # Readers and a writer then never wait for each other. If busy, the next opener does it.
-        with contextlib.suppress(sqlite3.OperationalError):
-            self._db.execute("PRAGMA journal_mode = WAL")
-        self.binding = self._db.execute("SELECT model, calibration FROM gallery").fetchone()
-        if self._one("SELECT removals > erased FROM gallery") and os.access(self.path, os.W_OK):
-            self._erase()
-
-    def close(self) -> None:
-        self._db.close()
-
-    def _one(self, query: str) -> int:
-        return int(self._db.execute(query).fetchone()[0])
-
-    @contextlib.contextmanager
-    def _guarded(self) -> Iterator[None]:
-        try:
-            with self._lock:
-                yield
-        except (sqlite3.Error, OSError) as error:
-            raise LfaceError(f"The gallery {self.path} cannot be used: {error}.") from None
-
-    @contextlib.contextmanager
-    def transaction(self, kind: str = "IMMEDIATE") -> Iterator[None]:
-        """All that is done within is kept, or none of it."""
-        with self._guarded():
-            if self._db.in_transaction:
-                yield
-                return
-            with self._db:
-                self._db.execute(f"BEGIN {kind}")
-                yield
-
-    def names(self) -> list[str]:
-        with self._guarded():
-            rows = self._db.execute("SELECT DISTINCT name FROM templates ORDER BY name")
-            return [name.decode(errors="surrogatepass") for (name,) in rows]
-
-    def read(self, removals: int, after: int) -> tuple[int, int, list[str], Templates]:
-        """The count of removals, the last row's id, and the rows after the one numbered `after`.
-
-        If the count is no longer `removals`, it gives every row.
-        """
-        with self.transaction("DEFERRED"):
-            now = self._one("SELECT removals FROM gallery")
-            after = after if now == removals else 0
-            query = "SELECT id, name, vector, shift FROM templates WHERE id > ? ORDER BY id"
-            rows = self._db.execute(query, (after,)).fetchall()
-        ids, names, vectors, offsets = zip(*rows, strict=True) if rows else ((after,), (), (), ())
-        if len(set(map(len, vectors))) > 1:
-            raise LfaceError(f"The gallery {self.path} is damaged: its templates differ in size.")
-        flat = np.frombuffer(b"".join(vectors), "<f4")
-        found = Templates(flat.reshape(len(rows) or 1, -1)[: len(rows)], np.array(offsets, "f4"))
-        return now, ids[-1], [name.decode(errors="surrogatepass") for name in names], found
-
-    def add(self, name: str, templates: Templates) -> None:
-        rows = [
-            (_stored(name), vector.astype("<f4").tobytes(), float(offset))
-            for vector, offset in zip(*templates, strict=True)
-        ]
-        with self.transaction():
-            self._db.executemany("INSERT INTO templates VALUES (NULL, ?, ?, ?)", rows)
-
-    def remove(self, names: Sequence[str]) -> None:
-        with self.transaction():
-            delete = "DELETE FROM templates WHERE name = ?"
-            if unknown := [n for n in names if not self._db.execute(delete, [_stored(n)]).rowcount]:
-                listed = some_of([repr(name) for name in unknown])
-                raise LfaceError(f"{self.path} has nobody named {listed}. Nobody was removed.")
-            self._db.execute("UPDATE gallery SET removals = removals + 1")
-        with self._guarded():
-            if not self._erase():
-                raise LfaceError(
-                    f"They are removed, but another program is reading {self.path}, so their bytes "
-                    "are still in its journal. Those go when the gallery is next opened."
-                )
-
-    def _erase(self) -> bool:
-        """Rewrites the file, where moved rows leave copies, and empties its journal."""
-        removals = self._one("SELECT removals FROM gallery")
-        self._db.execute("VACUUM")
-        if self._one("PRAGMA wal_checkpoint(TRUNCATE)"):
-            return False
-        self._db.execute("UPDATE gallery SET erased = max(erased, ?)", (removals,))
-        return True
+@contextlib.contextmanager
+def _guarded(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (sqlite3.Error, OSError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise LfaceError(f"The gallery {path} cannot be used: {reason}.") from None

@@ -2,25 +2,23 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 
 import numpy as np
-from scipy import stats
 
-from lface_tf.calibration import Calibration
+from lface_tf.gallery.evidence import Evidence, Scale, deviations_for
 from lface_tf.gallery.index import Index
-from lface_tf.metrics.safe import MIN_ERRORS
 
-# One person gives nothing to estimate from. These cosines then stand in, for a match and for two
-# photos that are alike. They suit modern models, and no weak one.
-_CAUTIOUS, _ALIKE = 0.5, 0.25
-_MAX_PROBES, _SCORES_AT_ONCE = 2000, 2**22
+_MAX_PROBES, _MAX_FITTED = 2000, 500
+# Two photos are alike past the score of this share of impostors.
+_ALIKE_FMR = 1e-2
 # Two names that score this many deviations above the expected threshold are one person.
 _SAME_PERSON = 2.0
 # Real impostor scores have a longer tail than a normal curve, and few people understate it.
 _TAIL, _FEW = 1.1, 1.5
-# Fewer people than this may well understate the deviation, so it is taken as at least typical.
-_FEWEST_PEOPLE, _TYPICAL_SPREAD = 16, 0.10
+# Among fewer people, one who is there twice would be taken for the typical impostor.
+_FEWEST_PEOPLE = 4
+# Against the enrolled people's own pairs, the bundled faces count as this many.
+_BUNDLED_PAIRS = 15
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,70 +35,73 @@ class Limits:
     warning: str = ""
 
 
-def find_limits(
-    index: Index, fpir: float, calibration: Calibration | None, one_to_one: float | None = None
-) -> Limits:
-    """From the calibration's cohort where that has enough pairs, else from the enrolled people.
+def find_limits(index: Index, fpir: float, evidence: Evidence) -> Limits:
+    """The limits for everyone, with the calibration's headroom for look-alikes if it has any."""
+    limits = _for_everyone(index, fpir, evidence)
+    return dataclasses.replace(limits, threshold=limits.threshold + evidence.headroom)
 
-    `one_to_one` is the model's threshold for a pair, if it has one.
-    """
-    people, needed = len(index.names), math.ceil(3 / fpir)
-    fmr = 1 - (1 - fpir) ** (1 / max(len(index.owners), 1))  # Each template is one more chance.
-    floor, alike = max(_CAUTIOUS, one_to_one or 0), _ALIKE
-    if calibration:
-        lowest = MIN_ERRORS / calibration.impostors
-        known = calibration.threshold_at(max(fmr, lowest))
-        floor = calibration.threshold if known is None else known
-        alike = calibration.threshold_at(1e-2) or calibration.threshold
-        if known is not None and fmr >= lowest:
-            return Limits(known, alike)
-    warning = (
-        f"{people:,} enrolled people are too few to support an FPIR of {fpir:g}, so the threshold "
-        f"is an estimate. About {needed:,} would, or a `calibration` on a larger cohort."
-    )
-    if people < 2:
-        return Limits(floor, alike, warning)
-    above, deviations = _impostor_scale(index), stats.norm.isf(fmr) * (_TAIL + _FEW / people)
-    tops, alike = (
-        _top_impostors(index, above(deviations + _SAME_PERSON)),
-        above(stats.norm.isf(1e-2)),
-    )
+
+def _for_everyone(index: Index, fpir: float, evidence: Evidence) -> Limits:
+    """From the first that has enough pairs: the cohort, the enrolled people, a fitted curve."""
+    people = len(index.places)
+    # Each template is one more chance of a false match.
+    fmr = -math.expm1(math.log1p(-fpir) / max(len(index.owners), 1))
+    if evidence.supports(fmr):
+        return Limits(evidence.threshold_at(fmr), evidence.threshold_at(_ALIKE_FMR))
+
+    scale, trust = _impostor_scale(index, evidence.scale)
+    deviations = deviations_for(fmr) * (_TAIL + trust * _FEW / max(people, 1))
+    alike = scale.above(deviations_for(_ALIKE_FMR))
+    tops = _top_impostors(index, same_person=scale.above(deviations + _SAME_PERSON))
+    needed = math.ceil(3 / fpir)
     # One less than its share, since a pair of look-alikes gives the same top score twice.
     allowed = int(fpir * len(tops)) - 1
     if people >= needed and allowed > 0:
         return Limits(float(tops[-allowed]), alike)
-    estimate = max(above(deviations), float(tops[-1]))
-    return Limits(max(estimate, floor) if calibration else estimate, alike, warning)
+
+    floors = [scale.above(deviations)]
+    if trust:
+        floors += tops[-1:].tolist()
+    if evidence.fmrs:
+        floors.append(evidence.threshold_at(fmr))
+    elif not trust and evidence.one_to_one is not None:
+        floors.append(evidence.one_to_one)
+    source = "" if trust else " from the model's scores on the bundled faces"
+    warning = (
+        f"{people:,} enrolled {'person is' if people == 1 else 'people are'} too few to support "
+        f"an FPIR of {fpir:g}, so the threshold is an estimate{source}. About {needed:,} would, "
+        "or a `calibration` on a larger cohort."
+    )
+    return Limits(max(floors), alike, warning)
 
 
 def _sample(index: Index, count: int) -> np.ndarray:
     return np.random.default_rng(0).permutation(len(index.owners))[:count]
 
 
-def _impostor_scale(index: Index) -> Callable[[float], float]:
-    """The score that is so many deviations above the impostors' median.
-
-    Both are robust to a person who is there twice, and taken after Fisher's transform, so that
-    no number of deviations passes what a photo scores against itself.
-    """
-    rows = np.union1d(_sample(index, 500), np.unique(index.owners, return_index=True)[1][:2])
-    some = index.templates.take(rows)
-    scores = some.against(some)[index.owners[rows, None] != index.owners[rows]]
-    shift = float(np.median(some.offsets))
-    normal = np.arctanh(np.clip(scores + shift, -0.9999, 0.9999))
-    centre, spread = np.median(normal), stats.median_abs_deviation(normal, scale="normal")
-    if len(index.names) < _FEWEST_PEOPLE:
-        spread = max(spread, _TYPICAL_SPREAD) if len(index.names) > 3 else _TYPICAL_SPREAD
-    return lambda deviations: float(np.tanh(centre + deviations * spread)) - shift
+def _impostor_scale(index: Index, bundled: Scale) -> tuple[Scale, float]:
+    """The enrolled people's scale, drawn towards the bundled faces', and its own share in that."""
+    people = len(index.places)
+    if people < _FEWEST_PEOPLE:
+        return bundled, 0.0
+    firsts = np.unique(index.owners, return_index=True)[1][:_FEWEST_PEOPLE]
+    rows = np.union1d(_sample(index, _MAX_FITTED), firsts)
+    own = Scale.of(index.templates.take(rows), index.owners[rows])
+    pairs = math.comb(people, 2)
+    trust = pairs / (pairs + _BUNDLED_PAIRS)
+    # The centre is known from few pairs, and is what differs most between cameras.
+    return own._replace(spread=trust * own.spread + (1 - trust) * bundled.spread), trust
 
 
 def _top_impostors(index: Index, same_person: float) -> np.ndarray:
     """Each sampled template's best score against other people, as if it were a stranger's."""
-    rows, tops = _sample(index, _MAX_PROBES), []
-    for part in np.array_split(rows, math.ceil(len(rows) * len(index.owners) / _SCORES_AT_ONCE)):
-        for row, scores in zip(part, index.scores(index.templates.take(part)), strict=True):
+    if len(index.places) < _FEWEST_PEOPLE:
+        return np.zeros(0)
+    tops = []
+    for rows in index.blocks(_sample(index, _MAX_PROBES)):
+        for row, scores in zip(rows, index.scores(index.templates.take(rows)), strict=True):
             scores[index.owners == index.owners[row]] = -np.inf
             if scores.max() > same_person:
-                scores[index.owners == index.owners[scores.argmax()]] = -np.inf
+                scores[np.isin(index.owners, index.owners[scores > same_person])] = -np.inf
             tops.append(scores.max())
     return np.sort(tops)

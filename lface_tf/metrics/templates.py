@@ -15,6 +15,10 @@ class Templates(NamedTuple):
 
     Scores are computed in float64 and rounded to float32, so that a pair has the same score
     however the pairs were split into blocks.
+
+    >>> templates = lf.Templates(np.eye(2), np.array([0.0, 0.5]))
+    >>> templates.against(templates.take([1])).tolist()
+    [[-0.25], [0.5]]
     """
 
     vectors: np.ndarray

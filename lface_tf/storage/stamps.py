@@ -12,7 +12,7 @@ FORMAT_VERSIONS = {
     "run": 1,
     "export": 2,
     "model": 1,
-    "gallery": 1,
+    "gallery": 2,
     "calibration": 4,
     "evaluation": 1,
     "comparison": 1,

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
@@ -13,11 +14,14 @@ from lface_tf.storage.swapping import NEW, files_in, swap
 
 
 @contextlib.contextmanager
-def atomic_file(path: Path, kind: str = "", *, replace: bool = True) -> Iterator[IO[bytes]]:
+def atomic_file(
+    path: Path, kind: str = "", *, replace: bool = True, private: bool = False
+) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` only once it is completely on disk.
 
     With a `kind`, only an earlier file of that kind is replaced. Leave it out only for a file
-    within a draft or a run folder.
+    within a draft or a run folder. It keeps an earlier file's mode and owner. A new one that is
+    `private` is for its owner alone.
     """
     if path.is_dir():
         raise LfaceError(f"{path} is a folder; give the name of a file to write.")
@@ -26,11 +30,14 @@ def atomic_file(path: Path, kind: str = "", *, replace: bool = True) -> Iterator
         if not replace and path.exists():
             raise LfaceError(f"{path} already exists. Remove it, or choose another `output`.")
         check_replaceable(path, kind)
+        draft.touch(0o600 if private or target.exists() else 0o666)
         with draft.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
+        _inherit_access(draft, target)
         draft.replace(target)
+        _sync_folder(target.parent)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -54,6 +61,7 @@ def replacing_files(folder: Path, kind: str, *, replace: bool = True) -> Iterato
         for name in files_in(draft / NEW) if target.exists() else ():
             if name not in old and os.path.lexists(folder / name):
                 raise not_ours(folder / name, kind)
+            _inherit_access(draft / NEW / name, folder / name)
         swap(draft, target, old, marker_of(kind))
 
 
@@ -85,6 +93,28 @@ def next_version(base: Path) -> Iterator[tuple[Path, Path]]:
         draft.mkdir()
         yield draft, version
         draft.rename(version)
+
+
+def _inherit_access(new: Path, old: Path) -> None:
+    if not old.is_file():
+        return
+    status = old.stat()
+    if hasattr(os, "chown"):
+        with contextlib.suppress(OSError):  # Any member may keep the group, and root the owner too.
+            os.chown(new, -1, status.st_gid)
+            os.chown(new, status.st_uid, -1)
+    with contextlib.suppress(PermissionError):  # Some file systems have no modes.
+        new.chmod(stat.S_IMODE(status.st_mode))
+
+
+def _sync_folder(folder: Path) -> None:
+    """So that a new name outlasts a power cut. Windows and some file systems have no such call."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 @contextlib.contextmanager

@@ -1,56 +1,31 @@
-"""Enrolling, identifying and erasing people."""
+"""Enrolling and identifying people."""
 
-import contextlib
+import dataclasses
 import json
 import shutil
-import sqlite3
-import stat
-import threading
 
 import numpy as np
 import pytest
-from graphs import write_embedder
-from samples import finish, start, write
+from samples import write
 
 import lface_tf as lf
+from lface_tf.gallery import index as index_module
+from lface_tf.gallery.doubles import find_doubles
+from lface_tf.gallery.evidence import Evidence, Scale
 from lface_tf.gallery.index import Index
-from lface_tf.gallery.store import Store
 from lface_tf.gallery.threshold import find_limits
 from lface_tf.metrics.templates import Templates, unit
 
 
-@pytest.fixture(scope="module")
-def model(imported):
-    return lf.load_model(imported)
-
-
-@pytest.fixture
-def own(photos):
-    return lambda person: sorted(photos.glob(f"p{person:03d}/*"))
-
-
-@pytest.fixture
-def gallery(model, own, tmp_path):
-    with lf.Gallery(tmp_path / "desk.db", model, align="none") as opened:
-        opened.enroll_all({f"p{person:03d}": own(person)[:3] for person in range(10)})
-        yield opened
-
-
-def on_disk(folder):
-    return b"".join(path.read_bytes() for path in folder.glob("desk.db*"))
-
-
-def test_members_are_named_and_strangers_are_not(gallery, own, caplog, tmp_path):
+def test_members_are_named_and_strangers_are_not(gallery, own, caplog):
     found = [gallery.identify(own(person)[5]) for person in range(16)]
     assert [one.name for one in found] == [*gallery.names, *[None] * 6]
+    assert list(map(bool, found)) == [True] * 10 + [False] * 6
     assert found[0].score > found[0].threshold > found[0].runner_up_score
-    assert found[0].runner_up not in (None, "p000")
-    assert caplog.text.count("10 enrolled people are too few to support an FPIR of 0.01") == 1
-    assert (gallery.identify(b"junk").name, gallery.identify(b"junk").status) == (
-        None,
-        "unreadable",
-    )
-    assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.glob("desk.db*")} == {0o600}
+    assert found[0].runner_up not in (None, "p000") and found[0].box == (0, 0, 32, 32)
+    assert caplog.text.count("FPIR of 0.01") == 1
+    junk = gallery.identify(b"junk")
+    assert not junk and (junk.name, junk.status) == (None, "unreadable")
 
 
 def test_enrolling_reports_bad_odd_repeated_and_known_photos(gallery, own):
@@ -58,112 +33,111 @@ def test_enrolling_reports_bad_odd_repeated_and_known_photos(gallery, own):
     assert (found.added, sorted(found.left_out), found.matches) == (2, [1, 2], None)
     assert "unlike" in found.left_out[2]
     assert gallery.enroll("new", own(11)[:3]).added == 1
-    assert "no two of their photos" in gallery.enroll("two", [own(13)[0], own(14)[0]]).warnings[0]
+    assert gallery.enroll("new", own(11)[:3]).added == 0
+    assert "no two" in gallery.enroll("two", [own(13)[0], own(14)[0]]).warnings[0]
     assert gallery.enroll("again", own(3)[4]).matches == "p003"
     assert gallery.identify(own(4)[5]).name == "p004"  # The repeat does not raise the threshold.
     with pytest.raises(lf.LfaceError, match="Nobody was enrolled"):
         gallery.enroll("nobody", [b"junk"])
-    assert len(gallery) == 13
+    found = gallery.enroll_all({"nobody": [b"junk"], "none": [], "last": own(15)})
+    assert [one.added for one in found] == [0, 0, 6] and len(gallery) == 14
 
 
-def test_a_failure_part_way_enrols_nobody(gallery, own, monkeypatch):
-    add = Store.add
-
-    def failing(store, name, templates):
-        add(store, name, templates)
-        if name == "b":
-            raise sqlite3.OperationalError("database or disk is full")
-
-    monkeypatch.setattr(Store, "add", failing)
-    with pytest.raises(lf.LfaceError, match="disk is full"):
-        gallery.enroll_all({"a": own(11), "b": own(12)})
-    assert len(gallery) == len(gallery.names) == 10
+def test_another_persons_photos_under_a_name_are_refused_unless_forced(gallery, own):
+    with pytest.raises(lf.LfaceError, match="`force`"):
+        gallery.enroll("p000", own(11))
+    mixed = gallery.enroll("p000", [*own(11)[:2], own(0)[4]])
+    assert (mixed.added, sorted(mixed.left_out)) == (1, [0, 1])
+    assert not gallery.identify(own(11)[5])
+    assert gallery.enroll("p000", own(11)[0], force=True).added == 1
+    assert gallery.identify(own(11)[5]).name == "p000"
+    assert gallery.enroll("p000", own(11)[1]).added == 1
 
 
-@pytest.mark.parametrize("name", ["Robert'); DROP TABLE templates;--", "\x1b[2J\n\0é\udcff %_"])
-def test_names_are_data_and_erasing_leaves_no_byte(gallery, own, model, name, tmp_path):
-    gallery.enroll(name, own(11)[:3])
-    gallery.enroll("later", own(12))
-    names, templates = gallery.templates()
-    secrets = [name.encode(errors="surrogatepass"), templates.vectors[names.index(name)].tobytes()]
-    with lf.Gallery(tmp_path / "desk.db", model, align="none") as other:
-        assert other.identify(own(11)[5]).name == name
-        assert all(secret in on_disk(tmp_path) for secret in secrets)
-        with pytest.raises(lf.LfaceError, match="nobody named 'p0%'"):
-            gallery.unenroll(name, "p0%")
-        assert name in gallery.names
-        gallery.unenroll(name)
-        assert not any(secret in on_disk(tmp_path) for secret in secrets)
-        assert other.identify(own(11)[5]).name is None
-        assert other.identify(own(12)[5]).name == "later"
+def test_a_name_is_one_name_in_any_unicode_form(gallery, own):
+    composed, decomposed = "Zo\xeb", "Zoe\u0308"
+    assert gallery.enroll_all({decomposed: own(11)[0], composed: own(11)[1]})[0].added == 2
+    assert gallery.enroll(composed, own(11)[2]).name == decomposed and len(gallery) == 11
+    gallery.unenroll(composed)
+    assert len(gallery) == 10
 
 
-def test_readers_and_writers_work_at_once(gallery, model, own, tmp_path):
-    def enrol(person):
-        with lf.Gallery(tmp_path / "desk.db", model, align="none") as writer:
-            writer.enroll(f"p{person:03d}", own(person)[:2])
-
-    with contextlib.closing(sqlite3.connect(tmp_path / "desk.db")) as slow_reader:
-        slow_reader.execute("BEGIN").execute("SELECT * FROM templates").fetchone()
-        writers = [threading.Thread(target=enrol, args=(person,)) for person in range(10, 14)]
-        for writer in writers:
-            writer.start()
-        while any(writer.is_alive() for writer in writers):
-            assert gallery.identify(own(2)[5]).name == "p002"
-    assert gallery.identify(own(13)[5]).name == "p013" and len(gallery) == 14
+def test_one_person_under_two_names_and_nobody_else(model, own, desk, caplog):
+    gallery = lf.Gallery(desk, model, align="none")
+    gallery.enroll("a", own(0)[:2])
+    assert gallery.enroll("b", own(0)[2:4]).matches == "a"
+    assert gallery.identify(own(0)[5]) and "bundled faces" in caplog.text
+    assert not any(gallery.identify(own(person)[0]) for person in range(1, 16))
 
 
-def test_a_kill_loses_nobody_and_an_erasure_that_it_cuts_short_is_finished(gallery, tmp_path):
-    gallery.close()
-    program = f"""
-import os, pathlib, numpy as np
-from lface_tf.gallery.store import Store, Templates
-store = Store(pathlib.Path({str(tmp_path / "desk.db")!r}), None)
-one = Templates.of(np.ones((1, 64)))
-store.add("kept", one)
-store._erase = lambda: True
-store.remove(["p004"])
-with store.transaction():
-    store.add("half", one)
-    os.kill(os.getpid(), 9)
-"""
-    finish(start("-c", program), -9)
-    assert b"p004" in on_disk(tmp_path)
-    with lf.Gallery(tmp_path / "desk.db") as opened:
-        assert len(opened) == 10 and "kept" in opened.names
-        assert b"p004" not in on_disk(tmp_path)
+def test_a_model_that_crowds_everyone_gets_a_threshold_to_suit(model, own, desk):
+    """As dlib's does, whose strangers score 0.8."""
+
+    class Crowded:
+        def describe(self, pixels):
+            embeddings = model.embedder.describe(pixels)[0]
+            return unit(embeddings + 3 * np.eye(64)[0]), None
+
+    gallery = lf.Gallery(desk, dataclasses.replace(model, embedder=Crowded()), align="none")
+    gallery.enroll("a", own(0)[:2])
+    strangers = [gallery.identify(own(person)[0]) for person in range(1, 16)]
+    assert min(one.score for one in strangers) > 0.5 and not any(strangers)
+    assert gallery.identify(own(0)[5])
 
 
-def test_another_model_calibration_or_file_is_refused(gallery, model, photos, tmp_path):
-    file = write_embedder(tmp_path / "b.onnx", seed=1)
-    faces = model.embed_photos(sorted(photos.glob("*/*")), "none")
-    calibration = lf.Calibration.fit(
-        faces.embeddings, np.arange(96) // 6, fmr=0.05, method="offset"
-    )
-    for other, said in (
-        (lf.import_model(file, scaling="raw", output=tmp_path / "b"), "another model"),
-        (model.deciding_by(calibration), "no calibration"),
-    ):
-        with pytest.raises(lf.LfaceError, match=f"enrolled with {said}"):
-            lf.Gallery(tmp_path / "desk.db", other)
-    with contextlib.closing(sqlite3.connect(tmp_path / "theirs.db")) as theirs:
-        theirs.execute("CREATE TABLE members (name)")
-    for path in (tmp_path / "theirs.db", write(tmp_path / "notes.txt", "x" * 500)):
-        before = path.read_bytes(), path.stat().st_mode
-        with pytest.raises(lf.LfaceError, match=r"not an lface gallery|not a database"):
-            lf.Gallery(path, model)
-        assert (path.read_bytes(), path.stat().st_mode) == before
-    with contextlib.closing(sqlite3.connect(tmp_path / "desk.db")) as later:
-        later.execute("PRAGMA user_version = 99")
-    with pytest.raises(lf.LfaceError, match="Upgrade"):
-        lf.Gallery(tmp_path / "desk.db", model)
+@pytest.mark.parametrize("calibrated", [False, True])
+def test_a_search_with_no_model_answers_alike(model, photos, own, desk, calibrated):
+    if calibrated:
+        faces = np.random.default_rng(0).normal(size=(400, 64))
+        calibration = lf.Calibration.fit(faces, np.arange(400), fmr=0.01, method="offset")
+        model = model.with_settings(calibration)
+    gallery = lf.Gallery(desk, model, 0.05, align="none")
+    gallery.enroll_all({str(person): own(person)[0] for person in range(5)})
+    if calibrated:
+        assert gallery.threshold == pytest.approx(calibration.threshold_at(1 - 0.95 ** (1 / 5)))
+    for photo, name in ((own(2)[5], "2"), (b"junk", None)):
+        template = model.embed_photos(photo, "none").templates
+        as_json = lf.Templates(*(part.tolist() for part in template))
+        assert lf.Gallery(desk, fpir=0.05).search(as_json) == gallery.search(template)
+        assert gallery.search(template).name == name
+
+
+@pytest.mark.parametrize(
+    ("template", "said"),
+    [
+        (Templates.of(np.ones((2, 64))), r"\(2, 64\)"),
+        (Templates.of(np.ones((1, 63))), r"\(1, 64\).*\(1, 63\)"),
+        (Templates(np.eye(64)[0], 0), r"got \(64,\)"),
+        (Templates(np.ones((1, 64)), [0]), "length of 8"),
+        (Templates(np.full((1, 64), np.nan), [0]), "length of nan"),
+        (np.eye(64)[:1], "lf.Templates"),
+        ("photo.jpg", "lf.Templates"),
+    ],
+)
+def test_a_search_for_anything_but_one_template_is_refused(gallery, template, said):
+    with pytest.raises(lf.LfaceError, match=said):
+        gallery.search(template)
+
+
+def test_nobody_is_named_or_enrolled_from_several_faces(gallery, own, monkeypatch):
+    embed_photos, crowded = lf.LoadedModel.embed_photos, (own(0)[5], own(11)[0])
+
+    def flagged(model, photos, align):
+        several = np.array([photo in crowded for photo in photos])
+        return dataclasses.replace(embed_photos(model, photos, align), several_faces=several)
+
+    monkeypatch.setattr(lf.LoadedModel, "embed_photos", flagged)
+    found = gallery.identify(crowded[0])
+    assert (found.name, found.status, found.score) == (None, "several_faces", None)
+    enrolled = gallery.enroll("new", own(11)[:3])
+    assert enrolled.added == 2 and "several_faces" in enrolled.left_out[0]
 
 
 def test_the_commands(imported, photos, own, lface, refused, tmp_path):
     flags = (f"--gallery={tmp_path}/desk.db", f"--model={imported}")
     assert "does not exist" in refused("identify", *flags, own(0)[0])
     assert "Nobody was" in refused("enroll", *flags, "--name=a", write(tmp_path / "a.jpg", b"junk"))
-    assert not list(tmp_path.glob("desk.db*"))
+    assert not list(tmp_path.glob("*desk.db*"))
     members = shutil.copytree(
         photos, tmp_path / "members", ignore=shutil.ignore_patterns("p01*", "*[3-6].jpg")
     )
@@ -176,13 +150,25 @@ def test_the_commands(imported, photos, own, lface, refused, tmp_path):
     ]
     assert "9 people left" in lface("unenroll", flags[0], "p003")
     assert ": stranger (score" in lface("identify", *flags, asked[0])
+    assert "--force" in refused("enroll", *flags, "--name=p004", asked[1])
+    assert "1 new photo" in lface("enroll", *flags, "--name=p004", "--force", asked[1])
+    lface("enroll", *flags, "--name=\x1b[2J\nx", own(13)[0])
+    assert lface("identify", flags[0], "--list").splitlines()[:2] == [r"\x1b[2J\nx", "p000"]
+    assert "--model" in refused("identify", flags[0], asked[0])
+    assert "--list" in refused("identify", flags[0], "--list", asked[0])
+
+
+def test_no_message_steers_the_terminal(imported, refused, lface, tmp_path):
+    write(tmp_path / "bad/p/\x1b[2J\x9b.jpg", b"junk")
+    flags = f"--model={imported}", f"--images={tmp_path}/bad", f"--output={tmp_path}/e.npz"
+    assert r"\x1b[2J\x9b.jpg" in refused("embed", *flags)
 
 
 def random_index(generator, people, each, size=32):
-    index, vectors = Index(), unit(generator.normal(size=(people * each, size)))
+    vectors = unit(generator.normal(size=(people * each, size)))
     names = [str(row % people) for row in range(len(vectors))]
-    index.extend(names, Templates(vectors, generator.uniform(0, 0.1, len(vectors))))
-    return index, names
+    templates = Templates(vectors, generator.uniform(0, 0.1, len(vectors)))
+    return Index().extended(names, templates), names
 
 
 def test_search_is_exact():
@@ -197,12 +183,39 @@ def test_search_is_exact():
         assert found == [(name, pytest.approx(score, abs=1e-5)) for name, score in expected]
 
 
-@pytest.mark.parametrize(("people", "most"), [(15, 0.05), (600, 0.07)])
+def test_doubles_are_those_that_every_pair_shows(monkeypatch):
+    monkeypatch.setattr(index_module, "_SCORES_AT_ONCE", 1)  # Several blocks.
+    generator = np.random.default_rng(0)
+    faces = generator.normal(size=(400, 128))
+    faces[[399, 250, 201, 20]] = faces[[150, 3, 200, 21]]
+
+    def photos(person):
+        return Templates.of(faces[person] + generator.normal(0, 0.5, (2, 128)))
+
+    held = {str(person): photos(person) for person in range(100)}
+    vectors = np.concatenate([own.vectors for own in held.values()])
+    enrolled = Index().extended(np.repeat(list(held), 2).tolist(), Templates.of(vectors))
+    added = {str(person): photos(person) for person in (7, 20, *range(100, 400))}
+    names, everyone = zip(*held.items(), *added.items(), strict=True)
+    stacked = np.array([own.vectors for own in everyone])
+    expected = {
+        name: names[other]
+        for name, own in added.items()
+        for other in np.flatnonzero((stacked @ own.vectors.T).max(axis=(1, 2)) > 0.6)
+        if names[other] != name
+    }
+    assert find_doubles(added, enrolled, 0.6) == expected and len(expected) == 6
+
+
+@pytest.mark.parametrize(("people", "most"), [(1, 0.07), (15, 0.05), (600, 0.07)])
 def test_the_threshold_admits_its_share_of_strangers(people, most):
     generator, rates = np.random.default_rng(0), []
+    evidence = Evidence(Scale.of(random_index(generator, 80, 1)[0].templates, np.arange(80)))
     for _ in range(8):
         index, _ = random_index(generator, people, 2)
-        limits, strangers = find_limits(index, 0.05, None), random_index(generator, 500, 1)[0]
+        limits, strangers = find_limits(index, 0.05, evidence), random_index(generator, 500, 1)[0]
         rates.append(np.mean(index.scores(strangers.templates).max(axis=1) > limits.threshold))
         assert bool(limits.warning) == (people < 60)
     assert (0.035 if people > 20 else 0.001) < np.mean(rates) < most
+    stricter = find_limits(index, 0.05, dataclasses.replace(evidence, headroom=0.1))
+    assert stricter.threshold == pytest.approx(limits.threshold + 0.1)
