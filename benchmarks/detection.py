@@ -11,28 +11,28 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from lface_tf.faces.offline import finder_for
+from lface_tf.faces.yunet import find_main_face
 from lface_tf.formats.attributes import read_attributes
 from lface_tf.formats.folder import list_people
-from lface_tf.formats.images import BadImage, decode
+from lface_tf.formats.images import NoFace, decode
 from lface_tf.formats.landmarks import read_landmarks
 from lface_tf.hub import read_detector
 from lface_tf.runtime import start_tensorflow
-
-start_tensorflow()
-from lface_tf.faces.finder import finder_for  # noqa: E402
-from lface_tf.faces.mtcnn import find_face  # noqa: E402
 
 detector = None if sys.argv[1] == "mtcnn" else read_detector(sys.argv[1])
 photos, landmarks, attributes = map(Path, sys.argv[2:5])
 
 
 def find(pixels):
-    if detector:
-        face = finder_for(detector, 112).find(pixels)
-        return face["landmarks"].numpy() if face["found"] else np.inf
     try:
-        return find_face(Image.fromarray(pixels))[0]
-    except BadImage:
+        if detector:
+            return find_main_face(finder_for(detector, 112), Image.fromarray(pixels))[1].landmarks
+        start_tensorflow()
+        from lface_tf.faces.mtcnn import find_face
+
+        return find_face(Image.fromarray(pixels))[0].landmarks
+    except NoFace:
         return np.inf
 
 

@@ -6,6 +6,7 @@ Each person's first photo is kept as it is. Their second is also made smaller, b
 as a poor camera would, and is scored against the first. Up to PEOPLE of each group take part.
 """
 
+import contextlib
 import io
 import sys
 from collections import defaultdict
@@ -15,12 +16,11 @@ import numpy as np
 from PIL import Image, ImageFilter
 
 import lface_tf as lf
+from lface_tf.faces import quality
+from lface_tf.faces.offline import finder_for
+from lface_tf.faces.yunet import find_main_face
 from lface_tf.formats.attributes import read_attributes
-from lface_tf.runtime import start_tensorflow
-
-start_tensorflow()
-from lface_tf.faces import quality  # noqa: E402
-from lface_tf.faces.finder import finder_for  # noqa: E402
+from lface_tf.formats.images import NoFace
 
 GROUPS = ("White", "Black", "Asian", "Senior", "Female")
 generator = np.random.default_rng(0)
@@ -47,14 +47,13 @@ def measure(model, photos, pairs):
     rows = np.zeros((len(pairs), len(CHANGES), 5 + model.info.spec.embedding_size))
     for row, paths in enumerate(pairs):
         first, second = (Image.open(photos / path) for path in paths)
-        faces = [finder.find(np.asarray(first))]
-        for change in CHANGES.values():
+        clean = model.embed([find_main_face(finder, first)[1].crop])[0]
+        for place, change in enumerate(CHANGES.values()):
             change(second).save(file := io.BytesIO(), "JPEG", quality=90)
-            faces.append(finder.find(np.asarray(Image.open(file))))
-        embeddings = model.embed(np.array([face["crop"] for face in faces]))
-        for place, face in enumerate(faces[1:]):
-            score = embeddings[0] @ embeddings[place + 1]
-            rows[row, place] = face["found"], score, *face["quality"], *embeddings[place + 1]
+            with contextlib.suppress(NoFace):
+                face = find_main_face(finder, file.getvalue())[1]
+                embedding = model.embed([face.crop])[0]
+                rows[row, place] = True, clean @ embedding, *face.quality, *embedding
     return rows
 
 

@@ -31,6 +31,11 @@ def run(config: PrepareConfig) -> None:
     for reason, count in Counter(summary.left_out.values()).most_common():
         paths = sorted(path for path, why in summary.left_out.items() if why == reason)
         print(f"  {count:,} {reason}: {some_of([repr(path) for path in paths], 3)}")
+    if summary.several_faces:
+        print(
+            f"In {len(summary.several_faces):,} images a central face was taken, though another is "
+            f"larger: {some_of([repr(path) for path in summary.several_faces], 3)}."
+        )
     if summary.duplicates:
         print(
             f"{summary.duplicates:,} images are exact duplicates filed under different people. "

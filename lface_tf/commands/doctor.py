@@ -16,6 +16,10 @@ from lface_tf.runtime import start_tensorflow
 
 _SHOWN = ("tensorflow", "keras", "numpy", "onnxruntime")
 _INSTALL = "In the source folder, in a new virtual environment, run: pip install ."
+_ONNX_REMEDY = (
+    "Install the CUDA and cuDNN that this build of ONNX Runtime names, or go back to the CPU's: "
+    "pip uninstall onnxruntime-gpu, then pip install --force-reinstall onnxruntime"
+)
 
 
 class Finding(NamedTuple):
@@ -29,6 +33,7 @@ class Finding(NamedTuple):
 def examine(config: DoctorConfig) -> Iterator[Finding]:
     """It goes on past a failure, unless the later checks need what failed."""
     yield _tried("Versions", _versions, _INSTALL)
+    yield _tried("ONNX", _onnx_runtime, _ONNX_REMEDY)
     yield (started := _tried("TensorFlow", _start, _INSTALL))
     if started.remedy:
         return
@@ -60,14 +65,33 @@ def _tried(name: str, check: Callable[[], str], remedy: str) -> Finding:
 
 def _versions() -> str:
     wrong = [
-        f"{need.name} is {metadata.version(need.name)}, and must be {need.specifier}"
+        f"{need.name} is {_version(need.name)}, and must be {need.specifier}"
         for need in map(Requirement, metadata.requires("lface-tf") or ())
-        if not need.marker and not need.specifier.contains(metadata.version(need.name), True)
+        if not need.marker and not need.specifier.contains(_version(need.name), True)
     ]
     if wrong:
         raise LfaceError("; ".join(wrong))
-    shown = (f"{name} {metadata.version(name)}" for name in _SHOWN)
+    shown = (f"{name} {_version(name)}" for name in _SHOWN)
     return ", ".join([f"Python {platform.python_version()}", *shown])
+
+
+def _version(package: str) -> str:
+    if package != "onnxruntime":
+        return metadata.version(package)
+    # A GPU's build is the same module, in a package of another name.
+    from lface_tf.onnx_session import VERSION
+
+    return VERSION
+
+
+def _onnx_runtime() -> str:
+    from lface_tf.onnx_session import CPU, gpu_provider, working_provider
+
+    installed, working = gpu_provider(), working_provider()
+    if installed and working != installed:
+        raise LfaceError(f"{installed} is installed, but does not start")
+    advice = "; onnxruntime-gpu in place of onnxruntime would use an NVIDIA GPU" * (working == CPU)
+    return f"imported models run on ONNX Runtime's {working}{advice}"
 
 
 def _start() -> str:

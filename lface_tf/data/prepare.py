@@ -31,6 +31,7 @@ class PrepareSummary:
     Attributes:
         set_aside: the number of images in each set-aside part.
         images: the folder that those parts' lists refer to.
+        several_faces: the packed images whose largest face is not the one that was taken.
     """
 
     manifest: Manifest
@@ -38,6 +39,7 @@ class PrepareSummary:
     duplicates: int
     set_aside: dict[str, int]
     images: Path
+    several_faces: list[str]
 
 
 def check_output(output: Path, *, overwrite: bool) -> None:
@@ -108,8 +110,10 @@ def prepare(
         write_text(
             draft / "left_out.csv", csv_text([("path", "reason"), *sorted(left_out.items())])
         )
+    crowded = source.only(np.flatnonzero(spool.several_faces & usable & enough))
+    several_faces = [face.name for face in crowded.faces]
     images = source.folder or output / copies.SET_ASIDE
-    return PrepareSummary(manifest, left_out, len(duplicates), set_aside, images)
+    return PrepareSummary(manifest, left_out, len(duplicates), set_aside, images, several_faces)
 
 
 def _names(people: list[str]) -> dict[str, str]:

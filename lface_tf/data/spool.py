@@ -5,11 +5,13 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
+from PIL import Image
 
 from lface_tf.data.prepared import INDEX, write_shard
 from lface_tf.data.sources import Source
 from lface_tf.faces.cropping import Cropper
 from lface_tf.faces.source_image import SourceImage
+from lface_tf.faces.workers import map_images
 from lface_tf.formats import images
 from lface_tf.formats.status import Failure
 from lface_tf.progress import progress_bar
@@ -27,6 +29,7 @@ class Spool:
     Attributes:
         lengths: of each face's crop, or 0 where it has none.
         digests: of each face's file, or zeros where it has not been read.
+        several_faces: true where a larger face than the crop's was passed over.
     """
 
     def __init__(self, source: Source, file: IO[bytes]) -> None:
@@ -34,16 +37,18 @@ class Spool:
         count = len(source.faces)
         self._offsets, self.lengths = np.zeros(count, np.uint64), np.zeros(count, np.uint32)
         self.digests = np.zeros(count, DIGEST)
+        self.several_faces = np.zeros(count, bool)
 
     def fill(self, rows: np.ndarray, cropper: Cropper) -> dict[str, str]:
         """Crops these faces, and returns the reasons of those that failed."""
         faces, failed = self._source.only(rows).faces, {}
-        for row, result in zip(rows, cropper.map(_encode, faces, "Reading"), strict=True):
+        for row, result in zip(rows, map_images(_encode, cropper, faces, "Reading"), strict=True):
             if isinstance(result, Failure):
                 failed[self._source.faces[row].name] = result.reason
             else:
                 self._offsets[row] = self._file.tell()
-                self.lengths[row], self.digests[row] = self._file.write(result[0]), result[1]
+                crop, self.digests[row], self.several_faces[row] = result
+                self.lengths[row] = self._file.write(crop)
         return failed
 
     def read(self, row: int) -> bytes:
@@ -67,10 +72,13 @@ class Spool:
         return sizes, index
 
 
-def _encode(cropper: Cropper, face: SourceImage) -> tuple[bytes, bytes]:
-    """The bytes to store, without loss, and a digest of the file."""
+def _encode(cropper: Cropper, face: SourceImage) -> tuple[bytes, bytes, bool]:
+    """The bytes to store, without loss; a digest of the file; and whether it has a larger face."""
     data = face.read()
-    image, plain_jpeg = images.decode(data)
-    if plain_jpeg and cropper.alignment == "none" and image.size == (cropper.size, cropper.size):
-        return data, digest_of(data)
-    return images.encode_png(cropper.crop(image, face.landmarks)), digest_of(data)
+    photo: bytes | Image.Image = data
+    if cropper.alignment == "none":
+        photo, plain_jpeg = images.decode(data)
+        if plain_jpeg and photo.size == (cropper.size, cropper.size):
+            return data, digest_of(data), False
+    crop = cropper.crop(photo, face.landmarks)
+    return images.encode_png(Image.fromarray(crop.pixels)), digest_of(data), crop.several_faces

@@ -1,5 +1,9 @@
 """Decodes a request's image inside the graph, as `formats.images` does outside it."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import tensorflow as tf
 
 from lface_tf.faces.resizing import resize
@@ -10,47 +14,90 @@ MAX_SERVED_SIDE = 8192
 _EXIF_WITHIN = 1 << 17
 _PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
 _ORIENTATION_TAG = 0x0112
+_RATIOS = (1, 2, 4, 8)
 
 
-def decode_pixels(encoded: tf.Tensor) -> tf.Tensor:
-    """A JPEG or PNG as uint8 RGB. The accurate transform is the one that Pillow uses."""
-    return tf.io.decode_jpeg(encoded, channels=3, dct_method="INTEGER_ACCURATE")
+def kept_whole(*signature: object) -> Callable[[Callable[..., Any]], Any]:
+    """For a function of which a server holds and optimises one copy, however often it is called."""
+    return tf.function(
+        None, signature, autograph=False, experimental_attributes={"_noinline": True}
+    )
+
+
+def decode_pixels(encoded: tf.Tensor, ratio: int = 1) -> tf.Tensor:
+    """A JPEG, or an opaque PNG, as uint8 RGB. The accurate transform is the one Pillow uses."""
+    return tf.io.decode_jpeg(encoded, channels=3, ratio=ratio, dct_method="INTEGER_ACCURATE")
 
 
 def decode_image(encoded: tf.Tensor, size: int) -> tf.Tensor:
     """Upright uint8 (size, size, 3). Anything but a JPEG or PNG within the limits is an error."""
-    fits = _within(encoded, MAX_SERVED_PIXELS, MAX_SERVED_SIDE)
+    fits = _within(_sides(encoded), MAX_SERVED_PIXELS, MAX_SERVED_SIDE)
     limit = f"An image may have {MAX_SERVED_PIXELS} pixels, and {MAX_SERVED_SIDE} a side, at most."
     with tf.control_dependencies([tf.debugging.Assert(fits, [limit])]):
-        image = decode_pixels(encoded)
+        image = _as_shown(encoded, lambda: decode_pixels(encoded))
     return resize(_turned(image, encoded), size)
 
 
-def try_decoding(encoded: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """A status and an upright image, which is blank unless the status is ok. It never fails."""
-    blank = tf.zeros((1, 1, 3), tf.uint8)
+def decode_upright(jpeg: tf.Tensor, ratio: tf.Tensor) -> tf.Tensor:
+    """A JPEG that is known to be sound, reduced by a `ratio` of 1, 2, 4 or 8."""
+    return _turned(_reduced(jpeg, ratio), jpeg)
 
-    def attempt(encoded: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        return tf.cond(
-            _within(encoded, images.MAX_PIXELS, images.MAX_SIDE),
-            lambda: (tf.constant(status.OK), decode_pixels(encoded)),
-            lambda: (tf.constant(status.TOO_LARGE), tf.zeros((1, 1, 3), tf.uint8)),
-        )
+
+def try_decoding(
+    encoded: tf.Tensor, ratio_for: Callable[[tf.Tensor], tf.Tensor]
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """A status; an upright image, blank unless that is ok; and its ratio. It never fails.
+
+    `ratio_for` says, from a JPEG's two sides, by how much to reduce it.
+    """
+
+    def failure(code: str) -> tuple[tf.Tensor, ...]:
+        return tf.constant(code), tf.zeros((1, 1, 3), tf.uint8), tf.constant(1.0)
+
+    def attempt(encoded: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        sides = _sides(encoded)
+        ratio = tf.where(_is_jpeg(encoded), ratio_for(tf.cast(sides, tf.float32)), 1.0)
+        short = tf.strings.length(encoded) <= images.MAX_BYTES
+
+        def decoded() -> tuple[tf.Tensor, ...]:
+            image = _as_shown(encoded, lambda: _reduced(encoded, ratio))
+            return tf.constant(status.OK), image, ratio
+
+        fits = short & _within(sides, images.MAX_PIXELS, images.MAX_SIDE)
+        return tf.cond(fits, decoded, lambda: failure(status.TOO_LARGE))
 
     # A graph has no `try`, but a dataset can drop the element that fails. Read by `reduce`, it
     # would be optimised afresh for each photo, which takes longer than finding the face.
     attempts = tf.data.Dataset.from_tensors(encoded).map(attempt).ignore_errors()
-    failure = tf.data.Dataset.from_tensors((status.UNREADABLE, blank))
-    said, image = attempts.concatenate(failure).take(1).get_single_element()
-    return said, tf.cond(said == status.OK, lambda: _turned(image, encoded), lambda: blank)
+    unreadable = tf.data.Dataset.from_tensors(failure(status.UNREADABLE))
+    code, image, ratio = attempts.concatenate(unreadable).take(1).get_single_element()
+    return code, _turned(image, encoded), ratio
+
+
+def _reduced(jpeg: tf.Tensor, ratio: tf.Tensor) -> tf.Tensor:
+    choice = tf.argmax(ratio == _RATIOS, output_type=tf.int32)
+    return tf.switch_case(choice, [functools.partial(decode_pixels, jpeg, r) for r in _RATIOS])
+
+
+def _as_shown(encoded: tf.Tensor, decode_jpeg: Callable[[], tf.Tensor]) -> tf.Tensor:
+    def over_white() -> tf.Tensor:
+        colours, opacity = tf.split(tf.io.decode_png(encoded, channels=4), [3, 1], 2)
+        ink = tf.cast(255 - colours, tf.uint16) * tf.cast(opacity, tf.uint16)
+        return 255 - tf.cast((ink + 127) // 255, tf.uint8)
+
+    return tf.cond(_is_jpeg(encoded), decode_jpeg, over_white)
 
 
 def _is_jpeg(encoded: tf.Tensor) -> tf.Tensor:
     return tf.strings.substr(encoded, 0, 3) == b"\xff\xd8\xff"
 
 
-def _within(encoded: tf.Tensor, pixels: int, side: int) -> tf.Tensor:
-    """Whether the size that the file declares is within the limits."""
+def _within(sides: tf.Tensor, pixels: int, side: int) -> tf.Tensor:
+    return (tf.reduce_max(sides) <= side) & (tf.reduce_prod(sides) <= pixels)
+
+
+def _sides(encoded: tf.Tensor) -> tf.Tensor:
+    """The two that the file declares."""
     is_png = tf.strings.substr(encoded, 0, 16) == _PNG_START
     known = tf.debugging.Assert(_is_jpeg(encoded) | is_png, ["Each image must be a JPEG or a PNG."])
 
@@ -59,18 +106,21 @@ def _within(encoded: tf.Tensor, pixels: int, side: int) -> tf.Tensor:
         return tf.cast(tf.io.decode_raw(declared, tf.int32, little_endian=False), tf.int64)
 
     with tf.control_dependencies([known]):
-        sides = tf.cond(
+        return tf.cond(
             _is_jpeg(encoded),
             lambda: tf.image.extract_jpeg_shape(encoded, tf.int64)[:2],
             png_sides,
         )
-    return (tf.reduce_max(sides) <= side) & (tf.reduce_prod(sides) <= pixels)
 
 
+@kept_whole(tf.TensorSpec((None, None, 3), tf.uint8), tf.TensorSpec((), tf.string))
 def _turned(image: tf.Tensor, encoded: tf.Tensor) -> tf.Tensor:
     marker = tf.where(_is_jpeg(encoded), b"Exif\0\0", b"eXIf")
-    parts = tf.strings.split(tf.strings.substr(encoded, 0, _EXIF_WITHIN), marker, maxsplit=1)
-    return tf.cond(tf.size(parts) > 1, lambda: _upright(image, parts[-1]), lambda: image)
+    # A PNG may have it after the pixels.
+    reach = tf.where(_is_jpeg(encoded), _EXIF_WITHIN, images.MAX_BYTES)
+    parts = tf.strings.split(tf.strings.substr(encoded, 0, reach), marker, maxsplit=1)
+    exif = tf.strings.substr(parts[-1], 0, _EXIF_WITHIN)
+    return tf.cond(tf.size(parts) > 1, lambda: _upright(image, exif), lambda: image)
 
 
 def _integers(data: tf.Tensor, starts: tf.Tensor, width: int, little: tf.Tensor) -> tf.Tensor:

@@ -1,7 +1,7 @@
-"""Finds the five landmarks of a photo's main face, with MTCNN."""
+"""Finds the five landmarks of a photo's faces, with MTCNN."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -15,6 +15,13 @@ from lface_tf.runtime import at_least_two
 _SEARCHES = ((320, 1 / 5), (1024, 1 / 40))
 _SMALLEST_FACE, _WINDOW = 20, 12
 _POINTS = ("left_eye", "right_eye", "nose", "mouth_left", "mouth_right")
+
+
+class Found(NamedTuple):
+    """Five points, (5, 2), and the x, y, width and height."""
+
+    landmarks: np.ndarray
+    box: tuple[float, ...]
 
 
 @functools.cache
@@ -37,20 +44,33 @@ def _run_network(network: Any, pixels: tf.Tensor) -> Any:
     return [output[: len(pixels)] for output in network(at_least_two(np.asarray(pixels)))]
 
 
-def find_face(image: Image.Image) -> tuple[np.ndarray, tuple[float, ...]]:
-    """The main face's landmarks, (5, 2), and its box."""
+def find_face(image: Image.Image) -> tuple[Found, bool]:
+    """The main face, and whether a larger one was passed over."""
     for longest, share in _SEARCHES:
-        small = image.copy()
-        small.thumbnail((longest, longest), Image.Resampling.BILINEAR)
-        smallest = max(_SMALLEST_FACE, share * min(small.size))
-        if min(small.size) <= smallest:
-            continue
-        if faces := _detector().detect_faces(np.asarray(small), min_face_size=smallest):
-            face = faces[main_face(np.array([face["box"] for face in faces]), small.size)]
-            points = np.array([face["keypoints"][name] for name in _POINTS], float)
-            scale = np.divide(image.size, small.size)
-            return (points + 0.5) * scale - 0.5, tuple(np.tile(scale, 2) * face["box"])
+        if faces := _search(image, longest, share):
+            boxes = np.array([face.box for face in faces])
+            main, areas = main_face(boxes, image.size), boxes[:, 2] * boxes[:, 3]
+            return faces[main], bool(areas.max() > areas[main])
     raise NoFace("no face found")
+
+
+def find_faces(image: Image.Image) -> list[Found]:
+    """Every face that the finer search shows, the largest first."""
+    return sorted(_search(image, *_SEARCHES[-1]), key=lambda face: -face.box[2] * face.box[3])
+
+
+def _search(image: Image.Image, longest: int, share: float) -> list[Found]:
+    small = image.copy()
+    small.thumbnail((longest, longest), Image.Resampling.BILINEAR)
+    smallest, faces = max(_SMALLEST_FACE, share * min(small.size)), []
+    if min(small.size) <= smallest:
+        return []
+    scale = np.divide(image.size, small.size)
+    for face in _detector().detect_faces(np.asarray(small), min_face_size=smallest):
+        points = np.array([face["keypoints"][name] for name in _POINTS], float)
+        box = np.tile(scale, 2) * face["box"]
+        faces.append(Found((points + 0.5) * scale - 0.5, tuple(box.tolist())))
+    return faces
 
 
 def main_face(boxes: np.ndarray, size: tuple[int, int]) -> int:

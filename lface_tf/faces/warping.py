@@ -1,61 +1,63 @@
-"""Similarity transforms inside a graph. A point is x + iy, and pixel centres are at halves."""
+"""Views of a photo, for NumPy and the served graph.
+
+A point is x + iy, and pixel centres are at halves. `ops` is `offline.NumPyOps` or
+`served.GraphOps`.
+"""
+
+from typing import Any, NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
 from lface_tf.faces.alignment import TEMPLATE
 
-# A pixel of a much smaller view is the mean of this many samples a side, so it hardly aliases.
-_MAX_SAMPLES = 4
+Ops = Any
+Tensor = Any
+# A pixel of a much smaller view is the mean of up to this many samples a side, so it hardly
+# aliases. A view for the detector takes at most `_MAX_SAMPLED` along its side.
+_MAX_SAMPLES, _MAX_SAMPLED = 4, 1280
+# A JPEG can be decoded at a half, a quarter or an eighth of its size, which is much faster.
+_RATIOS = np.array([2, 4, 8], "f4")
+_TARGET = ((TEMPLATE + 0.5 - 56) @ [1, 1j]).astype("c8")
 
 
-def as_points(x: tf.Tensor, y: tf.Tensor | float = 0.0) -> tf.Tensor:
-    x = tf.cast(x, tf.float32)
-    return tf.complex(x, tf.cast(y, tf.float32))
+class Decoded(NamedTuple):
+    """A photo's pixels, each of which spans `ratio` of its own. Points are always in its own."""
+
+    pixels: Any
+    ratio: Tensor
 
 
-def _samples(step: tf.Tensor) -> tf.Tensor:
-    return tf.cast(tf.clip_by_value(tf.round(tf.abs(step)), 1, _MAX_SAMPLES), tf.int32)
+def ratio_within(ops: Ops, limit: Tensor) -> Tensor:
+    """The greatest of 1, 2, 4 and 8 that is not above `limit`, or 1."""
+    return ops.max(ops.where(limit >= _RATIOS, _RATIOS, 1.0))
 
 
-def window(
-    image: tf.Tensor, centre: tf.Tensor, step: tf.Tensor, size: int | tf.Tensor
-) -> tf.Tensor:
-    """A rougher `view` for a real `step`, which is several times faster and suits a detector."""
-    count, side = tf.cast(_samples(step / 2), tf.float32), tf.cast(size, tf.float32)
-    shifts = ((tf.range(count) + 0.5) / count - side / 2) * step - 0.5
-    starts = tf.meshgrid(tf.math.imag(centre) + shifts, tf.math.real(centre) + shifts)
-    first = tf.reshape(tf.stack(starts, -1), (-1, 2))
-    last_pixel = tf.maximum(tf.cast(tf.shape(image)[:2], tf.float32) - 1, 1)
-    boxes = tf.concat([first / last_pixel, (first + step * (side - 1)) / last_pixel], 1)
-    places = tf.zeros(tf.shape(boxes)[:1], tf.int32)
-    return tf.reduce_mean(tf.image.crop_and_resize(image[None], boxes, places, [size, size]), 0)
+def view(ops: Ops, photo: Decoded, centre: Tensor, step: Tensor, size: Tensor) -> Tensor:
+    """uint8 (size, size, 3) around `centre`, where one pixel to the right is `step`."""
+    return _sampled(ops, photo, centre, step, size, 0.75, _MAX_SAMPLES)
 
 
-def view(image: tf.Tensor, centre: tf.Tensor, step: tf.Tensor, size: int | tf.Tensor) -> tf.Tensor:
-    """A float (size, size, 3) around `centre`, where one pixel to the right is `step`."""
-    samples = _samples(step)
-    fine = step / as_points(samples)
-    first = centre + (fine / 2 - step * as_points(size) / 2) * (1 + 1j) - (0.5 + 0.5j)
-    a, b = tf.math.real(fine), tf.math.imag(fine)
-    sampled = tf.raw_ops.ImageProjectiveTransformV3(
-        images=image[None],
-        transforms=[tf.stack([a, -b, tf.math.real(first), b, a, tf.math.imag(first), 0.0, 0.0])],
-        output_shape=[size * samples] * 2,
-        fill_value=0.0,
-        interpolation="BILINEAR",
-    )
-    rows = tf.reduce_mean(
-        tf.cast(tf.reshape(sampled, (size, samples, size * samples * 3)), tf.float32), 1
-    )
-    return tf.reduce_mean(tf.reshape(rows, (size, size, samples, 3)), 2)
+def glimpse(ops: Ops, photo: Decoded, centre: Tensor, step: Tensor, size: Tensor) -> Tensor:
+    """A rougher `view`, which is several times faster and suits a detector."""
+    most = ops.where(photo.ratio > 1, _MAX_SAMPLES // 2, _MAX_SAMPLES)  # Reducing has smoothed it.
+    return _sampled(ops, photo, centre, step, size, 0.0, ops.clip(_MAX_SAMPLED // size, 1, most))
 
 
-def template_frame(landmarks: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+def _sampled(
+    ops: Ops, photo: Decoded, centre: Tensor, step: Tensor, size: Tensor, extra: float, most: Tensor
+) -> Tensor:
+    """A bilinear sample spans two pixels. It takes one for each two, and `extra`."""
+    ratio = ops.complex(photo.ratio)
+    centre, step = centre / ratio, step / ratio
+    samples = ops.clip(ops.nearest(ops.abs(step) / 2 + extra), 1, most)
+    corner = centre - step * ops.complex(size, size) / 2
+    return ops.sample(photo.pixels, corner, step / ops.complex(samples), size, samples)
+
+
+def template_frame(ops: Ops, landmarks: Tensor) -> tuple[Tensor, Tensor]:
     """The centre and the step of the 112 px view that puts five points nearest the template."""
-    target = ((TEMPLATE + 0.5 - 56) @ [1, 1j]).astype(np.complex64)
-    mean = tf.reduce_mean(landmarks)
+    mean = ops.mean(landmarks)
     spread = landmarks - mean
-    fit = tf.reduce_sum(tf.math.conj(spread) * (target - target.mean()))
-    step = tf.reduce_sum(tf.math.conj(spread) * spread) / fit
-    return mean - step * target.mean(), step
+    fit = ops.sum(ops.conj(spread) * (_TARGET - _TARGET.mean()))
+    step = ops.sum(ops.conj(spread) * spread) / fit
+    return mean - step * _TARGET.mean(), step

@@ -4,13 +4,12 @@ import contextlib
 import importlib.util
 import io
 import re
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from lface_tf.errors import LfaceError
 from lface_tf.formats.status import NO_FACE, TOO_LARGE, UNREADABLE, Failure
@@ -19,10 +18,17 @@ MAX_PIXELS = 80_000_000
 MAX_SIDE = 32_768
 MAX_BYTES = 256 * 2**20
 # Named, because some of Pillow's other readers start external programs.
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM")
 _HEIC = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
 _TOO_MANY_PIXELS = f"more than {MAX_PIXELS:,} pixels"
 _START_OF_SCAN, _END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
+_JPEG_START = b"\xff\xd8\xff"
+# What rights each EXIF orientation.
+_TRANSPOSES = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT, 3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM, 5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270, 7: Image.Transpose.TRANSVERSE, 8: Image.Transpose.ROTATE_90,
+}  # fmt: skip
 _MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")  # Within a scan, these others are its data.
 
 
@@ -73,43 +79,75 @@ def check_length(length: int) -> None:
 
 
 def decode(data: bytes) -> Decoded:
+    image = _open(data)
+    rgb = upright_rgb(image)
+    plain = (
+        image.format == "JPEG"
+        and image.mode in ("RGB", "L")
+        and _orientation(image) not in _TRANSPOSES
+        and _is_well_formed(data, progressive="progressive" in image.info)
+    )
+    return Decoded(rgb, plain)
+
+
+def decode_reduced(data: bytes, ratio: int = 1) -> Image.Image:
+    """`decode`'s image. A JPEG alone may be given a `ratio` of 2, 4 or 8, which reduces it."""
+    image = _open(data)
+    if ratio > 1:
+        image.draft(None, (image.width // ratio, image.height // ratio))
+    return upright_rgb(image)
+
+
+def jpeg_sides(data: bytes) -> tuple[int, int] | None:
+    """The sides that a JPEG declares, and None for any other file."""
+    return _open(data).size if data.startswith(_JPEG_START) else None
+
+
+def _open(data: bytes) -> Image.Image:
     check_length(len(data))
     if not data:
         raise BadImage("empty file")
     with _as_bad_image():
-        is_heic = data[4:12] in _HEIC
+        is_heic = data[4:12] in _HEIC and b"avif" not in data[: int.from_bytes(data[:4])]
         image = _open_heic(data) if is_heic else Image.open(io.BytesIO(data), formats=_FORMATS)
-        rgb = upright_rgb(image)
-        plain = (
-            image.format == "JPEG"
-            and image.mode in ("RGB", "L")
-            and _is_upright(image)
-            and _is_well_formed(data, progressive="progressive" in image.info)
-        )
-        return Decoded(rgb, plain)
+    _check_size(*image.size)
+    return image
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:
-    """The image as 8-bit RGB, turned by its EXIF orientation. It is itself if it is so already."""
+    """8-bit RGB as a browser shows it on a white page. It is itself if it is so already."""
     _check_size(*image.size)
     with _as_bad_image():
         image.load()
         _check_depth(image)
-        if not _is_upright(image):
-            image = ImageOps.exif_transpose(image) or image
-        if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white.
-            image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+        transpose = _TRANSPOSES.get(_orientation(image))
+        rgb = _over_white(image)
+        if transpose is None:
+            return rgb
+        rgb = rgb.transpose(transpose)
+        rgb.info.clear()
+        return rgb
+
+
+def _over_white(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white.
+        samples = np.asarray(image)
+        grey = np.where(samples == image.info.get("transparency"), 255, samples >> 8)
+        image = Image.fromarray(grey.clip(0, 255).astype(np.uint8))
+    if not image.has_transparency_data:
         return image if image.mode == "RGB" else image.convert("RGB")
+    page, layer = Image.new("RGB", image.size, "white"), image.convert("RGBA")
+    page.paste(layer, mask=layer)
+    return page
 
 
 @contextlib.contextmanager
 def _as_bad_image() -> Iterator[None]:
     try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
+        yield
     except BadImage:
         raise
-    except Image.DecompressionBombError:
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise TooLarge(_TOO_MANY_PIXELS) from None
     except MemoryError:
         raise TooLarge("too large for the memory that is free") from None
@@ -157,8 +195,17 @@ def _is_well_formed(jpeg: bytes, *, progressive: bool) -> bool:
     return scanned and bool(marker)
 
 
-def _is_upright(image: Image.Image) -> bool:
-    return image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+def _orientation(image: Image.Image) -> int:
+    """From the EXIF block alone, as in a browser and in the served graph.
+
+    Pillow would also take it from XMP, and from ImageMagick's text in a PNG. It rights a TIFF
+    as it loads it.
+    """
+    exif = Image.Exif()
+    with contextlib.suppress(Exception):  # A damaged block says nothing, and spoils no pixel.
+        exif.load(image.info.get("exif", b""))
+        return int(exif.get(ExifTags.Base.Orientation, 1))
+    return 1
 
 
 def resize(image: Image.Image, size: int) -> Image.Image:

@@ -11,6 +11,7 @@ from lface_tf.config.photos import PhotoOptions
 from lface_tf.data.prepared import is_prepared
 from lface_tf.errors import LfaceError, some_of
 from lface_tf.faces.source_image import SourceImage, with_landmarks
+from lface_tf.faces.workers import crop_images
 from lface_tf.formats.embeddings import Embeddings, read_embeddings
 from lface_tf.formats.folder import list_folder
 from lface_tf.formats.paths import person_of
@@ -65,7 +66,7 @@ def embed_faces(
     """`align` is "auto", "none" or "detect". Faces that carry landmarks are aligned by them."""
     has_landmarks = any(face.landmarks is not None for face in faces)
     path = photo_embedder(model, "landmarks" if has_landmarks else model.alignment_for(align))
-    outcomes = path.embed(path.cropper.crop_sources(faces, "Embedding"))
+    outcomes = path.embed(crop_images(path.cropper, faces))
     names = [face.name for face in faces]
     failures = {name: why for name, why in zip(names, outcomes.failures, strict=True) if why}
     if not outcomes.ok.any():

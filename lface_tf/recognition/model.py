@@ -23,7 +23,7 @@ from lface_tf.recognition.engine import Described, Engine
 from lface_tf.recognition.metadata import ModelInfo
 from lface_tf.recognition.parts import Parts, read_parts
 from lface_tf.recognition.photos import Outcomes, PhotoEmbedder
-from lface_tf.recognition.results import EmbeddedPhotos, Verification
+from lface_tf.recognition.results import Detection, EmbeddedPhotos, Verification
 from lface_tf.recognition.support import warn_if_threshold_is_loose
 
 _log = logging.getLogger(__name__)
@@ -132,7 +132,29 @@ class LoadedModel:
         """
         listed: Any = [photos] if is_one_photo(photos) else photos
         path = photo_embedder(self, self.alignment_for(align))
-        return self._in_rows(path.embed(path.cropper.crop_photos(listed)))
+        return self._in_rows(path.embed(path.cropper.crop_each(listed)))
+
+    def find_faces(self, photo: Photo) -> list[Detection]:
+        """Every face of one photo, the largest first. It searches harder than `embed_photos`.
+
+        A photo that cannot be read is an `LfaceError`, whose `status` says why.
+
+        >>> [face.box for face in lf.load_model("run").find_faces(np.zeros((16, 16, 3), np.uint8))]
+        []
+        """
+        path = photo_embedder(self, "detect")
+        crops = path.cropper.crop_every_face(photo)
+        faces = self._in_rows(path.embed(crops))
+        return [
+            Detection(
+                crop.box,
+                faces.status[row],
+                faces.reasons[row],
+                faces.embeddings[row],
+                faces.templates.take(slice(row, row + 1)),
+            )
+            for row, crop in enumerate(crops)
+        ]
 
     def verify(self, a: Photo, b: Photo, align: str = "auto") -> Verification:
         """Whether two photos show one person, by the model's calibration and threshold.

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lface_tf.faces.cropping import Crop, Cropper
+from lface_tf.faces.crop import Crop
+from lface_tf.faces.cropping import Cropper
 from lface_tf.formats.status import LOW_QUALITY, Failure
 from lface_tf.recognition.engine import Described
 

@@ -11,7 +11,7 @@ from lface_tf.errors import LfaceError
 from lface_tf.recognition.metadata import CALIBRATION, DETECTOR, ModelInfo, write_info
 from lface_tf.recognition.model import LoadedModel
 from lface_tf.runtime import exact_float32
-from lface_tf.serving.probes import check_agreement, probe_face, probe_images
+from lface_tf.serving.probes import check_agreement, check_photos, probe_face, probe_images
 from lface_tf.serving.signatures import serving_module
 from lface_tf.serving.warmup import write_warmup
 from lface_tf.storage import next_version
@@ -64,10 +64,11 @@ def _check(loaded: Any, requests: dict[str, dict[str, Any]], model: LoadedModel)
         ("embed_pixels", "embedding", embeddings),
         ("verify", "score", templates.pair_scores(rows, rows[::-1])),
     ]
-    if model.detector:
-        faces = model.embed_photos(requests["embed_photos"]["image_bytes"])
-        expected.append(("embed_photos", "embedding", faces.embeddings))
     for signature, output, offline in expected:
         inputs = {name: tf.constant(value) for name, value in requests[signature].items()}
         served = loaded.signatures[signature](**inputs)[output].numpy()
         check_agreement(f"{output} from {signature}", served, offline)
+    if model.detector:
+        photos = requests["embed_photos"]["image_bytes"]
+        served = loaded.signatures["embed_photos"](image_bytes=tf.constant(photos))["embedding"]
+        check_photos(served.numpy(), model.embed_photos(photos).embeddings)

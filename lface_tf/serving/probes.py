@@ -9,6 +9,9 @@ from lface_tf.errors import LfaceError
 from lface_tf.formats import images
 from lface_tf.runtime import TOLERANCE
 
+# Two engines find a raw photo's face, and round its crop's pixels a little differently.
+PHOTO_COSINE = 0.999
+
 
 def probe_images(size: int) -> tuple[list[bytes], np.ndarray]:
     """JPEG and PNG files of several sizes, and the crops that the offline path makes of them."""
@@ -54,4 +57,14 @@ def check_agreement(what: str, exported: np.ndarray, offline: np.ndarray) -> Non
         raise LfaceError(
             f"The export was not published: its {what} differs from the offline result by "
             f"{difference:.2g}, and {TOLERANCE:g} is allowed."
+        )
+
+
+def check_photos(exported: np.ndarray, offline: np.ndarray) -> None:
+    """The rows are unit embeddings, or zeros for a photo that is not ok."""
+    cosine = 1 - float(np.square(exported - offline).sum(axis=1).max()) / 2
+    if not cosine >= PHOTO_COSINE:
+        raise LfaceError(
+            f"The export was not published: its embedding of a photo has a cosine of {cosine:.4f} "
+            f"with the offline one, and {PHOTO_COSINE:g} is needed."
         )

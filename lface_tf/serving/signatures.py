@@ -6,10 +6,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from lface_tf.faces import quality
-from lface_tf.faces.decoding import decode_image, try_decoding
-from lface_tf.faces.finder import finder_for
+from lface_tf.faces.decoding import decode_image
 from lface_tf.faces.resizing import resize
+from lface_tf.faces.served import served_finder
 from lface_tf.formats import status
 from lface_tf.recognition.model import LoadedModel
 
@@ -47,8 +46,9 @@ def serving_module(model: LoadedModel) -> tuple[tf.Module, dict[str, Any]]:
         "verify": _verifier(template, model.info.threshold),
     }
     if model.detector:
-        module.finder = finder_for(model.detector, size)
-        photos = _photo_embedder(module.finder, describe, crop, model.info.quality_gate)
+        photos = _photo_embedder(
+            served_finder(model.detector, size), describe, model.info.quality_gate
+        )
         signatures["embed_photos"] = photos
         signatures["verify_photos"] = _verifier(photos, model.info.threshold)
     return module, signatures
@@ -115,26 +115,21 @@ def _template_maker(model: LoadedModel, module: tf.Module) -> Callable[[tf.Tenso
     return make
 
 
-def _photo_embedder(finder: Any, describe: Any, crop: tf.TensorSpec, quality_gate: bool) -> Any:
-    def locate(encoded: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        said, image = try_decoding(encoded)
-
-        def found() -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-            face = finder.find(image)
-            poor = tf.reduce_any(quality.shortfalls(face["quality"])) & quality_gate
-            judged = tf.where(poor, status.LOW_QUALITY, status.OK)
-            return tf.where(face["found"], judged, status.NO_FACE), face["crop"], face["box"]
-
-        blank = said, tf.zeros(crop.shape, crop.dtype), tf.zeros(4)
-        return tf.cond(said == status.OK, found, lambda: blank)
+def _photo_embedder(find: Any, describe: Any, quality_gate: bool) -> Any:
+    gives = find.get_concrete_function().structured_outputs
+    gives = tf.nest.map_structure(tf.TensorSpec.from_tensor, gives)
 
     @_of_files("image_bytes")
     def embed_photos(image_bytes: tf.Tensor) -> Tensors:
-        said, crops, boxes = _each(locate, image_bytes, (tf.string, crop, tf.TensorSpec([4])))
-        made, ok = describe(crops) | {"box": boxes}, said == status.OK
+        faces = _each(find, image_bytes, gives)
+        made = describe(faces["crop"])
+        poor = tf.reduce_any(faces["shortfalls"], 1) & quality_gate
+        said = tf.where(poor, status.LOW_QUALITY, faces["status"])
+        ok = said == status.OK
         offsets = tf.where(ok, made.pop("offset"), status.NO_MATCH)
+        made["box"] = faces["box"]
         kept = {name: tf.where(ok[:, None], rows, 0.0) for name, rows in made.items()}
-        return kept | {"offset": offsets, "status": said}
+        return kept | {"offset": offsets, "status": said, "several_faces": faces["several_faces"]}
 
     return embed_photos
 

@@ -17,7 +17,7 @@ from lface_tf.data.pipeline import Batches
 from lface_tf.data.prepared import PreparedData
 from lface_tf.data.sources import read_source
 from lface_tf.errors import LfaceError
-from lface_tf.faces import alignment, cropping
+from lface_tf.faces import alignment, workers
 from lface_tf.formats import images
 from lface_tf.formats.attributes import read_attributes
 from lface_tf.formats.folder import list_folder
@@ -56,7 +56,7 @@ def test_aligned_jpegs_are_stored_as_they_are(photos, prepared):
 
 
 def test_worker_processes_pack_the_same_records(photos, prepared, pack, monkeypatch):
-    monkeypatch.setitem(cropping._PARALLEL_FROM, "none", 1)
+    monkeypatch.setitem(workers._PARALLEL_FROM, "none", 1)
     assert pack(photos).manifest == PreparedData(prepared).manifest
 
 

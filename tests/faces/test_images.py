@@ -1,6 +1,5 @@
 """Images as users have them, and their alignment."""
 
-import io
 import struct
 import tarfile
 import zlib
@@ -8,25 +7,33 @@ import zlib
 import numpy as np
 import pytest
 import tensorflow as tf
-from PIL import Image
+from PIL import Image, PngImagePlugin
 from samples import encoded, pattern
 
 from lface_tf.data.cache import unpack_demo
 from lface_tf.faces import alignment, resizing
 from lface_tf.faces.decoding import decode_image
-from lface_tf.faces.mtcnn import find_face, main_face
+from lface_tf.faces.mtcnn import find_face, find_faces, main_face
 from lface_tf.formats import images
 from lface_tf.formats.landmarks import read_landmarks
 
 RGB = pattern(0, (40, 56))
 GREY = RGB.convert("L")
 SIXTEEN = Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257)
+CLEAR = RGB.copy()
+CLEAR.putalpha(pattern(1, RGB.size).convert("L"))
 
 
 def turned(orientation, endian=">"):
     exif = Image.Exif()
     exif.endian, exif[0x010F], exif[0x0112] = endian, "maker", orientation
     return exif
+
+
+def with_imagemagicks_orientation():
+    exif, text = turned(6).tobytes(), PngImagePlugin.PngInfo()
+    text.add_text("Raw profile type exif", f"\nexif\n{len(exif):8}\n{exif.hex()}\n", zip=True)
+    return encoded(RGB, "PNG", pnginfo=text)
 
 
 def huge_png(width, height):
@@ -46,6 +53,8 @@ def huge_png(width, height):
         (RGB.convert("CMYK"), "JPEG", RGB),
         (RGB.convert("RGBA"), "PNG", RGB),
         (RGB, "WEBP", RGB),
+        (RGB, "AVIF", RGB),
+        (CLEAR, "PNG", Image.composite(RGB, Image.new("RGB", RGB.size, "white"), CLEAR)),
         (RGB, "BMP", RGB),
         (RGB, "GIF", RGB),
     ],
@@ -55,11 +64,13 @@ def test_every_kind_becomes_rgb(image, kind, expected):
     assert np.abs(found - np.asarray(expected.convert("RGB"))).mean() < 6
 
 
-def test_exif_orientation_6_equals_its_upright_twin():
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "AVIF", "TIFF"])
+def test_exif_orientation_6_equals_its_upright_twin(kind):
     sideways = RGB.transpose(Image.Transpose.ROTATE_90)
-    decoded = images.decode(encoded(sideways, exif=turned(6), quality=98, subsampling=0))
-    assert np.abs(np.asarray(decoded.image, float) - np.asarray(RGB)).mean() < 2
-    assert not decoded.plain_jpeg
+    quality = {} if kind == "TIFF" else {"quality": 98}
+    decoded = images.decode(encoded(sideways, kind, exif=turned(6), **quality))
+    assert np.abs(np.asarray(decoded.image, float) - np.asarray(RGB)).mean() < 5
+    assert not decoded.plain_jpeg and images.upright_rgb(decoded.image) is decoded.image
 
 
 @pytest.mark.parametrize(
@@ -104,8 +115,16 @@ def test_the_graph_resizes_exactly_as_pillow_does(seed):
         encoded(RGB.quantize(), "PNG"),
         encoded(RGB.convert("RGBA"), "PNG"),
         encoded(RGB.convert("CMYK")),
+        encoded(CLEAR, "PNG"),
+        encoded(CLEAR.convert("LA"), "PNG"),
+        encoded(CLEAR.quantize(), "PNG"),
+        encoded(GREY, "PNG", transparency=GREY.getpixel((9, 9))),
+        encoded(RGB, "PNG", transparency=RGB.getpixel((9, 9))),
+        encoded(SIXTEEN, "PNG", transparency=SIXTEEN.getpixel((9, 9))),
+        with_imagemagicks_orientation(),
+        encoded(RGB, xmp=b'<rdf:Description tiff:Orientation="6"/>'),
     ],
-    ids=range(31),
+    ids=range(39),
 )
 def test_the_graph_decodes_exactly_as_the_offline_path_does(data):
     expected = images.resize(images.decode(data).image, 32)
@@ -154,12 +173,14 @@ def test_detection_finds_large_and_small_faces_and_no_face(tmp_path):
     for side in (200, 900):
         photo = Image.new("RGB", (side, side), "grey")
         photo.paste(face, (side - 150, 40))
-        found.append(find_face(photo)[0] - (side - 150, 40))
+        found.append(find_face(photo)[0].landmarks - (side - 150, 40))
     np.testing.assert_allclose(found[0], found[1], atol=5)
     np.testing.assert_allclose(found[0][:2], [(28, 51), (62, 51)], atol=6)
+    photo.paste(face.resize((184, 224)), (20, 600))
+    assert [round(one.box[0], -2) for one in find_faces(photo)] == [0, 800]
     for blank in (Image.new("RGB", (200, 200)), Image.new("RGB", (5, 5))):
         with pytest.raises(images.BadImage, match="no face"):
-            find_face(blank)[0]
+            find_face(blank)
 
 
 def test_of_several_faces_the_large_central_one_wins():
@@ -173,7 +194,7 @@ def test_detection_agrees_with_lfws_landmarks(reference):
         members = [member for member in archive if member.isfile()][::10]
         files = {m.name.split("/", 1)[1]: archive.extractfile(m).read() for m in members}
     truth = read_landmarks(reference / "lfw/lfw_landmark.txt", list(files))
-    found = np.array([find_face(Image.open(io.BytesIO(data)))[0] for data in files.values()])
+    found = np.array([find_face(images.decode(data).image)[0].landmarks for data in files.values()])
     eyes = np.linalg.norm(truth[:, 0] - truth[:, 1], axis=1)
     errors = np.linalg.norm(found - truth, axis=2).mean(1) / eyes
     assert np.median(errors) < 0.1 and errors.max() < 0.5

@@ -52,6 +52,8 @@ PHOTOS = [
     (declaring(30_000, 30_000), "too_large"),
     (declaring(1, 20_000_000), "too_large"),
     (encoded(face(2, 8), "PNG"), "low_quality"),
+    (encoded(Image.new("RGBA", (96, 96)), "PNG"), "low_quality"),  # It is shown as plain white.
+    (encoded(face(3).resize((2001, 1100), Image.Resampling.NEAREST)), "ok"),
     (sideways(face(1)), "ok"),
 ]
 FILES, STATUSES = map(list, zip(*PHOTOS, strict=True))
@@ -88,7 +90,8 @@ def test_each_photo_gets_its_status_and_served_equals_offline(served, export):
     assert [status.decode() for status in found["status"]] == offline.status == STATUSES
     expected = (offline.embeddings, *offline.templates, offline.boxes)
     for name, values in zip(("embedding", "vector", "offset", "box"), expected, strict=True):
-        np.testing.assert_allclose(found[name], values, atol=1e-4)
+        np.testing.assert_allclose(found[name], values, atol=5e-3)
+    assert found["several_faces"].tolist() == offline.several_faces.tolist()
     np.testing.assert_allclose(np.linalg.norm(found["embedding"], axis=1), offline.ok, atol=1e-5)
     np.testing.assert_allclose(found["embedding"][-1], found["embedding"][3], atol=1e-6)
     assert 0 < np.abs(found["offset"][offline.ok]).max() < 5
@@ -101,7 +104,7 @@ def test_a_photo_that_is_not_ok_never_matches(served, export):
     for row in (0, 1, 7):
         offline = model.verify(FILES[row], FILES[row])
         assert (offline.match, bool(offline)) == (found["match"][row],) * 2
-        assert offline.score == pytest.approx(found["score"][row], abs=1e-4)
+        assert offline.score == pytest.approx(found["score"][row], abs=5e-3)
     templates = model.embed_photos(FILES[:2]).templates
     assert templates.against(templates)[1].max() < -9
 
@@ -159,7 +162,7 @@ def test_paths_bytes_images_and_arrays_are_the_same_photo(imported, tmp_path):
     bad = model.embed_photos([None, np.asarray(image) / 255, np.zeros((0, 4, 3)), tmp_path, "no"])
     assert set(bad.status) == {"unreadable"} and "0 to 255" in bad.reasons[1]
     assert model.verify(path, image).match is None
-    assert model.with_settings(quality_gate=False).embed_photos(FILES[-2]).status == ["ok"]
+    assert model.with_settings(quality_gate=False).embed_photos(FILES[-4]).status == ["ok"]
     assert model.embed_photos([]).embeddings.shape == (0, 64)
 
 

@@ -25,7 +25,6 @@ from lface_tf.data.cache import open_data
 from lface_tf.data.pipeline import Batches
 from lface_tf.faces.cropping import Cropper
 from lface_tf.faces.source_image import SourceImage
-from lface_tf.formats.images import decode
 from lface_tf.recognition.image_sets import embed_faces
 from lface_tf.serving import probes
 from lface_tf.serving.signatures import serving_module
@@ -231,9 +230,7 @@ def test_portable_exports_agree_in_their_own_runtime(
     kind, run, source, trained, photos, lface, tmp_path
 ):
     lface("export", f"--model={trained / source}", f"--format={kind}", f"--output={tmp_path}/m")
-    pixels = np.stack(
-        [Cropper(32).crop(decode(p.read_bytes()).image) for p in photos.glob("p001/*")]
-    )
+    pixels = np.stack([Cropper(32).crop(p).pixels for p in photos.glob("p001/*")])
     expected = load_model(trained).embed(pixels)
     np.testing.assert_allclose(run(tmp_path / "m", pixels.astype("f4")), expected, atol=1e-4)
 

@@ -25,9 +25,10 @@ def verdicts(said):
 
 def test_a_sound_machine_passes_every_check(lface):
     said = lface("doctor", "--noxla")
-    names = ("Versions", "TensorFlow", "Devices", "Training", "Export")
+    names = ("Versions", "ONNX", "TensorFlow", "Devices", "Training", "Export")
     assert verdicts(said) == [("ok", name) for name in names]
     assert f"tensorflow {tf.__version__}" in said and "1 CPU replica" in said
+    assert "CPUExecutionProvider" in said
 
 
 def test_each_failure_has_its_cause_and_a_remedy(driver, monkeypatch, capsys):
@@ -36,14 +37,16 @@ def test_each_failure_has_its_cause_and_a_remedy(driver, monkeypatch, capsys):
 
     monkeypatch.setattr(metadata, "requires", lambda _: ["keras>=99", 'absent; extra == "x"'])
     monkeypatch.setattr("lface_tf.commands.doctor.train", crash)
+    monkeypatch.setattr("lface_tf.onnx_session.gpu_provider", lambda: "CUDAExecutionProvider")
     assert main(["doctor"]) == 1
     said = capsys.readouterr().out
     assert verdicts(said) == [
-        ("FAILED", "Versions"), ("ok", "TensorFlow"), ("FAILED", "Devices"), ("FAILED", "Training"),
+        ("FAILED", "Versions"), ("FAILED", "ONNX"), ("ok", "TensorFlow"), ("FAILED", "Devices"),
+        ("FAILED", "Training"),
     ]  # fmt: skip
     for words in ("must be >=99", "(Card 9000)", "'.[gpu]'", "libdevice not found", "--noxla"):
         assert words in said
-    assert said.count("Remedy") == 3 and len(said) < 1500
+    assert said.count("Remedy") == 4 and len(said) < 1800
 
 
 def test_train_warns_of_an_unseen_gpu_unless_it_was_hidden(driver, flags, capsys, monkeypatch):

@@ -1,0 +1,151 @@
+"""Runs the finder as a TensorFlow graph, from a request's bytes to a status and a crop."""
+
+from collections.abc import Callable
+from typing import Any
+
+import onnx
+import tensorflow as tf
+
+from lface_tf.backbones.translation import translate_detector
+from lface_tf.faces import quality
+from lface_tf.faces.cells import joined
+from lface_tf.faces.decoding import decode_upright, kept_whole, try_decoding
+from lface_tf.faces.finder import Finder, search_ratio
+from lface_tf.faces.warping import Decoded
+from lface_tf.formats import status
+
+Tensors = dict[str, tf.Tensor]
+_PIXELS, _FLOAT = tf.TensorSpec((None, None, 3), tf.uint8), tf.TensorSpec(())
+_INTEGER, _POINT = tf.TensorSpec((), tf.int32), tf.TensorSpec((), tf.complex64)
+
+
+class GraphOps:
+    """TensorFlow under NumPy's names, and the rest of `offline.NumPyOps`."""
+
+    def __init__(self) -> None:
+        self.abs, self.exp, self.sqrt = tf.abs, tf.exp, tf.sqrt
+        self.real, self.imag, self.conj = tf.math.real, tf.math.imag, tf.math.conj
+        self.maximum, self.minimum, self.clip = tf.maximum, tf.minimum, tf.clip_by_value
+        self.max, self.min, self.any = tf.reduce_max, tf.reduce_min, tf.reduce_any
+        self.sum, self.mean, self.std = tf.reduce_sum, tf.reduce_mean, tf.math.reduce_std
+        self.stack, self.concatenate = tf.stack, tf.concat
+        self.reshape, self.transpose = tf.reshape, tf.transpose
+        self.arange, self.argmax, self.where = tf.range, tf.argmax, tf.where
+        self.cond, self.while_loop = tf.cond, tf.while_loop
+        self.sample = _sample
+
+    def complex(self, x: Any, y: Any = 0.0) -> tf.Tensor:
+        return tf.complex(self.floats(x), self.floats(y))
+
+    def floats(self, values: Any) -> tf.Tensor:
+        return tf.cast(values, tf.float32)
+
+    def nearest(self, value: tf.Tensor) -> tf.Tensor:
+        return tf.cast(tf.round(value), tf.int32)
+
+    def rows(self, array: tf.Tensor) -> tf.Tensor:
+        return tf.range(tf.shape(array)[0])
+
+    def take(self, array: Any, places: Any, axis: int) -> tf.Tensor:
+        return tf.gather(array, places, axis=axis)
+
+    def full_like(self, array: tf.Tensor, value: int) -> tf.Tensor:
+        return tf.fill(tf.shape(array), tf.constant(value, array.dtype))
+
+    def count_nonzero(self, mask: tf.Tensor) -> tf.Tensor:
+        return tf.math.count_nonzero(mask, dtype=tf.int32)
+
+    def flatnonzero(self, mask: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(tf.where(mask), [-1])
+
+    def top_values(self, rows: tf.Tensor, count: int) -> tf.Tensor:
+        return tf.math.top_k(rows, count, sorted=False)[0]
+
+    def top_places(self, values: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+        return tf.math.top_k(values, count)[1]
+
+    def shared(self, look: Callable[..., Any]) -> Any:
+        flag = tf.TensorSpec((), tf.bool)
+        return kept_whole(Decoded(_PIXELS, _FLOAT), _POINT, _FLOAT, _INTEGER, flag)(look)
+
+    def sides(self, pixels: tf.Tensor) -> list[tf.Tensor]:
+        return tf.unstack(self.floats(tf.shape(pixels)))[1::-1]
+
+
+@kept_whole(_PIXELS, _POINT, _POINT, _INTEGER, _INTEGER)
+def _sample(
+    pixels: tf.Tensor, corner: tf.Tensor, step: tf.Tensor, size: tf.Tensor, samples: tf.Tensor
+) -> tf.Tensor:
+    first = corner + step * (0.5 + 0.5j) - (0.5 + 0.5j)  # TensorFlow's pixel centres are whole.
+    a, b = tf.math.real(step), tf.math.imag(step)
+    sampled = tf.raw_ops.ImageProjectiveTransformV3(
+        images=pixels[None],
+        transforms=[tf.stack([a, -b, tf.math.real(first), b, a, tf.math.imag(first), 0.0, 0.0])],
+        output_shape=[size * samples] * 2,
+        fill_value=0.0,
+        interpolation="BILINEAR",
+    )
+    rows = tf.reduce_sum(tf.cast(tf.reshape(sampled, (size, samples, -1)), tf.int32), 1)
+    sums = tf.reduce_sum(tf.reshape(rows, (size, size, samples, 3)), 2)
+    count = samples * samples
+    return tf.cast((sums + count // 2) // count, tf.uint8)
+
+
+def _network(detector: bytes) -> Any:
+    layers = translate_detector(onnx.load_model_from_string(detector))
+    # As constants, the weights are laid out for the kernels once, and not for each photo.
+    weights = [variable.numpy() for variable in layers.trainable_variables]
+    fixed = [variable.numpy() for variable in layers.non_trainable_variables]
+
+    @kept_whole(tf.TensorSpec((None, None, None, 3), tf.uint8))
+    def run(views: tf.Tensor) -> tf.Tensor:
+        count = tf.shape(views)[0]
+        enough = tf.maximum(count, 2)  # As `runtime.at_least_two`, and for its reason.
+        images = tf.cast(tf.reverse(tf.tile(views, [enough // count, 1, 1, 1]), [3]), tf.float32)
+        outputs = layers.stateless_call(weights, fixed, images)[0]
+        return joined(GraphOps(), outputs, enough)[:count]
+
+    return run
+
+
+def served_finder(detector: bytes, size: int) -> Any:
+    """A function of one file's bytes that never fails, and runs on the CPU.
+
+    It gives `status`, which is never "low_quality"; `crop`, uint8 (size, size, 3); `box`;
+    `several_faces`; and `shortfalls`, which is true for each measure of `quality` that is too low.
+    """
+    ops = GraphOps()
+    finder = Finder(ops, _network(detector), size)
+
+    def missed(code: tf.Tensor | str) -> Tensors:
+        return {
+            "status": tf.convert_to_tensor(code),
+            "crop": tf.zeros((size, size, 3), tf.uint8),
+            "box": tf.zeros(4),
+            "several_faces": tf.constant(False),
+            "shortfalls": tf.zeros(len(quality.LEAST), tf.bool),
+        }
+
+    def search(encoded: tf.Tensor, photo: Decoded) -> Tensors:
+        face = finder.main_face(photo)
+
+        def found() -> Tensors:
+            aligned = finder.aligned(photo, face, lambda ratio: decode_upright(encoded, ratio))
+            return {
+                "status": tf.constant(status.OK),
+                "crop": tf.ensure_shape(aligned.crop, (size, size, 3)),
+                "box": face.box,
+                "several_faces": face.several_faces,
+                "shortfalls": quality.shortfalls(aligned.quality),
+            }
+
+        return tf.cond(face.found, found, lambda: missed(status.NO_FACE))
+
+    @kept_whole(tf.TensorSpec((), tf.string))
+    def find(encoded: tf.Tensor) -> Tensors:
+        with tf.device("CPU"):
+            code, pixels, ratio = try_decoding(encoded, lambda sides: search_ratio(ops, sides))
+            photo = Decoded(pixels, ratio)
+            return tf.cond(code == status.OK, lambda: search(encoded, photo), lambda: missed(code))
+
+    return find
