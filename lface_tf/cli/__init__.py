@@ -1,19 +1,20 @@
 """The `lface` command. This package alone defines flags and prints."""
 
-import dataclasses
 import importlib
 import io
 import keyword
 import logging
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from types import ModuleType
 
 from lface_tf import __version__
-from lface_tf.cli.flags import as_flags, help_text, parse
-from lface_tf.cli.terminal import printable
+from lface_tf.cli.flags import as_flags, every_setting, help_text, parse
 from lface_tf.config.options import Options
 from lface_tf.errors import LfaceError
 from lface_tf.progress import on_command_line
+from lface_tf.reporting.text import printable
 
 # In the order of the help. Each has a module here with SETTINGS, run and, if it takes arguments
 # beside its flags, TAKES. None of them may import a framework before it runs.
@@ -21,15 +22,31 @@ _NAMES = (
     "import", "prepare", "train", "evaluate", "compare", "calibrate", "export", "embed", "verify",
     "enroll", "identify", "unenroll", "doctor",
 )  # fmt: skip
-_MODULES = {
-    name: importlib.import_module(f"{__name__}.{name}{'_' * keyword.iskeyword(name)}")
-    for name in _NAMES
-}
-COMMANDS: dict[str, tuple[type[Options], str]] = {
-    name: (module.SETTINGS, getattr(module, "TAKES", "")) for name, module in _MODULES.items()
-}
-FLAGS = {field.name for kind, _ in COMMANDS.values() for field in dataclasses.fields(kind)}
 _HELP = {"-h", "--help", "--helpfull", "--helpshort"}
+
+
+def _module_of(name: str) -> ModuleType:
+    if name not in _NAMES:
+        raise KeyError(name)
+    return importlib.import_module(f"{__name__}.{name}{'_' * keyword.iskeyword(name)}")
+
+
+class _Commands(Mapping[str, tuple[type[Options], str]]):
+    """Each command's SETTINGS and TAKES. One is imported only when it is asked for."""
+
+    def __getitem__(self, name: str) -> tuple[type[Options], str]:
+        module = _module_of(name)
+        return module.SETTINGS, getattr(module, "TAKES", "")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_NAMES)
+
+    def __len__(self) -> int:
+        return len(_NAMES)
+
+
+COMMANDS = _Commands()
+FLAGS = every_setting()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -42,7 +59,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     log.setLevel(logging.INFO)
     token = on_command_line.set(True)
     try:
-        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="PIL")  # A photo's faults are in its status.
+            return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except LfaceError as error:
         print(f"Error: {_shown(str(error))}", file=sys.stderr)
     except OSError as error:
@@ -74,7 +93,7 @@ def _dispatch(argv: list[str]) -> int:
         print(as_flags(help_text(f"lface {name} [flags] {takes}", settings), FLAGS))
         return 0
     config, arguments = parse(settings, rest, takes_arguments=bool(takes))
-    return _MODULES[name].run(config, *arguments) or 0
+    return _module_of(name).run(config, *arguments) or 0
 
 
 def _shown(message: str) -> str:

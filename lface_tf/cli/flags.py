@@ -1,14 +1,27 @@
 """How the command line spells settings, in its messages and its help."""
 
 import dataclasses
+import importlib
+import pkgutil
 import re
 import textwrap
 from collections.abc import Container
 from typing import Any
 
+import lface_tf.config
 from lface_tf.commands.flags import parse as parse
 from lface_tf.config.options import Options
 from lface_tf.errors import SETTING
+
+
+def every_setting() -> set[str]:
+    """The names of all commands' settings, read without importing the commands."""
+    names: set[str] = set()
+    for found in pkgutil.iter_modules(lface_tf.config.__path__, "lface_tf.config."):
+        for kind in vars(importlib.import_module(found.name)).values():
+            if dataclasses.is_dataclass(kind) and Options in getattr(kind, "__mro__", ()):
+                names.update(field.name for field in dataclasses.fields(kind))
+    return names
 
 
 def as_flags(text: str, settings: Container[str]) -> str:
