@@ -72,7 +72,7 @@ def worker(sharded: bool, rate: float) -> None:
             if step == 1:
                 before = received()
             labels = tf.random.uniform([share], maxval=classes, dtype=tf.int32, seed=replicas.rank)
-            loss = model.train_function([((tf.random.normal([share, SIZE]), labels),)])["loss"]
+            loss = model.train_function([(tf.random.normal([share, SIZE]), labels)])["loss"]
             assert np.isfinite(loss)
         rows.append((peak_gb(), (received() - before) / STEPS / 1e6))
     (base, few), (peak, many) = rows

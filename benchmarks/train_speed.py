@@ -22,14 +22,13 @@ import keras  # noqa: E402
 import tensorflow as tf  # noqa: E402
 from op_profile import print_profile  # noqa: E402
 
-from lface_tf import ArcFace, FairClassMargin  # noqa: E402
+from lface_tf import ArcFace, FaceModel, FairClassMargin  # noqa: E402
 from lface_tf.config.train import TrainConfig  # noqa: E402
 from lface_tf.importing.origin import open_origin  # noqa: E402
 from lface_tf.internals import nested_layers  # noqa: E402
 from lface_tf.recognition.embedder import new_backbone  # noqa: E402
 from lface_tf.runs.spec import EmbedderSpec  # noqa: E402
 from lface_tf.training.assembly import assemble  # noqa: E402
-from lface_tf.training.face_model import FaceModel  # noqa: E402
 from lface_tf.training.fusion import fuse  # noqa: E402
 from lface_tf.training.optimizers import MomentumSGD  # noqa: E402
 from lface_tf.training.strategy import Replicas  # noqa: E402
@@ -48,7 +47,7 @@ def assembled(spec: EmbedderSpec, folder: Path | None = None) -> keras.Model:
 def model_step(model: keras.Model, size: int, batch: int) -> Callable[[], object]:
     """The function that `fit` calls."""
     labels = tf.random.uniform([batch], maxval=CLASSES, dtype=tf.int32)
-    data = ((tf.random.uniform([batch, size, size, 3], maxval=255), labels),)
+    data = (tf.random.uniform([batch, size, size, 3], maxval=255), labels)
     model.make_train_function()
     return lambda: float(model.train_function([data])["loss"])
 
@@ -72,7 +71,7 @@ def network(spec: EmbedderSpec, batch: int, *turns: int, folder: Path | None = N
         theirs = torch_reference.Imported(open_origin(folder).network).eval()
     else:
         theirs = torch_reference.network(spec.backbone, size, embedding)
-    ours = sum(math.prod(weight.shape) for weight in model.backbone.trainable_weights)
+    ours = sum(math.prod(weight.shape) for weight in model.embedder.trainable_weights)
     assert ours == sum(weight.numel() for weight in theirs.parameters())
     pixels = (255 * torch.rand(batch, 3, size, size)).contiguous(memory_format=torch.channels_last)
     steps = {
@@ -88,7 +87,7 @@ def network(spec: EmbedderSpec, batch: int, *turns: int, folder: Path | None = N
     seconds, square = interleaved(steps, *turns), tf.random.normal((2048, 2048))
     report(f"{folder or spec.backbone}, {size} px, batch {batch}", seconds, batch)
     peak = 2 * 2048**3 / min(timeit.repeat(lambda: square @ square, number=1))
-    share = operations(model.backbone) * batch / statistics.median(seconds["lface"]) / peak
+    share = operations(model.embedder) * batch / statistics.median(seconds["lface"]) / peak
     print(f"  {share:.0%} of the matrix product's {peak / 1e9:.0f} GFLOP/s")
     print_profile(steps["lface"])
 
@@ -127,7 +126,7 @@ def head() -> None:
 def favoritism() -> None:
     """Epochs of 440 steps, the CelebA set's, in alternating slices, and the update."""
     spec, steps = EmbedderSpec("small", 64, 128), 440
-    fair, backbone = assembled(spec), assembled(spec).backbone
+    fair, backbone = assembled(spec), assembled(spec).embedder
     with REPLICAS.strategy.scope():
         plain = FaceModel(backbone, ArcFace(CLASSES))
         fuse(plain)
@@ -135,7 +134,7 @@ def favoritism() -> None:
     contenders = {"ArcFace": model_step(plain, 64, 128), "LabellessFace": model_step(fair, 64, 128)}
     seconds = interleaved(contenders, steps // 2, 2)
     totals = {name: 2 * sum(times) for name, times in seconds.items()}
-    totals["LabellessFace"] += timeit.timeit(fair.head.update_favoritism, number=1)
+    totals["LabellessFace"] += timeit.timeit(fair.head.end_epoch, number=1)
     report("steps", seconds, 128)
     extra = totals["LabellessFace"] / totals["ArcFace"] - 1
     print(f"  seconds for an epoch with its update: {totals}, {extra:+.2%}")

@@ -15,15 +15,18 @@ _MODULES = {
     "CIFP": "layers.cifp",
     "Calibration": "calibration",
     "CosFace": "layers.cosface",
+    "FaceModel": "face_model",
     "FairClassMargin": "layers.fair_class_margin",
     "FavoritismCallback": "callbacks",
     "Gallery": "gallery.gallery",
     "LfaceError": "errors",
     "LoadedModel": "recognition.model",
     "LookalikeMargin": "layers.lookalike_margin",
+    "LookalikePenalty": "layers.lookalike",
     "MagFace": "layers.magface",
     "MarginHead": "layers.margin_head",
     "MixFairFace": "layers.mixfairface",
+    "Penalty": "layers.penalty",
     "Templates": "metrics.templates",
     "audit": "commands.audit",
     "calibrate": "commands.calibrate",
@@ -52,16 +55,19 @@ if TYPE_CHECKING:  # For editors and mypy. A test keeps it equal to the table.
     from lface_tf.commands.train import train as train
     from lface_tf.config.heads import register_head as register_head
     from lface_tf.errors import LfaceError as LfaceError
+    from lface_tf.face_model import FaceModel as FaceModel
     from lface_tf.gallery.gallery import Gallery as Gallery
     from lface_tf.layers.adaface import AdaFace as AdaFace
     from lface_tf.layers.arcface import ArcFace as ArcFace
     from lface_tf.layers.cifp import CIFP as CIFP
     from lface_tf.layers.cosface import CosFace as CosFace
     from lface_tf.layers.fair_class_margin import FairClassMargin as FairClassMargin
+    from lface_tf.layers.lookalike import LookalikePenalty as LookalikePenalty
     from lface_tf.layers.lookalike_margin import LookalikeMargin as LookalikeMargin
     from lface_tf.layers.magface import MagFace as MagFace
     from lface_tf.layers.margin_head import MarginHead as MarginHead
     from lface_tf.layers.mixfairface import MixFairFace as MixFairFace
+    from lface_tf.layers.penalty import Penalty as Penalty
     from lface_tf.metrics.templates import Templates as Templates
     from lface_tf.recognition.loading import load_model as load_model
     from lface_tf.recognition.model import LoadedModel as LoadedModel

@@ -36,6 +36,12 @@ def nested_layers(root: Any) -> list[Any]:
     return found
 
 
+def source_layer(tensor: Any) -> Any:
+    """The layer or operation that gives a symbolic tensor."""
+    history = _private(tensor, "_keras_history", "a loss that does not suit a head is not noticed")
+    return history and history.operation
+
+
 @contextlib.contextmanager
 def op_determinism() -> Iterator[None]:
     """TensorFlow's deterministic kernels. Only the switch that turns them on is public."""

@@ -8,6 +8,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from lface_tf.errors import LfaceError
+
+_log = logging.getLogger(__name__)
 # How far the unit embeddings of two engines, or of an export, may differ.
 TOLERANCE = 1e-4
 THREAD_VARIABLES = ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS")
@@ -20,7 +23,8 @@ def start_tensorflow(threads: int = 0, gpus: bool = True) -> None:
     """
     if "tensorflow" in sys.modules:
         return
-    os.environ["KERAS_BACKEND"] = "tensorflow"
+    if "keras" not in sys.modules:
+        _choose_keras_backend()
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     if not gpus:
@@ -36,6 +40,28 @@ def start_tensorflow(threads: int = 0, gpus: bool = True) -> None:
     if quiet:
         tf.get_logger().setLevel(logging.ERROR)
         logging.getLogger("absl").setLevel(logging.ERROR)
+
+
+def _choose_keras_backend() -> None:
+    chosen = os.environ.get("KERAS_BACKEND") or "tensorflow"
+    if chosen != "tensorflow":
+        _log.warning(
+            "KERAS_BACKEND is %s, but this work needs Keras on TensorFlow, so that is what this "
+            "process will have. To keep your back end, do this work in a process of its own.",
+            chosen,
+        )
+    os.environ["KERAS_BACKEND"] = "tensorflow"
+
+
+def require_keras_on_tensorflow() -> None:
+    """For work that traces Keras layers into a TensorFlow graph."""
+    import keras
+
+    if (backend := keras.backend.backend()) != "tensorflow":
+        raise LfaceError(
+            f"Keras is running on {backend} in this process, and this work needs it on TensorFlow. "
+            "Do it in a process of its own, such as an lface command."
+        )
 
 
 @contextlib.contextmanager

@@ -99,12 +99,14 @@ def test_keras_files_give_the_same_variables_logits_and_loss(values):
     files = sorted(Path().glob("*.keras"))
     assert {path.stem.split("_")[0] for path in files} == set(HEADS)
     for path in files:
+        kind = getattr(lf, path.stem.split("_")[0])  # That registers it.
         model = keras.saving.load_model(path)
         head = model.get_layer("head")
-        assert type(head) is getattr(lf, path.stem.split("_")[0])
+        assert type(head) is kind
         variables = {f"{path.stem}/{variable.name}": variable for variable in head.variables}
         for name in (name for name in values if name.startswith(f"{path.stem}/")):
-            close(variables[name].numpy(), values[name], err_msg=name)
+            if "seed_generator" not in name:  # Keras saves no generator's state.
+                close(variables[name].numpy(), values[name], err_msg=name)
         logits = model(inputs)
         close(logits, values[path.stem])
         close(model.compute_loss(inputs, values["y"], logits), values[f"{path.stem}_loss"])

@@ -15,7 +15,8 @@ import lface_tf as lf
 from lface_tf.backbones import build_backbone
 from lface_tf.backbones.norm import Norm
 from lface_tf.layers.class_table import class_table
-from lface_tf.layers.fair_class_margin import Favoritism, next_favoritism
+from lface_tf.layers.fair_class_margin import MarginRule, next_favoritism
+from lface_tf.layers.favoritism import Favoritism
 from lface_tf.training.fusion import fuse
 from lface_tf.training.optimizers import AdamW
 
@@ -172,7 +173,7 @@ def train(
             )
             summed = table.held_out_confidence * table.held_out_photos
             update = next_favoritism(
-                summed, table.held_out_photos, f_c, d_c, method.gamma, method.h
+                summed, table.held_out_photos, f_c, d_c, MarginRule(method.gamma, method.h)
             )
         if fair:
             f_c, d_c = update.f_c, update.d_c

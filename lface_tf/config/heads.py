@@ -32,6 +32,13 @@ class Head:
     def load(self) -> "Callable[..., MarginHead]":
         return pkgutil.resolve_name(self.layer) if isinstance(self.layer, str) else self.layer
 
+    @property
+    def is_ours(self) -> bool:
+        return str(self.layer).startswith(_OWN)
+
+    def is_outside_with_favoritism(self) -> bool:
+        return not self.is_ours and hasattr(self.load(), "update_favoritism")
+
 
 HEADS: dict[str, Head] = {}
 
@@ -63,7 +70,7 @@ def register_head(
     """
     if not re.fullmatch(r"[a-z][a-z0-9_]*", name):
         raise LfaceError(f"A head's name is lower-case letters, digits and _; got {name!r}.")
-    if name in HEADS and str(HEADS[name].layer).startswith(_OWN):
+    if name in HEADS and HEADS[name].is_ours:
         raise LfaceError(f"{name} is one of the package's own heads. Choose another name.")
     HEADS[name] = Head(layer, (options,) if isinstance(options, str) else tuple(options), shardable)
 
@@ -131,15 +138,26 @@ class HeadOptions(Options):
             values[name] = int(value) if value.lstrip("+-").isdecimal() else float(value)
         return values
 
+    def takes(self, setting: str) -> bool:
+        return setting in HEADS[self.head].options
+
     def head_warnings(self) -> list[str]:
-        """A sentence for each setting that was changed, and that this head does not take."""
+        """A sentence for each setting that this head does not take, where that may surprise."""
         changed = [n for n in _DECLARABLE if getattr(self, n) != getattr(HeadOptions, n)]
         given = {n: f"`{n}`" for n in changed} | {n: n for n in self._own_options()}
-        return [
-            f"{shown} has no effect with `head={self.head}`."
+        warnings = {
+            name: f"{shown} has no effect with `head={self.head}`."
             for name, shown in given.items()
-            if name not in HEADS[self.head].options
-        ]
+            if not self.takes(name)
+        }
+        if not self.gamma:
+            warnings.pop("gamma", None)
+        elif not self.takes("gamma") and HEADS[self.head].is_outside_with_favoritism():
+            warnings["gamma"] = (
+                f"`head={self.head}` trains with γ = 0, so its margins do not move. For it to take "
+                '`gamma`, add "gamma" and "h" to the options that it is registered with.'
+            )
+        return list(warnings.values())
 
     def new_head(self, num_classes: int) -> "MarginHead":
         """The layer, named `head`. This is what loads the framework."""
@@ -158,5 +176,4 @@ class HeadOptions(Options):
 
     def response(self) -> tuple[float, float]:
         """γ and h for `FavoritismCallback`. γ is 0 for a head that does not take it."""
-        options = HEADS[self.head].options
-        return self.gamma if "gamma" in options else 0.0, self.h if "h" in options else 1.0
+        return self.gamma if self.takes("gamma") else 0.0, self.h if self.takes("h") else 1.0

@@ -5,8 +5,9 @@ from typing import Any
 import keras
 from keras import ops
 
+from lface_tf.layers.batch import Batch
 from lface_tf.layers.geometry import add_angle, norm
-from lface_tf.layers.margin_head import Batch, MarginHead
+from lface_tf.layers.margin_head import MarginHead
 
 _CONCENTRATION = 0.333
 _RATE = 0.01

@@ -4,8 +4,9 @@ from typing import Any
 
 import keras
 
+from lface_tf.layers.batch import Batch
 from lface_tf.layers.geometry import arcface_target
-from lface_tf.layers.margin_head import Batch, MarginHead
+from lface_tf.layers.margin_head import MarginHead
 
 
 @keras.saving.register_keras_serializable(package="lface_tf")

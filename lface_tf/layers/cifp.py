@@ -6,7 +6,8 @@ import keras
 from keras import ops
 
 from lface_tf.layers import geometry
-from lface_tf.layers.margin_head import Batch, MarginHead
+from lface_tf.layers.batch import Batch
+from lface_tf.layers.margin_head import MarginHead
 
 
 @keras.saving.register_keras_serializable(package="lface_tf")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import special, stats
 
-from lface_tf.layers.fair_class_margin import Favoritism
+from lface_tf.layers.favoritism import Favoritism
 from lface_tf.metrics.templates import unit
 
 COLUMNS = (

@@ -4,7 +4,8 @@ from typing import Any
 
 import keras
 
-from lface_tf.layers.margin_head import Batch, MarginHead
+from lface_tf.layers.batch import Batch
+from lface_tf.layers.margin_head import MarginHead
 
 
 @keras.saving.register_keras_serializable(package="lface_tf")

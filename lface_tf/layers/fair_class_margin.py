@@ -1,8 +1,10 @@
 """LabellessFace's head (Ohki, Sato, Nishigaki and Ito, IJCB 2024)."""
 
+import dataclasses
 import math
 import warnings
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import keras
 import numpy as np
@@ -10,56 +12,46 @@ from keras import ops
 from scipy.special import expit
 
 from lface_tf.config.heads import CONFIDENCES
+from lface_tf.layers.batch import Batch
+from lface_tf.layers.class_state import Epoch, EpochSummary, checked_values, summarise
+from lface_tf.layers.favoritism import Favoritism
 from lface_tf.layers.geometry import arcface_target
-from lface_tf.layers.margin_head import Batch, MarginHead
-
-# A d_c this close to 0 or 2 hardly responds to f_c any more.
-_SATURATED_WITHIN = 0.25
-# A confidence below this share of the mean has next to no room to fall.
-_NO_CONFIDENCE = 0.1
-_CERTAIN, _NEARLY_ALL = 0.9, 0.9
+from lface_tf.layers.margin_head import MarginHead
 
 
-class Favoritism(NamedTuple):
-    """One update, as (num_classes,) arrays. An unseen class has a NaN confidence."""
+@dataclasses.dataclass(frozen=True)
+class MarginRule:
+    """The map from f_c to d_c: the paper's, or else `rule`."""
 
-    images: np.ndarray
-    confidence: np.ndarray
-    f_c: np.ndarray
-    d_c: np.ndarray
+    gamma: float = 10.0
+    h: float = 1.0
+    rule: Callable[[np.ndarray], Any] | None = None
 
-    @property
-    def saturated(self) -> float:
-        """The share of the classes whose d_c is near 0 or 2, or as wide as it can get.
+    def __post_init__(self) -> None:
+        gamma, h, rule = self.gamma, self.h, self.rule
+        if not (0 <= gamma < math.inf and 0 <= h < math.inf):
+            raise ValueError(f"Expected finite numbers of 0 or more. Received: {gamma=}, {h=}")
+        if rule is not None and not callable(rule):
+            raise ValueError(f"Expected a function from f_c to d_c. Received: {rule=}")
 
-        f_c cannot fall below minus the mean confidence, so d_c can stick well short of 2.
-        """
-        seen = self.confidence[self.images > 0]
-        floor = _NO_CONFIDENCE * seen.sum() / max(len(seen), 1)
-        stuck = (self.d_c > 1 + _SATURATED_WITHIN) & (self.confidence < floor)
-        return float(np.mean(stuck | (np.abs(self.d_c - 1) > 1 - _SATURATED_WITHIN)))
-
-    @property
-    def memorised(self) -> bool:
-        """Whether nearly every class is nearly certain, so that f_c has nothing to go on."""
-        seen = self.confidence[self.images > 0]
-        return bool(len(seen) and np.mean(seen > _CERTAIN) >= _NEARLY_ALL)
-
-
-def check_response(gamma: float, h: float) -> None:
-    if not (0 <= gamma < math.inf and 0 <= h < math.inf):
-        raise ValueError(f"Expected finite numbers of 0 or more. Received: {gamma=}, {h=}")
+    def __call__(self, f_c: np.ndarray) -> np.ndarray:
+        if self.rule is not None:
+            return checked_values("the rule's d_c", self.rule(f_c.copy()), f_c.shape)
+        return 2 * expit(-self.gamma * np.where(f_c < 0, f_c, self.h * f_c))
 
 
 def next_favoritism(
-    summed: np.ndarray, images: np.ndarray, f_c: np.ndarray, d_c: np.ndarray, gamma: float, h: float
+    summed: np.ndarray, images: np.ndarray, f_c: np.ndarray, d_c: np.ndarray, rule: MarginRule
 ) -> Favoritism:
-    """The published update, from each class's sum of confidences and its count of images."""
-    seen, f_c, d_c = images > 0, np.array(f_c, np.float64), np.array(d_c, np.float64)
-    confidence = np.divide(summed, images, out=np.full_like(f_c, np.nan), where=seen)
+    """From each class's sum of confidences and its count of images.
+
+    A class that was not seen keeps its values, and stays out of the mean.
+    """
+    seen = images > 0
+    confidence = np.divide(summed, images, out=np.full(len(seen), np.nan), where=seen)
     if seen.any():
-        f_c[seen] = f = confidence[seen] - confidence[seen].mean()
-        d_c[seen] = 2 * expit(-gamma * np.where(f < 0, f, h * f))
+        f_c = np.where(seen, confidence - confidence[seen].mean(), f_c)
+        d_c = np.where(seen, rule(f_c), d_c)
     return Favoritism(images.astype(np.int64), confidence, f_c, d_c)
 
 
@@ -67,8 +59,8 @@ def next_favoritism(
 class FairClassMargin(MarginHead):
     """ArcFace with a margin for each identity: the target logit is s · cos(θ + d_c · m).
 
-    Training calls gather each class's confidence. `FavoritismCallback`, or `update_favoritism`
-    in a custom loop, turns that into `f_c` and `d_c`. The other arguments are `MarginHead`'s.
+    Training calls gather each class's confidence. `FavoritismCallback`, or `end_epoch` in a
+    custom loop, turns that into `f_c` and `d_c`. The other arguments are `MarginHead`'s.
 
     Args:
         confidence: where the true class's probability is read. `"margin"` is after the class's
@@ -84,7 +76,7 @@ class FairClassMargin(MarginHead):
     >>> _ = head.class_weights.assign(np.eye(2))
     >>> easy, hard = [1.0, 0.1], [0.5, 1.0]
     >>> logits = head(np.array([easy, hard]), np.array([0, 1]), training=True)
-    >>> head.update_favoritism(gamma=10).d_c.round(1)  # The harder class gets the wider margin.
+    >>> head.end_epoch(gamma=10).state["d_c"].round(1)  # The harder class gets the wider margin.
     array([0.9, 1.1])
     """
 
@@ -102,85 +94,53 @@ class FairClassMargin(MarginHead):
         self.confidence = confidence
 
     def build_state(self) -> None:
-        shape = (self.num_classes,)
-        self.d_c = self.add_weight(name="d_c", shape=shape, initializer="ones", trainable=False)
-        self.f_c = self.add_weight(name="f_c", shape=shape, initializer="zeros", trainable=False)
-        self.confidence_sum = _accumulator("confidence_sum", shape)
-        self.images_seen = _accumulator("images_seen", shape)
-        self.invalid_labels = _accumulator("invalid_labels", ())
+        self.add_class_state("d_c", start=1.0)
+        self.add_class_state("f_c")
+        self.add_class_sum("confidence_sum")
+        self.add_class_sum("images_seen")
+        self.add_label_check()
 
     def target_entries(self, batch: Batch) -> Any:
-        d = ops.take(ops.convert_to_tensor(self.d_c), batch.labels)
-        entries = arcface_target(batch.target, d * self.margin)
-        if batch.training:
-            self._gather(batch, entries)
+        entries = arcface_target(batch.target, batch.of_class(self.d_c) * self.margin)
+        self.accumulate(batch, confidence_sum=self._confidence(batch, entries), images_seen=1.0)
         return entries
 
-    def _gather(self, batch: Batch, entries: Any) -> None:
+    def _confidence(self, batch: Batch, entries: Any) -> Any:
+        """The softmax's probability of the true class."""
         if self.confidence == "plain":
             entries = batch.target
         elif self.confidence == "base":
             entries = arcface_target(batch.target, self.margin)
-        confidence = ops.stop_gradient(ops.sigmoid(self.scale * entries - batch.rivals))
-        # A float16 overflow costs the optimiser one step. It must not cost a class its f_c.
-        counted = ops.logical_and(batch.valid, batch.finite) & ops.isfinite(confidence)
-        for total, values in (
-            (self.confidence_sum, ops.where(counted, confidence, 0.0)),
-            (self.images_seen, ops.cast(counted, "float32")),
-        ):
-            total.assign_add(ops.segment_sum(values, batch.labels, self.num_classes))
-        self.invalid_labels.assign_add(ops.sum(1.0 - ops.cast(batch.valid, "float32")))
+        return ops.sigmoid(self.scale * entries - batch.negative_logsumexp)
 
-    def update_favoritism(self, gamma: float = 10.0, h: float = 1.0) -> Favoritism:
-        """Sets `f_c` and `d_c` from the training calls since the last update, and `isolation`.
-
-        Call it once an epoch, outside any compiled step, and on every worker. A class that was
-        not seen keeps its values and stays out of the mean. A layer that is not trainable keeps
-        them all.
-        """
-        check_response(gamma, h)
-        if not self.built:
-            raise ValueError(f"Layer '{self.name}' has not been called, so has nothing to update.")
-        totals = (self.confidence_sum, self.images_seen, self.invalid_labels)
-        summed, images, invalid, f_c, d_c = (
-            np.array(variable.numpy(), np.float64) for variable in (*totals, self.f_c, self.d_c)
-        )
-        for total in totals:
-            total.assign(np.zeros(total.shape, np.float32))
-        if invalid:
-            raise ValueError(
-                f"Expected whole-number labels from 0 to {self.num_classes - 1}. "
-                f"Received {invalid:.0f} others."
-            )
-        self.update_isolation()
-        update = next_favoritism(summed, images * self.trainable, f_c, d_c, gamma, h)
-        if update.images.any():
-            self.f_c.assign(update.f_c.astype(np.float32))
-            self.d_c.assign(update.d_c.astype(np.float32))
-        elif self.trainable:
+    def next_state(self, epoch: Epoch) -> dict[str, np.ndarray]:
+        summed, images = epoch["confidence_sum"], epoch["images_seen"]
+        if not images.any():
             warnings.warn(
                 f"Layer '{self.name}' gathered no confidence, so its margins stay as they are. "
-                "It gathers only when called with labels and training=True. A subclassed model "
-                "passes that on only if its `call` has a `training` argument.",
+                "The training steps must call it as head(embeddings, labels), and outside `fit` "
+                "with training=True.",
                 stacklevel=2,
             )
+        rule = MarginRule(**epoch.settings)
+        update = next_favoritism(summed, images, epoch["f_c"], epoch["d_c"], rule)
+        return {"f_c": update.f_c, "d_c": update.d_c}
+
+    def update_favoritism(self, gamma: float = 10.0, h: float = 1.0) -> Favoritism:
+        """`end_epoch`, which gives only the favoritism."""
+        update = super().end_epoch(gamma=gamma, h=h).favoritism
+        assert update is not None
         return update
+
+    def end_epoch(self, **settings: Any) -> EpochSummary:
+        """Takes `gamma`, `h` and `rule`, as `FavoritismCallback` does."""
+        rule = MarginRule(**settings)
+        if rule.rule or type(self).update_favoritism is FairClassMargin.update_favoritism:
+            return super().end_epoch(**settings)
+        # A subclass may have its rule in `update_favoritism`.
+        gathered = summarise(self, self).sums
+        update = self.update_favoritism(rule.gamma, rule.h)
+        return EpochSummary(gathered, summarise(self, self).state, update)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "confidence": self.confidence}
-
-
-def _accumulator(name: str, shape: tuple[int, ...]) -> keras.Variable:
-    """A sum that each replica adds to alone, and that reads as the total over replicas.
-
-    `add_weight` cannot make one: it keeps one replica's share, or counts every share repeatedly.
-    """
-    return keras.Variable(
-        keras.initializers.Zeros(),
-        shape=shape,
-        dtype="float32",
-        trainable=False,
-        aggregation="sum",
-        synchronization="on_read",
-        name=name,
-    )

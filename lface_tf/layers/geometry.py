@@ -43,13 +43,6 @@ def target_mask(cosines: Any, columns: Any) -> Any:
     return ops.equal(ops.arange(ops.shape(cosines)[1], dtype="int32")[None, :], columns[:, None])
 
 
-def softmax_terms(
-    directions: Any, weights: Any, columns: Any, scale: float
-) -> tuple[Any, Any, Any]:
-    """All that a margin loss needs from the (batch, classes) cosines: see `split_cosines`."""
-    return split_cosines(cosines_to(directions, weights), columns, scale)
-
-
 def cosines_to(directions: Any, weights: Any) -> Any:
     """Cosines of unit rows to the rows of `weights`, with no normalised copy of `weights`."""
     return ops.matmul(directions, ops.transpose(weights)) * inverse_norm(weights)[None, :]

@@ -20,8 +20,8 @@ def checked_labels(labels: Any, num_classes: int) -> tuple[Any, Any]:
     shape, dtype = tuple(labels.shape), keras.backend.standardize_dtype(labels.dtype)
     if len(shape) != 1 and not (len(shape) == 2 and shape[1] in (1, None)):
         raise ValueError(
-            f"Expected class indices of shape (batch,) or (batch, 1), not one-hot rows. "
-            f"Received: labels.shape={shape}"
+            "Expected class indices of shape (batch,) or (batch, 1). For one-hot or soft rows, "
+            f"use lf.FaceModel, or their argmax. Received: labels.shape={shape}"
         )
     if num_classes - 1 > _EXACT_UP_TO.get(dtype, num_classes):
         raise ValueError(

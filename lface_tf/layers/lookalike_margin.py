@@ -4,8 +4,9 @@ from typing import Any
 
 import keras
 
+from lface_tf.layers.batch import Batch
 from lface_tf.layers.fair_class_margin import FairClassMargin
-from lface_tf.layers.margin_head import Batch
+from lface_tf.layers.lookalike import LookalikePenalty
 
 
 @keras.saving.register_keras_serializable(package="lface_tf")
@@ -35,7 +36,7 @@ class LookalikeMargin(FairClassMargin):
 
     def penalty(self, batch: Batch) -> Any:
         """The look-alike penalty, for a subclass to change."""
-        return self._lookalike_penalty(batch)
+        return LookalikePenalty(self.lookalike)(self, batch)
 
     def added_loss(self, batch: Batch) -> Any:
-        return self.penalty(batch)
+        return sum((penalty(self, batch) for penalty in self.penalties), self.penalty(batch))

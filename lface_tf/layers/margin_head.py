@@ -1,81 +1,50 @@
 """The base of every head: class weights, cosines, and a margin on the target entries."""
 
-import dataclasses
-import functools
+import inspect
 import math
 import numbers
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import keras
 import numpy as np
 from keras import ops
 
-from lface_tf.layers import geometry
-from lface_tf.layers.isolation import class_contrast, class_isolation, sampling_weights
+from lface_tf.layers import geometry, steps
+from lface_tf.layers.batch import Batch, Scores, Softmax
+from lface_tf.layers.class_state import Rule
+from lface_tf.layers.isolation import class_contrast, sampling_weights
 from lface_tf.layers.labels import checked_labels
-from lface_tf.layers.lookalike import shared_with_lookalikes
+from lface_tf.layers.lookalike import LookalikeShorthand
+from lface_tf.layers.penalty import Penalty
 
 
-@dataclasses.dataclass
-class Batch:
-    """What a head may use to compute its target entries.
-
-    Attributes:
-        embeddings: (batch, dim), not normalised.
-        weights: the class weights in this softmax, which may be a sample of them.
-        labels: each row's class.
-        columns: the row of `weights` that holds each row's class.
-        target: the cosine to that class.
-        rivals: the log-sum-exp of the other classes' logits.
-        valid: false where the label was out of range.
-        training: whether the head may update its state.
-        offsets: taken off the target entries, by heads that use more than the embeddings.
-        finite: false for a row that must not count towards the head's state, such as one whose
-            embedding overflowed and was replaced by zeros.
-    """
-
-    embeddings: Any
-    weights: Any
-    labels: Any
-    columns: Any
-    target: Any
-    rivals: Any
-    valid: Any
-    training: bool
-    offsets: Any = 0.0
-    finite: Any = True
-
-    @functools.cached_property
-    def cosines(self) -> Any:
-        return geometry.cosines_to(geometry.unit(self.embeddings), self.weights)
-
-
-class MarginHead(keras.layers.Layer):
+class MarginHead(LookalikeShorthand):
     """Scaled cosines between embeddings and class weights, with a margin on the true class.
 
-    A subclass defines `target_entries`. The layer computes in float32 under any policy.
+    A subclass defines `target_entries`. One with per-class state also declares it in
+    `build_state`, adds to it by `accumulate`, and gives its rule in `next_state`. The layer
+    computes in float32 under any policy.
 
     Args:
         num_classes: the number of identities.
         scale: s, which multiplies every cosine.
         margin: m, between 0 and 1. Its meaning is the subclass's.
         sample_rate: the share of the classes that `training_loss` uses in one step.
-        lookalike: the weight of the look-alike penalty. It needs `FavoritismCallback`, or
-            `update_isolation` once an epoch.
+        penalties: additions to the loss, each a `Penalty`.
+        lookalike: short for a `LookalikePenalty` of this weight.
 
     Call arguments:
         embeddings: (batch, dim). They need not be unit length.
         labels: class indices, (batch,) or (batch, 1). Without them no margin is applied.
-        training: whether the head updates its state. Labels are then required.
+        training: whether the head updates its state. In a model that has been fitted with
+            `FavoritismCallback`, its training steps do and no others, whatever this says.
 
     Returns:
         Logits, (batch, num_classes), for a cross-entropy with `from_logits=True`.
 
     Attributes:
         class_weights: trainable, (num_classes, dim).
-        isolation: with `lookalike`, each class's standard deviations above the mean, within 0
-            to 2. It starts at 0.
 
     >>> class Halved(lf.MarginHead):
     ...     def target_entries(self, batch):
@@ -87,6 +56,13 @@ class MarginHead(keras.layers.Layer):
     array([[3., 8.]], dtype=float32)
     """
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        head = super().__new__(cls, *args, **kwargs)
+        names = list(inspect.signature(cls.__init__).parameters)[1:]
+        # Past Keras's tracking, which would take an argument's variables for the head's own.
+        vars(head)["_arguments"] = dict(zip(names, args, strict=False)) | kwargs
+        return head
+
     def __init__(
         self,
         num_classes: int,
@@ -94,79 +70,172 @@ class MarginHead(keras.layers.Layer):
         margin: float = 0.3,
         *,
         sample_rate: float = 1.0,
+        penalties: Sequence[Penalty] = (),
         lookalike: float = 0.0,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**{**kwargs, "dtype": "float32", "autocast": False})
-        if num_classes < 2 or num_classes != int(num_classes):
-            raise ValueError(f"Expected an integer of 2 or more. Received: {num_classes=}")
+        kwargs |= {"dtype": "float32", "autocast": False}
+        super().__init__(num_classes, lookalike, **kwargs)
         if not 0 < scale < math.inf:
             raise ValueError(f"Expected a positive number. Received: {scale=}")
         if not 0 <= margin <= 1:
             raise ValueError(f"Expected a number from 0 to 1. Received: {margin=}")
         if not 0 < sample_rate <= 1:
             raise ValueError(f"Expected a number above 0, up to 1. Received: {sample_rate=}")
-        if not 0 <= lookalike < math.inf:
-            raise ValueError(f"Expected a finite number of 0 or more. Received: {lookalike=}")
-        self.num_classes: int = int(num_classes)
         self.scale: float = float(scale)
         self.margin: float = float(margin)
         self.sample_rate: float = float(sample_rate)
-        self.lookalike: float = float(lookalike)
+        self.penalties: tuple[Penalty, ...] = tuple(penalties)
         if sample_rate < 1:
             self.sampler = keras.random.SeedGenerator(name="sampler")
-        # A trainer may swap in a compiled equivalent.
-        self.softmax_terms: Callable[..., tuple[Any, Any, Any]] = geometry.softmax_terms
-        # While set, it is shown the embeddings and labels of each call.
-        self.observer: Callable[[Any, Any], None] | None = None
+        self._wired_to_labels = False
 
-    @property
-    def has_isolation(self) -> bool:
-        return self.lookalike > 0
-
-    def build(self, embeddings_shape: Any) -> None:
-        if len(embeddings_shape) != 2 or not isinstance(embeddings_shape[1], numbers.Integral):
-            raise ValueError(
-                "Expected embeddings of shape (batch, dim), with the labels as a second argument: "
-                f"head(embeddings, labels). Received: shape={embeddings_shape}"
-            )
-        self.class_weights = self.add_weight(
-            name="class_weights",
-            shape=(self.num_classes, embeddings_shape[1]),
-            initializer=keras.initializers.RandomNormal(stddev=0.01),
-        )
-        self.build_state()
-        if self.has_isolation:  # Last, since a `.keras` file holds variables by their order.
-            self.isolation = self.add_weight(
-                name="isolation", shape=(self.num_classes,), initializer="zeros", trainable=False
-            )
+    # What a subclass defines.
 
     def build_state(self) -> None:
-        """Adds a subclass's own variables."""
+        """Declares the head's state, by `add_class_state`, `add_class_sum` or `add_weight`."""
 
     def target_entries(self, batch: Batch) -> Any:
         """Each row's target logit over the scale, (batch,)."""
         raise NotImplementedError
 
     def penalty(self, batch: Batch) -> Any:
-        """Each row's addition to the loss, or None."""
+        """The head's own addition to each row's loss, or None."""
         return None
-
-    def added_loss(self, batch: Batch) -> Any:
-        """`penalty` and the look-alike penalty together, or None."""
-        own = self.penalty(batch)
-        if not self.lookalike:
-            return own
-        return self._lookalike_penalty(batch) + (0.0 if own is None else own)
 
     def feature_offsets(self, features: Any, embeddings: Any, neck: Callable[[Any], Any]) -> Any:
         """`training_loss`'s offsets, for a head that reads the network's last feature map."""
         return 0.0
 
-    def update_isolation(self) -> None:
-        """Sets `isolation` from the class weights as they are now, if the head has it."""
-        if self.has_isolation and self.trainable:
-            self.isolation.assign(class_isolation(self.class_weights.numpy()).astype(np.float32))
+    # The path from embeddings to the loss.
+
+    def call(self, embeddings: Any, labels: Any = None, training: bool = False) -> Any:
+        return self._logits(embeddings, labels, training)
+
+    def training_loss(
+        self, embeddings: Any, labels: Any, offsets: Any = 0.0, *, counted: Any = True
+    ) -> tuple[Any, Any]:
+        """One training step's loss for each row, and whether it is right without the margin.
+
+        The loss equals the cross-entropy of `call`'s logits plus its added loss. It is cheaper,
+        as it builds no logits, and it is where `sample_rate` applies. A row that is not `counted`
+        stays out of the head's state.
+        """
+        training = steps.note_call(self, embeddings, labels, training=True)
+        scores = self.scores(embeddings, labels, self._sampled_softmax, training, offsets, counted)
+        return scores.loss(), scores.right()
+
+    def scores(
+        self,
+        embeddings: Any,
+        labels: Any,
+        softmax_of: Callable[[Any, Any], Softmax],
+        training: bool,
+        offsets: Any = 0.0,
+        counted: Any = True,
+    ) -> Scores:
+        """Applies the margin and the penalties. `call`, `training_loss` and shards all come here.
+
+        They differ in `softmax_of`, which scores unit embeddings and their labels against the
+        classes that take part.
+        """
+        embeddings = ops.cast(embeddings, "float32")
+        if training:
+            embeddings, offsets, finite = _without_overflows(embeddings, offsets)
+            counted = ops.logical_and(counted, finite)
+        softmax = softmax_of(geometry.unit(embeddings), labels)
+        batch = Batch(
+            embeddings=embeddings,
+            weights=softmax.weights,
+            labels=softmax.labels,
+            columns=softmax.columns,
+            target=softmax.target,
+            negative_logsumexp=softmax.negative_logsumexp,
+            valid=ops.logical_and(softmax.in_range, softmax.owned),
+            training=training and self.trainable,
+            offsets=offsets,
+            finite=counted,
+        )
+        if softmax.cosines is not None:
+            batch.cosines = softmax.cosines
+        if batch.training:
+            self.count_invalid_labels(softmax.in_range)
+        target_logits = self.scale * self.target_entries(batch)
+        target_logits = ops.where(softmax.in_range, target_logits, math.nan)
+        return Scores(softmax, self.scale, target_logits, self.added_loss(batch))
+
+    def added_loss(self, batch: Batch) -> Any:
+        """Each row's sum of all the penalties, or None."""
+        total = self.penalty(batch)
+        for penalty in (*self.penalties, *self.shorthand_penalties()):
+            total = penalty(self, batch) + (0.0 if total is None else total)
+        return total
+
+    def full_softmax(self, directions: Any, labels: Any) -> Softmax:
+        """Over every class, with the cosines that logits need."""
+        weights = ops.convert_to_tensor(self.class_weights)
+        cosines = geometry.cosines_to(directions, weights)
+        labels, in_range = checked_labels(labels, self.num_classes)
+        target, others, best = geometry.split_cosines(cosines, labels, self.scale)
+        return Softmax(weights, labels, labels, target, others, best, in_range, cosines=cosines)
+
+    def softmax_terms(self, directions: Any, weights: Any, columns: Any, scale: float) -> Any:
+        """See `geometry.split_cosines`. The trainer has a compiled equivalent."""
+        return geometry.split_cosines(geometry.cosines_to(directions, weights), columns, scale)
+
+    def plain_logits(self, embeddings: Any) -> Any:
+        """The scaled cosines to every class, with no margin."""
+        directions = geometry.unit(ops.cast(embeddings, "float32"))
+        weights = ops.convert_to_tensor(self.class_weights)
+        return self.scale * geometry.cosines_to(directions, weights)
+
+    def _logits(self, embeddings: Any, labels: Any, training: bool, offsets: Any = 0.0) -> Any:
+        learning = steps.note_call(self, embeddings, labels, training)
+        if labels is None:
+            if training and not self._wired_to_labels:
+                raise ValueError(
+                    f"{type(self).__name__} needs the labels while training, or it would learn a "
+                    "plain softmax. Call it as head(embeddings, labels), or use lf.FaceModel. For "
+                    "cosines beside the logits, call head.plain_logits(embeddings)."
+                )
+            return self.plain_logits(embeddings)
+        scores = self.scores(embeddings, labels, self.full_softmax, learning, offsets)
+        if scores.added is not None:  # A replica's batch can be empty, and the mean of that is NaN.
+            rows = ops.sum(ops.ones_like(scores.added))
+            self.add_loss(ops.sum(scores.added) / ops.maximum(rows, 1.0))
+        return scores.logits()
+
+    def _sampled_softmax(self, directions: Any, labels: Any) -> Softmax:
+        labels, in_range = checked_labels(labels, self.num_classes)
+        weights, columns = self._classes_for(labels)
+        target, others, best = self.softmax_terms(directions, weights, columns, self.scale)
+        return Softmax(weights, labels, columns, target, others, best, in_range)
+
+    def _classes_for(self, labels: Any) -> tuple[Any, Any]:
+        """The batch's own classes, topped up at random, and each label's place among them."""
+        if self.sample_rate == 1:
+            return ops.convert_to_tensor(self.class_weights), labels
+        share, rows = math.ceil(self.sample_rate * self.num_classes), ops.shape(labels)[0]
+        if isinstance(rows, int):  # JAX needs a plain number.
+            count = min(max(share, rows), self.num_classes)
+        else:
+            count = ops.clip(rows, share, self.num_classes)
+        present = ops.segment_sum(ops.ones_like(labels, "float32"), labels, self.num_classes)
+        priority = keras.random.uniform((self.num_classes,), seed=self.sampler) + 2 * present
+        chosen = ops.sort(ops.top_k(priority, count, False)[1])
+        columns = ops.searchsorted(chosen, labels)
+        return ops.take(self.class_weights.value, chosen, axis=0), ops.cast(columns, "int32")
+
+    # Between epochs.
+
+    def rules(self) -> list[Rule]:
+        return [self.next_state, *(penalty.next_state for penalty in self.penalties)]
+
+    @property
+    def needs_end_epoch(self) -> bool:
+        """Whether `end_epoch` has anything to do. It is known before the head is built."""
+        has_rule = type(self).next_state is not MarginHead.next_state
+        return has_rule or self.has_isolation or bool(self.penalties or self.sum_names)
 
     def sampling_weights(
         self, strength: float = 0.8, contrast: np.ndarray | None = None
@@ -181,93 +250,83 @@ class MarginHead(keras.layers.Layer):
             contrast = class_contrast(self.class_weights.numpy())
         return sampling_weights(contrast, strength)
 
-    def call(self, embeddings: Any, labels: Any = None, training: bool = False) -> Any:
-        return self._logits(embeddings, labels, training)
+    def with_more_classes(self, count: int) -> Self:
+        """A new head, in which `count` fresh classes follow this one's weights and state.
 
-    def training_loss(self, embeddings: Any, labels: Any, offsets: Any = 0.0) -> tuple[Any, Any]:
-        """One training step's loss for each row, and whether it is right without the margin.
-
-        The loss equals the cross-entropy of `call`'s logits plus its added loss. It is cheaper,
-        as it builds no logits, and it is where `sample_rate` applies.
+        >>> head = lf.FairClassMargin(num_classes=2)
+        >>> head.build((None, 8))
+        >>> _ = head.d_c.assign([0.5, 1.5])
+        >>> head.with_more_classes(1).d_c.numpy()
+        array([0.5, 1.5, 1. ], dtype=float32)
         """
-        embeddings, offsets, finite = _without_overflows(ops.cast(embeddings, "float32"), offsets)
-        labels, valid = checked_labels(labels, self.num_classes)
-        weights, columns = self._classes_for(labels)
-        target, rivals, best = self.softmax_terms(
-            geometry.unit(embeddings), weights, columns, self.scale
+        if count < 0 or count != int(count):
+            raise ValueError(f"Expected an integer of 0 or more. Received: {count=}")
+        config = self._own_arguments() | self.get_config()
+        grown = self.from_config(config | {"num_classes": self.num_classes + count})
+        if self.built:
+            grown.build((None, self.class_weights.shape[1]))
+            for old, new in zip(self.variables, grown.variables, strict=True):
+                values = np.array(new.numpy())
+                values[tuple(slice(side) for side in old.shape)] = old.numpy()
+                new.assign(values)
+        return grown
+
+    # Keras's protocol.
+
+    def build(self, embeddings_shape: Any) -> None:
+        if len(embeddings_shape) != 2 or not isinstance(embeddings_shape[1], numbers.Integral):
+            raise ValueError(
+                "Expected embeddings of shape (batch, dim), with the labels as a second argument: "
+                f"head(embeddings, labels). Received: shape={embeddings_shape}"
+            )
+        self.class_weights = self.add_weight(
+            name="class_weights",
+            shape=(self.num_classes, embeddings_shape[1]),
+            initializer=keras.initializers.RandomNormal(stddev=0.01),
         )
-        batch = Batch(
-            embeddings, weights, labels, columns, target, rivals, valid, self.trainable, offsets,
-            finite,
-        )  # fmt: skip
-        loss = ops.softplus(rivals - self._target_logits(batch))
-        added = self.added_loss(batch)
-        return loss if added is None else loss + added, target > best
-
-    def _logits(self, embeddings: Any, labels: Any, training: bool, offsets: Any = 0.0) -> Any:
-        embeddings, finite = ops.cast(embeddings, "float32"), True
-        if self.observer:
-            self.observer(embeddings, labels)
-        if training:
-            embeddings, offsets, finite = _without_overflows(embeddings, offsets)
-        weights = ops.convert_to_tensor(self.class_weights)
-        cosines = geometry.cosines_to(geometry.unit(embeddings), weights)
-        if labels is None:
-            if training:
-                raise ValueError(
-                    f"{type(self).__name__} needs the labels while training, or it would learn a "
-                    "plain softmax. Call it as head(embeddings, labels)."
-                )
-            return self.scale * cosines
-        labels, valid = checked_labels(labels, self.num_classes)
-        target, rivals, _ = geometry.split_cosines(cosines, labels, self.scale)
-        updating = training and self.trainable
-        batch = Batch(
-            embeddings, weights, labels, labels, target, rivals, valid, updating, offsets, finite
-        )
-        batch.cosines = cosines
-        added = self.added_loss(batch)
-        if added is not None:  # A replica's batch can be empty, and the mean of that is NaN.
-            self.add_loss(ops.sum(added) / ops.maximum(ops.sum(ops.ones_like(added)), 1.0))
-        return ops.where(
-            geometry.target_mask(cosines, labels),
-            self._target_logits(batch)[:, None],
-            self.scale * cosines,
-        )
-
-    def _target_logits(self, batch: Batch) -> Any:
-        return ops.where(batch.valid, self.scale * self.target_entries(batch), math.nan)
-
-    def _lookalike_penalty(self, batch: Batch) -> Any:
-        classes = ops.take(ops.stop_gradient(batch.weights), batch.columns, axis=0)
-        shared = shared_with_lookalikes(batch.embeddings, batch.labels, classes)
-        isolation = ops.take(ops.convert_to_tensor(self.isolation), batch.labels)
-        return self.lookalike * self.scale * isolation * shared
-
-    def _classes_for(self, labels: Any) -> tuple[Any, Any]:
-        """The batch's own classes, topped up at random, and each label's place among them."""
-        if self.sample_rate == 1:
-            return ops.convert_to_tensor(self.class_weights), labels
-        wanted = ops.maximum(math.ceil(self.sample_rate * self.num_classes), ops.shape(labels)[0])
-        present = ops.segment_sum(ops.ones_like(labels, "float32"), labels, self.num_classes)
-        priority = keras.random.uniform((self.num_classes,), seed=self.sampler) + 2 * present
-        chosen = ops.sort(ops.top_k(priority, ops.minimum(wanted, self.num_classes), False)[1])
-        columns = ops.searchsorted(chosen, labels)
-        return ops.take(self.class_weights.value, chosen, axis=0), ops.cast(columns, "int32")
+        self.build_state()
+        # Last, since a `.keras` file holds variables by their order.
+        for penalty in (*self.penalties, *self.shorthand_penalties()):
+            penalty.build_state(self)
 
     def compute_output_shape(self, embeddings_shape: Any) -> tuple[int | None, int]:
         return (embeddings_shape[0], self.num_classes)
 
+    def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
+        """A functional model that gives the head its labels may also take its plain cosines."""
+        labels = args[1] if len(args) > 1 else kwargs.get("labels")
+        self._wired_to_labels |= labels is not None
+        return super().compute_output_spec(*args, **kwargs)
+
     def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
+        """A subclass whose arguments are numbers or text needs none of its own."""
+        config = {name: value for name, value in self._own_arguments().items() if _is_plain(value)}
+        config |= super().get_config()
+        config |= {
             "num_classes": self.num_classes,
             "scale": self.scale,
             "margin": self.margin,
             "sample_rate": self.sample_rate,
-            # Only where it is used, so that a subclass with a fixed list of arguments reloads.
-            **({"lookalike": self.lookalike} if self.has_isolation else {}),
         }
+        if self.penalties:
+            config["penalties"] = [keras.saving.serialize_keras_object(p) for p in self.penalties]
+        return config
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        if "penalties" in config:
+            penalties = keras.saving.deserialize_keras_object(config["penalties"])
+            config = {**config, "penalties": penalties}
+        return super().from_config(config)
+
+    def _own_arguments(self) -> dict[str, Any]:
+        """As the head was made, unless its class has a `get_config`, which then knows better."""
+        return {} if "get_config" in vars(type(self)) else dict(self._arguments)
+
+
+def _is_plain(value: Any) -> bool:
+    kinds = (str, numbers.Number, np.ndarray, type(None))
+    return all(isinstance(leaf, kinds) for leaf in keras.tree.flatten(value))
 
 
 def _without_overflows(embeddings: Any, offsets: Any) -> tuple[Any, Any, Any]:

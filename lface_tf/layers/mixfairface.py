@@ -7,7 +7,8 @@ import keras
 from keras import ops
 
 from lface_tf.layers import geometry
-from lface_tf.layers.margin_head import Batch, MarginHead
+from lface_tf.layers.batch import Batch
+from lface_tf.layers.margin_head import MarginHead
 
 
 @keras.saving.register_keras_serializable(package="lface_tf")
@@ -53,7 +54,7 @@ class MixFairFace(MarginHead):
     def call(
         self, embeddings: Any, labels: Any = None, training: bool = False, bias: Any = None
     ) -> Any:
-        if training and bias is None:
+        if training and labels is not None and bias is None:
             raise ValueError("MixFairFace needs bias=head.identity_bias(...) while training.")
         return self._logits(embeddings, labels, training, 0.0 if bias is None else bias)
 

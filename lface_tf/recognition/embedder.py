@@ -13,7 +13,7 @@ from lface_tf.backbones.keras_file import USERS_OWN, load_keras_backbone
 from lface_tf.errors import LfaceError
 from lface_tf.recognition.engine import Described
 from lface_tf.runs.spec import NETWORK_FILES, EmbedderSpec
-from lface_tf.runtime import at_least_two
+from lface_tf.runtime import at_least_two, require_keras_on_tensorflow
 from lface_tf.storage import open_arrays
 
 BATCH = 64
@@ -21,6 +21,7 @@ BATCH = 64
 
 def new_backbone(spec: EmbedderSpec, folder: Path | None = None) -> keras.Model:
     """One from the registry, at random, or the network in `folder`, with its file's weights."""
+    require_keras_on_tensorflow()
     if spec.backbone not in NETWORK_FILES:
         return build_backbone(spec.backbone, spec.image_size, spec.embedding_size)
     if folder is None:

@@ -51,6 +51,7 @@ class RunFolder:
         self.validation = path / "validation"
         self.known = path / "validation_known"
         self.class_table = path / "classes.csv"
+        self.class_state = path / "class_state.csv"
         self.start = path / "start.npz"
         self.change = path / "change.csv"
         self.exports = path / "export"

@@ -1,6 +1,7 @@
 """What a call of `train` made."""
 
 import dataclasses
+import math
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -30,11 +31,12 @@ class Change:
         return "better" if self.difference.high < 0 else "undecided"
 
     def __str__(self) -> str:
+        went = f"the held-out EER went from {self.start:.2%} to {self.end:.2%}"
+        points = f"{100 * (self.end - self.start):+.2f} points"
         low, high = 100 * self.difference.low, 100 * self.difference.high
-        return (
-            f"the held-out EER went from {self.start:.2%} to {self.end:.2%} "
-            f"({100 * (self.end - self.start):+.2f} points; 95% interval {low:+.2f} to {high:+.2f})"
-        )
+        if math.isnan(low):
+            return f"{went} ({points}; too few people for an interval)"
+        return f"{went} ({points}; 95% interval {low:+.2f} to {high:+.2f})"
 
 
 @dataclasses.dataclass(frozen=True)

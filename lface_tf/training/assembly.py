@@ -7,8 +7,8 @@ import keras
 
 from lface_tf.backbones.norm import Norm
 from lface_tf.config.train import TrainConfig
+from lface_tf.face_model import FaceModel
 from lface_tf.internals import nested_layers
-from lface_tf.training.face_model import FaceModel
 from lface_tf.training.fine_tuning import freeze_early_layers, freeze_statistics
 from lface_tf.training.fusion import fuse
 from lface_tf.training.optimizers import OPTIMIZERS, AgreedLossScaling
@@ -45,7 +45,7 @@ def assemble(
         model: Trained = (
             ShardedModel(backbone, shards, config.batch_size)
             if shards
-            else FaceModel(backbone, config.new_head(num_classes))
+            else FaceModel(backbone, config.new_head(num_classes), dtype="float32")
         )
         optimizer = _optimizer(config, steps_per_epoch, backbone)
         model.compile(optimizer=optimizer, jit_compile=False, auto_scale_loss=False)

@@ -36,7 +36,8 @@ def measure_change(run: RunFolder, validation: Validation, embeddings: np.ndarra
     end = _eer(validation, embeddings)
     change = Change(float(start.values[0]), float(end.values[0]), paired_difference(start, end))
     columns = ("figure", "start", "end", "change", "low", "high", "verdict")
-    row = ("eer", change.start, change.end, *change.difference[:3], change.verdict)
+    figures = ("" if np.isnan(figure) else figure for figure in change.difference[:3])
+    row = ("eer", change.start, change.end, *figures, change.verdict)
     write_text(run.change, csv_text([columns, row]))
     return change
 

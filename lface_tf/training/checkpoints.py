@@ -19,6 +19,7 @@ from lface_tf.recognition.embedder import named_variables
 from lface_tf.runs.folder import BLOCKS, Progress, RunFolder, class_blocks
 from lface_tf.storage import open_arrays, stamp, write_arrays
 from lface_tf.training.assembly import Trained
+from lface_tf.training.head_variables import head_variables, may_be_absent
 from lface_tf.training.optimizers import row_optimizer
 from lface_tf.training.sharding import BLOCK, ShardedModel
 from lface_tf.training.strategy import Replicas
@@ -37,10 +38,10 @@ class Checkpoints:
         others: Mapping[str, keras.Variable] | None = None,
     ) -> None:
         self._run, self._replicas = run, replicas
-        self._variables = named_variables("backbone", model.backbone)
-        self._shards = model.shards if isinstance(model, ShardedModel) else None
-        if not self._shards:
-            self._variables |= _head_variables(model.head)
+        self._variables = named_variables("backbone", model.embedder)
+        self._shards = model.head if isinstance(model, ShardedModel) else None
+        if not isinstance(model, ShardedModel):
+            self._variables |= head_variables(model.head)
         self._variables |= _optimizer_variables(model.optimizer, self._variables)
         self._variables |= others or {}
 
@@ -60,15 +61,17 @@ class Checkpoints:
         shards = self._shards.local if self._shards else []
         with open_arrays(path) as arrays:
             for name, variable in self._variables.items():
-                self._write(variable, arrays[name])
+                if name in arrays.names or not may_be_absent(name):
+                    self._write(variable, arrays[name])
             for shard in shards:
                 for name, variable in shard.variables(by_class=False).items():
-                    variable.assign(arrays[name])
+                    if name in arrays.names or not may_be_absent(name):
+                        variable.assign(arrays[name])
         for start, stop, block in class_blocks(path):
             for shard in (shard for shard in shards if start < shard.stop and shard.start < stop):
                 with open_arrays(block) as arrays:
                     for name, variable in shard.variables(by_class=True).items():
-                        shard.put(variable, start, arrays[name])
+                        shard.put(variable, np.arange(start, stop), arrays[name])
 
     def _save_blocks(self, step: int) -> dict[str, np.ndarray]:
         """Returns what the checkpoint itself holds of the head, once every block is on disk."""
@@ -114,15 +117,6 @@ class Checkpoints:
 
 def _per_replica(variable: keras.Variable) -> bool:
     return bool(variable.value.synchronization == tf.VariableSynchronization.ON_READ)
-
-
-def _head_variables(head: keras.Layer) -> dict[str, keras.Variable]:
-    named = {f"head/{variable.name}": variable for variable in head.variables}
-    for name in ("sampler", "mixer"):  # Their states have the same name.
-        if generator := getattr(head, name, None):
-            named.pop(f"head/{generator.state.name}", None)
-            named[f"head/{name}"] = generator.state
-    return named
 
 
 def _optimizer_variables(optimizer: Any, weights: dict[str, Any]) -> dict[str, keras.Variable]:

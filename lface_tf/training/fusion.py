@@ -28,7 +28,7 @@ def fuse(model: keras.Layer) -> None:
         if isinstance(layer, Norm):
             layer.kernel = norm_kernel
         elif isinstance(layer, MarginHead):
-            layer.softmax_terms = softmax_kernel
+            layer.softmax_terms = softmax_kernel  # type: ignore[method-assign]
         elif type(layer) is keras.layers.Conv2D and not _has_gpu():
             use_matrix_products(layer)
 
@@ -150,7 +150,7 @@ def _along_the_sphere(gradient: tf.Tensor, weights: tf.Tensor, radial: tf.Tensor
 def softmax_kernel(
     directions: tf.Tensor, weights: tf.Tensor, columns: tf.Tensor, scale: float
 ) -> Tensors:
-    """See `geometry.softmax_terms`. The best other cosine has no gradient."""
+    """See `MarginHead.softmax_terms`. The best other cosine has no gradient."""
 
     @tf.custom_gradient
     def run(directions: tf.Tensor, weights: tf.Tensor) -> tuple[Tensors, Callable[..., Tensors]]:

@@ -9,8 +9,9 @@ import tensorflow as tf
 
 from lface_tf.errors import LfaceError
 from lface_tf.formats.table import csv_text
+from lface_tf.layers.class_state import EpochSummary
 from lface_tf.layers.class_table import ClassTable
-from lface_tf.layers.fair_class_margin import Favoritism
+from lface_tf.layers.favoritism import Favoritism
 from lface_tf.runs.folder import Progress, RunFolder
 from lface_tf.storage import write_text
 
@@ -30,7 +31,7 @@ class Journal:
         with self._logging():
             self._board = tf.summary.create_file_writer(str(run.logs))
 
-    def record(self, favoritism: Favoritism | None, table: ClassTable | None) -> None:
+    def record(self, summary: EpochSummary, table: ClassTable | None) -> None:
         """Writes the last epoch of the progress's history."""
         figures = self._progress.history[-1]
         epoch = int(figures["epoch"])
@@ -38,12 +39,12 @@ class Journal:
         with self._logging(), self._board.as_default(step=epoch):
             for name in figures.keys() - {"epoch", "step"}:
                 tf.summary.scalar(name, figures[name])
-            if favoritism is not None:
-                tf.summary.histogram("d_c", favoritism.d_c)
-                tf.summary.histogram("f_c", favoritism.f_c)
+            for name, values in summary.state.items():
+                tf.summary.histogram(name, values)
             self._board.flush()
-        if favoritism is not None:
-            self._append(epoch, favoritism)
+        if summary.favoritism is not None:
+            self._append(epoch, summary.favoritism)
+        self._write_state(summary)
         if table is not None:
             write_text(self._run.class_table, csv_text(table.rows(self._classes)))
 
@@ -63,6 +64,18 @@ class Journal:
             columns = list(dict.fromkeys(name for figures in history for name in figures))
             rows = [[figures.get(name, "") for name in columns] for figures in history]
             write_text(self._run.history, csv_text([columns, *rows]))
+
+    def _write_state(self, summary: EpochSummary) -> None:
+        """Whatever the head keeps one number of for each class, beyond `favoritism.csv`."""
+        if summary.state.keys() <= set(_COLUMNS if summary.favoritism else ()):
+            return
+        declared = summary.sums | summary.state
+        columns = {name: values for name, values in declared.items() if values.ndim == 1}
+        rows = (
+            (name, *(float(f"{value:.8g}") for value in values))
+            for name, *values in zip(self._classes, *columns.values(), strict=True)
+        )
+        write_text(self._run.class_state, csv_text([("class_name", *columns), *rows]))
 
     def _append(self, epoch: int, favoritism: Favoritism) -> None:
         rows = (

@@ -8,12 +8,13 @@ import time
 import keras
 import numpy as np
 
-from lface_tf.callbacks import FavoritismCallback, needs_callback
+from lface_tf.callbacks import FavoritismCallback
 from lface_tf.data.pipeline import Batches
 from lface_tf.data.records import untuned
 from lface_tf.internals import changed_device_datasets
 from lface_tf.layers.class_table import ClassTable, class_table
-from lface_tf.layers.fair_class_margin import FairClassMargin, Favoritism
+from lface_tf.layers.favoritism import Favoritism
+from lface_tf.layers.margin_head import MarginHead
 from lface_tf.recognition.embedder import Embedder, embed_pixels, new_backbone
 from lface_tf.runs.folder import Progress, RunFolder
 from lface_tf.training.assembly import Trained
@@ -21,10 +22,10 @@ from lface_tf.training.change import save_start
 from lface_tf.training.checkpoints import Checkpoints, diverged
 from lface_tf.training.fine_tuning import class_means
 from lface_tf.training.journal import Journal
+from lface_tf.training.known_people import keep_known_people
 from lface_tf.training.parts import Part
 from lface_tf.training.plan import Plan
 from lface_tf.training.rebalancing import Rebalancer
-from lface_tf.training.sharding import ShardedModel
 from lface_tf.training.strategy import Replicas
 from lface_tf.training.supervisor import Supervisor
 from lface_tf.training.validation import Validation
@@ -46,9 +47,7 @@ class Loop:
             config.seed,
             config.augment,
         )
-        self._shards = model.shards if isinstance(model, ShardedModel) else None
         self._callback = FavoritismCallback(*config.response())
-        self._callback.set_model(model)
         self.rebalancer = Rebalancer(config, model, len(part.names))
 
     def start(self) -> None:
@@ -56,10 +55,10 @@ class Loop:
         plan = self._plan
         if plan.config.class_weights == "means":
             means = class_means(plan.training, self._embed, self._replicas)
-            if self._shards:
-                self._shards.assign("class_weights", means)
-            else:
-                self._model.head.class_weights.assign(means)
+            self._model.head.set_class_values("class_weights", means)
+        if plan.origin and plan.origin.checkpoint:
+            names = plan.training.names
+            keep_known_people(plan.origin.checkpoint, self._model.head, names, plan.config)
         self.rebalancer.update(epochs_done=0)
         if plan.origin and plan.validation and self._replicas.is_chief:
             save_start(self._run.start, Validation(plan.validation), self._embed(plan.validation))
@@ -75,16 +74,16 @@ class Loop:
             for epoch in range(progress.step // plan.steps_per_epoch, plan.config.epochs):
                 with supervisor.epoch(epoch):
                     figures = self._fit(epoch, progress.step % plan.steps_per_epoch, supervisor)
-                if favoritism := self._update_head(epoch):
-                    figures["d_c_saturated"] = favoritism.saturated
+                (summary,) = self._callback.end_epoch([self._model.head])
+                figures |= summary.figures
                 self.rebalancer.update(epochs_done=epoch + 1)
                 if journal:
                     if plan.validation:
                         figures |= Validation(plan.validation).figures(self._embed(plan.validation))
-                    if table := self._class_table(favoritism):
+                    if table := self._class_table(summary.favoritism):
                         figures["known_accuracy"] = float(np.nanmean(table.held_out_accuracy))
                     progress.history.append({"epoch": epoch + 1, "step": progress.step, **figures})
-                    journal.record(favoritism, table)
+                    journal.record(summary, table)
                     _log.info(_epoch_line(epoch + 1, plan.config.epochs, figures))
                 supervisor.save_or_pause(due=True)
 
@@ -92,12 +91,14 @@ class Loop:
         steps, start = self._plan.steps_per_epoch - first_step, time.monotonic()
         weights = self.rebalancer.weights()
         dataset = self._replicas.strategy.distribute_datasets_from_function(
-            lambda context: self._batches.epoch(epoch, first_step, context, weights).map(_as_inputs)
+            lambda context: self._batches.epoch(epoch, first_step, context, weights)
         )
         # When an iterator is dropped, tf.data's tuner thread can miss the signal to stop and sleep
         # out its period, which grows to a minute. About half of all epochs would end on that wait.
         with self._batches.reporting_damage(), changed_device_datasets(untuned):
-            logs = self._model.fit(
+            # Keras's own `fit`: FaceModel's adds a callback that would drop a paused epoch's sums.
+            logs = keras.Model.fit(
+                self._model,
                 dataset,
                 initial_epoch=epoch,
                 epochs=epoch + 1,
@@ -113,24 +114,13 @@ class Loop:
             "images_per_second": steps * self._batches.batch_size / (time.monotonic() - start),
         }
 
-    def _update_head(self, epoch: int) -> Favoritism | None:
-        callback = self._callback
-        if not self._shards:
-            if needs_callback(self._model.head):
-                callback.on_epoch_end(epoch)
-            return next(iter(callback.latest), None)
-        if not isinstance(self._shards.local[0].head, FairClassMargin):
-            return None
-        update = self._shards.update_favoritism(callback.gamma, callback.h)
-        callback.warn_of(update)
-        return update
-
     def _class_table(self, favoritism: Favoritism | None) -> ClassTable | None:
         known = self._plan.known
         if known is None:
             return None
         head, labels = self._model.head, self._plan.training.classes_of(known)
-        weights = head.class_weights.numpy()
+        assert isinstance(head, MarginHead)  # Held-out photos are refused with shards.
+        weights = head.class_values("class_weights")
         return class_table(self._embed(known), labels, weights, head.scale, favoritism)
 
     @functools.cached_property
@@ -142,17 +132,13 @@ class Loop:
     def _embed(self, part: Part) -> np.ndarray:
         """By the weights as they are now."""
         backbone, embedder = self._twin
-        backbone.set_weights(self._model.backbone.get_weights())
+        backbone.set_weights(self._model.embedder.get_weights())
         size = self._plan.record.spec.image_size
         embeddings = part.embedded(functools.partial(embed_pixels, embedder), size)
         if not np.isfinite(embeddings).all():
             step = int(self._model.optimizer.iterations.numpy())
             raise diverged("the embeddings are not finite", step, self._run)
         return embeddings
-
-
-def _as_inputs(pixels: object, labels: object) -> tuple[tuple[object, object]]:
-    return ((pixels, labels),)
 
 
 def _epoch_line(epoch: int, epochs: int, figures: dict[str, float]) -> str:

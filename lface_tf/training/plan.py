@@ -139,6 +139,7 @@ def _with_defaults(config: TrainConfig, network: EmbedderSpec | None) -> TrainCo
         default("embedding_size", BACKBONES[values["backbone"]].embedding_size)
     default("learning_rate", (_FINE_TUNING_RATES if outside else _RATES)[config.optimizer])
     default("weight_decay", _WEIGHT_DECAY[config.optimizer])
+    values["gamma"] = config.response()[0]  # 0 for a head that does not take it.
     default("relative_rate", outside and config.optimizer == "adamw")
     default("freeze_batch_norm", outside)
     default("class_weights", "means" if outside else "random")
@@ -150,6 +151,8 @@ def check_resumable(plan: Plan, run: RunFolder) -> None:
     stored, changes = run.read_record(), []
     for name, was in (IMPLIED | stored.recipe).items():
         now = (IMPLIED | plan.record.recipe)[name]
+        if name == "gamma" and not plan.config.takes("gamma"):
+            continue  # Version 0.2 recorded the γ that it was given, not the 0 that it used.
         if now != was and not (name == "epochs" and now > was):
             changes.append(f"`{name}` was {was} and is now {now}")
     for name, was in stored.data.items():

@@ -36,7 +36,7 @@ class Rebalancer:
             return
         strength = self._config.rebalance
         if isinstance(self._model, ShardedModel):
-            shards = self._model.shards
+            shards = self._model.head
             weights = shards.local[0].head.sampling_weights(strength, _sharded_contrast(shards))
         else:
             weights = self._model.head.sampling_weights(strength)

@@ -151,7 +151,7 @@ def _train_from(progress: Progress, plan: Plan, run: RunFolder, replicas: Replic
             checkpoints.restore(run.checkpoint_at(progress.step))
         else:
             if origin:
-                origin.load_weights(model.backbone)
+                origin.load_weights(model.embedder)
             loop.start()
         loop.finish(checkpoints, progress)
     except tf.errors.ResourceExhaustedError:

@@ -5,6 +5,8 @@ it. Only embeddings, their gradients and a few numbers an image pass between the
 """
 
 import dataclasses
+import functools
+import logging
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,12 +15,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from lface_tf.layers import geometry
-from lface_tf.layers.fair_class_margin import Favoritism, next_favoritism
-from lface_tf.layers.margin_head import Batch, MarginHead
+from lface_tf.layers.batch import Softmax
+from lface_tf.layers.class_state import EpochSummary, apply_rules
+from lface_tf.layers.margin_head import MarginHead
+from lface_tf.training.head_variables import head_variables, is_seed
 from lface_tf.training.optimizers import row_optimizer
 from lface_tf.training.strategy import Replicas
 
+_log = logging.getLogger(__name__)
 # Class weights are made, saved and restored this many at a time, so that none is held twice.
 BLOCK = 1 << 18
 
@@ -34,21 +38,27 @@ class Shard:
 
     def variables(self, *, by_class: bool) -> dict[str, tf.Variable]:
         """Those with a row for each class, or the others, under their names in a checkpoint."""
-        named = {f"head/{v.name}": v.value for v in self.head.weights}
-        named |= {f"optimizer/{kind}/head/class_weights": v for kind, v in self.slots.items()}
-        rows = (self.stop - self.start,)
-        return {name: v for name, v in named.items() if (v.shape[:1] == rows) == by_class}
+        found = {}
+        for name, variable in head_variables(self.head).items():
+            has_rows = variable.shape[:1] == (self.stop - self.start,) and not is_seed(variable)
+            if has_rows == by_class:
+                found[name] = variable.value
+        if by_class:
+            found |= {f"optimizer/{kind}/head/class_weights": v for kind, v in self.slots.items()}
+        return found
 
-    def put(self, variable: tf.Variable, first: int, values: np.ndarray) -> None:
-        """Takes this shard's rows of `values`, which begin at the class `first`."""
-        start, stop = max(first, self.start), min(first + len(values), self.stop)
-        if start < stop:
-            rows = tf.range(start - self.start, stop - self.start)
-            variable.scatter_update(tf.IndexedSlices(values[start - first : stop - first], rows))
+    def put(self, variable: tf.Variable, classes: np.ndarray, values: np.ndarray) -> None:
+        """Takes this shard's rows of `values`, which has one for each of `classes`."""
+        own = (self.start <= classes) & (classes < self.stop)
+        if own.any():
+            rows = tf.cast(values[own], variable.dtype)
+            variable.scatter_update(tf.IndexedSlices(rows, tf.constant(classes[own] - self.start)))
 
 
 class Shards:
-    """This worker's shards. Make it outside the strategy's scope.
+    """This worker's shards, which stand for one head. Make it outside the strategy's scope.
+
+    Every worker must call `class_values` and `end_epoch` together.
 
     Up to `BLOCK` classes start from the very weights that one head would draw in its place.
     """
@@ -75,7 +85,9 @@ class Shards:
                 settings["initial_value"] = lambda: tf.zeros((stop - start, size))
             return create(**settings)
 
-        block = built(min(BLOCK, self.num_classes)).class_weights.numpy()
+        whole = built(min(BLOCK, self.num_classes))
+        if len(whole.trainable_weights) > 1:
+            _log.warning("With `shard_classes`, the class weights are all that a head learns.")
         self.local: list[Shard] = []
         for replica, device in enumerate(replicas.devices, replicas.rank * len(replicas.devices)):
             start, stop = self.edges[replica : replica + 2]
@@ -83,68 +95,65 @@ class Shards:
                 with tf.variable_creator_scope(unset):
                     head = built(stop - start)
                 slots = {name: tf.Variable(tf.zeros((stop - start, size))) for name in slot_names}
+            for variable, shared in zip(head.variables, whole.variables, strict=True):
+                if is_seed(variable):  # Each shard sees the whole batch, so all must draw alike.
+                    variable.assign(shared.numpy())
             self.local.append(Shard(start, stop, head, slots))
         for first in range(self.local[0].start // BLOCK * BLOCK, self.local[-1].stop, BLOCK):
             if first:
                 keras.utils.set_random_seed((seed + first) % 2**31)
-                block = built(BLOCK).class_weights.numpy()
-            self.assign("class_weights", block, first)
+                whole = built(BLOCK)
+            block = whole.class_weights.numpy()
+            self.set_class_values("class_weights", block, first + np.arange(len(block)))
 
-    def assign(self, name: str, values: np.ndarray, first: int = 0) -> None:
+    def class_values(self, name: str) -> np.ndarray:
+        shape = getattr(self.local[0].head, name).shape[1:]
+        values = np.zeros((self.num_classes, *shape), np.float32)
         for shard in self.local:
-            shard.put(getattr(shard.head, name).value, first, values.astype(np.float32, copy=False))
-
-    def gathered(self, name: str) -> np.ndarray:
-        """One number for each of all the classes. Every worker must call this together."""
-        values = np.zeros(self.num_classes, np.float32)
-        for shard in self.local:
-            values[shard.start : shard.stop] = getattr(shard.head, name).numpy()
+            values[shard.start : shard.stop] = shard.head.class_values(name)
         return self.replicas.summed(values)
 
-    def update_favoritism(self, gamma: float, h: float) -> Favoritism:
-        """`FairClassMargin.update_favoritism`, over the classes of every replica."""
-        summed, images, f_c, d_c = (
-            self.gathered(name).astype(np.float64)
-            for name in ("confidence_sum", "images_seen", "f_c", "d_c")
-        )
-        update = next_favoritism(summed, images, f_c, d_c, gamma, h)
-        self.assign("f_c", update.f_c)
-        self.assign("d_c", update.d_c)
+    def set_class_values(self, name: str, values: np.ndarray, rows: Any = None) -> None:
+        classes = np.arange(self.num_classes) if rows is None else rows
         for shard in self.local:
-            for name in ("confidence_sum", "images_seen", "invalid_labels"):
-                total = getattr(shard.head, name)
-                total.assign(np.zeros(total.shape, np.float32))
-        return update
+            shard.put(getattr(shard.head, name).value, classes, values)
+
+    def reset_sums(self) -> None:
+        for shard in self.local:
+            shard.head.reset_sums()
+
+    def end_epoch(self, **settings: Any) -> EpochSummary:
+        return apply_rules(self.local[0].head, self, settings)
 
 
 class ShardedModel(keras.Model):
-    """A backbone on every replica, and a shard of the head on each."""
+    """An embedder on every replica, and a shard of the head on each."""
 
-    def __init__(self, backbone: keras.Model, shards: Shards, batch_size: int) -> None:
+    def __init__(self, embedder: keras.Model, head: Shards, batch_size: int) -> None:
         super().__init__(name="face_model", dtype="float32")
-        self.backbone, self.shards, self.batch_size = backbone, shards, batch_size
+        self.embedder, self.head, self.batch_size = embedder, head, batch_size
         self.accuracy = keras.metrics.Mean(name="accuracy", dtype="float32")
         self.built = True
 
     def train_step(self, data: Any) -> dict[str, Any]:
-        ((pixels, labels),) = data
+        pixels, labels = data
         context = tf.distribute.get_replica_context()
         replica = int(tf.get_static_value(context.replica_id_in_sync_group))
-        shard = self.shards.local[replica % len(self.shards.local)]
+        shard = self.head.local[replica % len(self.head.local)]
         optimizer = row_optimizer(self.optimizer)
         iterations, rate = tf.identity(optimizer.iterations.value), optimizer.learning_rate
 
         with tf.GradientTape() as tape:
-            own = tf.cast(self.backbone(pixels, training=True), tf.float32)
+            own = tf.cast(self.embedder(pixels, training=True), tf.float32)
         labels = tf.identity(labels)  # A collective needs each tensor to have a device.
         embeddings, labels = context.all_gather([own, labels], axis=0)
         # Collectives lose the shapes, which sampling and the XLA kernels need.
         labels = tf.ensure_shape(labels, [self.batch_size])
         embeddings = tf.ensure_shape(embeddings, (self.batch_size, own.shape[1]))
-        seed = tf.stack([self.shards.seed, tf.cast(iterations, tf.int64) * 2**16 + replica])
+        seed = tf.stack([self.head.seed, tf.cast(iterations, tf.int64) * 2**16 + replica])
         loss, right, to_embeddings, to_classes = _head_step(shard, embeddings, labels, seed)
         to_own = tf.split(context.all_reduce("SUM", to_embeddings), context.num_replicas_in_sync)
-        weights = self.backbone.trainable_weights
+        weights = self.embedder.trainable_weights
         scaled = self.optimizer.scale_loss(tf.ensure_shape(to_own[replica], own.shape))
         self.optimizer.apply(tape.gradient(own, weights, scaled), weights)
 
@@ -172,29 +181,48 @@ def _head_step(
     weights = head.class_weights.value
     weights = tf.convert_to_tensor(weights) if rows is None else tf.gather(weights, rows)
     columns = tf.where(owned, columns, -1)
+    softmax_of = functools.partial(_shared_softmax, head, weights, columns, owned)
 
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch([embeddings, weights])
-        directions = geometry.unit(embeddings)
-        target, own_rivals, best = head.softmax_terms(directions, weights, columns, head.scale)
-        with tape.stop_recording():
-            terms = context.all_gather(tf.stack([own_rivals, best])[None], axis=0)
-            rivals, best = tf.reduce_logsumexp(terms[:, 0], 0), tf.reduce_max(terms[:, 1], 0)
-        batch = Batch(embeddings, weights, labels, columns, target, rivals, owned, True)
-        entropy = tf.nn.softplus(rivals - head.scale * head.target_entries(batch))
-        added = head.added_loss(batch)
-        own_loss = tf.where(owned, entropy if added is None else entropy + added, 0.0)
-        with tape.stop_recording():
-            # Only a row's owner knows its loss, and the loss's slope in `rivals`.
-            known = tf.stack(
-                [own_loss, -tf.math.expm1(-entropy), tf.cast(target > best, "float32")]
-            )
-            loss, slope, right = tf.unstack(context.all_reduce("SUM", tf.where(owned, known, 0.0)))
-        surrogate = tf.reduce_mean(own_loss + slope * tf.exp(own_rivals - rivals))
-    to_embeddings, to_classes = tape.gradient(surrogate, [embeddings, weights])
+        scores = head.scores(embeddings, labels, softmax_of, training=True)
+        own_loss = tf.where(owned, scores.loss(), 0.0)  # Only a row's owner knows its target.
+        own_part = tf.reduce_mean(own_loss)
+    own_right = tf.cast(owned & scores.right(), "float32")
+    loss, right = tf.unstack(context.all_reduce("SUM", tf.stack([own_loss, own_right])))
+    to_embeddings, to_classes = tape.gradient(own_part, [embeddings, weights])
     if rows is not None:
         to_classes = tf.IndexedSlices(to_classes, rows)
     return loss, right, to_embeddings, to_classes
+
+
+def _shared_softmax(
+    head: MarginHead,
+    weights: tf.Tensor,
+    columns: tf.Tensor,
+    owned: tf.Tensor,
+    directions: tf.Tensor,
+    labels: tf.Tensor,
+) -> Softmax:
+    """One softmax over every replica's classes."""
+    target, *own = head.softmax_terms(directions, weights, columns, head.scale)
+    negative_logsumexp, best = _over_all_shards(*own)
+    return Softmax(weights, labels, columns, target, negative_logsumexp, best, owned=owned)
+
+
+@tf.custom_gradient
+def _over_all_shards(own_logsumexp: tf.Tensor, own_best: tf.Tensor) -> Any:
+    """A row's gradient comes from its owner, and each shard takes its share of the softmax."""
+    context = tf.distribute.get_replica_context()
+    terms = context.all_gather(tf.stack([own_logsumexp, own_best])[None], axis=0)
+    logsumexp = tf.ensure_shape(tf.reduce_logsumexp(terms[:, 0], 0), own_best.shape)
+    best = tf.ensure_shape(tf.reduce_max(terms[:, 1], 0), own_best.shape)
+
+    def gradient(upstream: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, None]:
+        from_owners = tf.ensure_shape(context.all_reduce("SUM", upstream), own_best.shape)
+        return from_owners * tf.exp(own_logsumexp - logsumexp), None
+
+    return (logsumexp, best), gradient
 
 
 def sampled_classes(
@@ -210,8 +238,7 @@ def sampled_classes(
         return None, labels
     edges = tf.range(count + 1, dtype=tf.int64) * classes // count
     draws = tf.random.stateless_uniform([count + 1], seed, 0, 2**62, tf.int64)
-    fill = tf.cast(
-        (edges[:-1] + draws[1:] % (edges[1:] - edges[:-1]) + draws[0]) % classes, "int32"
-    )
+    shift, within = draws[0], draws[1:] % (edges[1:] - edges[:-1])
+    fill = tf.cast((edges[:-1] + within + shift) % classes, "int32")
     rows, places = tf.unique(tf.concat([tf.where(owned, labels, fill[:batch]), fill], 0))
     return tf.ensure_shape(rows[:count], [count]), places[:batch]

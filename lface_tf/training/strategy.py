@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from lface_tf.errors import LfaceError
+from lface_tf.runtime import require_keras_on_tensorflow
 from lface_tf.training.devices import FRESH_PROCESS, gpu_names, local_devices
 
 
@@ -64,6 +65,7 @@ class Replicas:
     """The strategy of a run: every GPU of every worker, or else their CPUs."""
 
     def __init__(self, strategy: str = "mirrored", cpu_replicas: int = 1) -> None:
+        require_keras_on_tensorflow()
         self.rank, self.workers = worker_place(strategy)
         if self.workers == 1:
             self.strategy = _mirrored(local_devices(cpu_replicas))
@@ -78,10 +80,13 @@ class Replicas:
 
     def __str__(self) -> str:
         names = ", ".join(dict.fromkeys(gpu_names()))
-        text = f"{self.count} {'GPU' if names else 'CPU'} replica{'s' * (self.count > 1)}"
-        return (
-            text + f" ({names})" * bool(names) + f" of {self.workers} workers" * (self.workers > 1)
-        )
+        device = "GPU" if names else "CPU"
+        text = f"{self.count} {device} {'replicas' if self.count > 1 else 'replica'}"
+        if names:
+            text += f" ({names})"
+        if self.workers > 1:
+            text += f" of {self.workers} workers"
+        return text
 
     def check_batch(self, batch_size: int) -> None:
         if batch_size % self.count or batch_size < 2 * self.count:

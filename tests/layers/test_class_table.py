@@ -11,7 +11,7 @@ import tensorflow as tf
 from lface_tf import CosFace, FairClassMargin, FavoritismCallback
 from lface_tf.layers import class_table as module
 from lface_tf.layers.class_table import class_table
-from lface_tf.layers.fair_class_margin import Favoritism
+from lface_tf.layers.favoritism import Favoritism
 
 LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 

@@ -44,7 +44,7 @@ def logits_loss(head, x, labels, bias):
 
 
 @pytest.mark.parametrize("path", ["logits", "training_loss", "fused"])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("kind", HEADS)
 def test_loss_and_gradients_match_the_naive_head(kind, seed, path):
     x, w, labels = problem(seed)

@@ -8,7 +8,7 @@ from samples import TINY
 
 from lface_tf import FairClassMargin, FavoritismCallback, LookalikeMargin
 from lface_tf.config.train import TrainConfig
-from lface_tf.layers import lookalike
+from lface_tf.layers import isolation
 from lface_tf.layers.isolation import class_isolation
 
 
@@ -16,7 +16,7 @@ from lface_tf.layers.isolation import class_isolation
     ("most", "stride", "counts"), [(4096, 1, (10, 36, 3)), (60, 2, (6, 18, 2))]
 )
 def test_isolation_matches_naive_loops(monkeypatch, most, stride, counts):
-    monkeypatch.setattr(lookalike, "_MAX_REFERENCES", most)
+    monkeypatch.setattr(isolation, "_MAX_REFERENCES", most)
     w = np.random.default_rng(0).normal(size=(120, 8))
     expected = naive.class_isolation(w, range(0, 120, stride), *counts)
     np.testing.assert_allclose(class_isolation(w), expected, atol=1e-4)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from samples import ROOT, python
 
+pytestmark = pytest.mark.slow
 PROGRAM = ROOT / "tests/programs/own_model.py"
 
 
@@ -25,6 +26,13 @@ def assert_same(result, alone):
     assert result["refused"]
     for name, value in result.items():
         np.testing.assert_allclose(value, alone[name], atol=2e-5, err_msg=name)
+
+
+def test_face_model_trains_as_the_bare_layer_does(alone):
+    for name in ("kernel", "w", "held_out"):
+        np.testing.assert_allclose(
+            alone[f"FaceModel/{name}"], alone[f"FairClassMargin/{name}"], atol=2e-5
+        )
 
 
 def test_two_replicas_with_different_classes_match_one(alone, tmp_path):

@@ -60,6 +60,14 @@ def test_a_head_from_outside_has_options_of_its_own(powered):
     assert [warning.split()[0] for warning in settings.head_warnings()] == ["`margin`", "depth"]
 
 
+def test_a_subclass_that_does_not_take_gamma_is_told_how_to(powered):
+    assert not HeadOptions(head="powered").head_warnings()
+    register_head("powered", type("Mine", (lf.FairClassMargin,), {}))
+    [warning] = HeadOptions(head="powered").head_warnings()
+    assert "γ = 0" in warning and '"gamma"' in warning
+    assert not HeadOptions(head="powered", gamma=0).head_warnings()
+
+
 @pytest.mark.parametrize(
     "text", ["power", "power=two", "power=nan", "power=1,power=2", "margin=.1"]
 )

@@ -75,7 +75,7 @@ def traced_step(backbone, **settings):
     )
     replicas = Replicas()
     model = assemble(config, lambda: build_backbone(backbone, 16, 8), 40, 10, replicas)
-    step = tf.function(lambda *batch: replicas.strategy.run(model.train_step, ((batch,),)))
+    step = tf.function(lambda *batch: replicas.strategy.run(model.train_step, (batch,)))
     return step.get_concrete_function(tf.TensorSpec((8, 16, 16, 3)), tf.TensorSpec([8], "int32"))
 
 

@@ -6,10 +6,12 @@ import socket
 import time
 
 import numpy as np
+import pytest
 from samples import ROOT, finish, last_checkpoint, read_rows, start
 
 from lface_tf.runs.folder import RunFolder, class_blocks
 
+pytestmark = pytest.mark.slow
 # SGD, because Adam turns rounding noise in a gradient that should be zero into full steps.
 STEADY = ("--optimizer=sgd", "--learning_rate=0.002", "--sync_batch_norm", "--epochs=3")
 # One step short of the end, which spares the export.
@@ -64,9 +66,9 @@ def test_a_stopped_and_resumed_run_equals_an_uninterrupted_one(flags, lface, tmp
 
 def test_every_head_with_a_state_saves_and_resumes_within_an_epoch_on_two_replicas(flags, tmp_path):
     heads = {
-        "sampled": ["--head=adaface", "--optimizer=sgd", *SAMPLED],
+        "sampled": ["--head=noisy", "--optimizer=sgd", *SAMPLED],
         "lookalike": ["--lookalike=0.2", "--batch_size=36"],  # Its first epoch ends at step 2.
-        "sharded": [*SHARDED, "--head=adaface", "--precision=mixed_float16"],
+        "sharded": [*SHARDED, "--head=noisy", "--precision=mixed_float16"],
         "mixfairface": ["--head=mixfairface", *SAMPLED],
     }
     shared = ("--cpu_replicas=2", "--deterministic", "--checkpoint_steps=2", "--stop_at_step=3")
@@ -82,6 +84,30 @@ def test_every_head_with_a_state_saves_and_resumes_within_an_epoch_on_two_replic
     assert last_checkpoint(tmp_path / "lookalike_resumed")["head/isolation"].any()
     for name in heads:
         assert_equal_runs(tmp_path / name, tmp_path / f"{name}_resumed")
+
+
+def test_the_manuals_head_trains_alike_sharded_or_not_and_resumes_after_a_kill(flags, tmp_path):
+    whole = ("--head=distant", "--head_options=rate=0.75", "--cpu_replicas=2", *NEARLY)
+    sharded = (*whole, "--shard_classes", "--deterministic", "--checkpoint_steps=1")
+    process = trainings([*flags("whole"), *whole], [*flags("killed"), *sharded])
+    try:
+        wait_for_checkpoint(tmp_path / "killed", process)
+    finally:
+        process.kill()
+        process.communicate()
+    assert RunFolder(tmp_path / "killed").latest_checkpoint().name < "step-0000000011"
+    said = finish(trainings([*flags("killed"), *sharded], [*flags("sharded"), *sharded]))
+    assert said.count("Resuming") == 1
+    assert_equal_runs(tmp_path / "sharded", tmp_path / "killed")
+    assert_equal_runs(tmp_path / "sharded", tmp_path / "whole", 1e-5)
+    distance = last_checkpoint(tmp_path / "whole")["head/distance"]
+    assert np.ptp(distance) > 0.05
+    for run in (tmp_path / "whole", tmp_path / "killed"):
+        rows = read_rows(run / "class_state.csv")
+        assert [float(row["distance"]) for row in rows] == pytest.approx(distance, abs=1e-5)
+        assert sum(float(row["photos"]) for row in rows) == 64
+        logged = read_rows(run / "history.csv")[-1]["distance_mean"]
+        assert float(logged) == pytest.approx(distance.mean(), abs=1e-5)
 
 
 def workers(*commands):

@@ -88,6 +88,7 @@ def test_arcface_is_labellessface_without_the_update(flags, lface, tmp_path):
         assert ("Warning: --h has no effect with --head=arcface." in said) == (name == "a")
     a, b = last_checkpoint(tmp_path / "a"), last_checkpoint(tmp_path / "b")
     assert (a["head/d_c"] == 1).all()
+    assert "--gamma=0" in (tmp_path / "a/resolved.flags").read_text()
     np.testing.assert_array_equal(a["head/class_weights"], b["head/class_weights"])
 
 
@@ -118,7 +119,7 @@ def test_divergence_and_a_full_disk_keep_the_last_checkpoint(
         patched.setattr(np, "savez", full_disk)
         assert "No space left" in refused(*run)
     with monkeypatch.context() as patched:
-        patched.setattr("lface_tf.layers.margin_head.ops.softplus", lambda x: x * np.nan)
+        patched.setattr("lface_tf.layers.batch.ops.softplus", lambda x: x * np.nan)
         assert f"the loss is nan at step 5. The last good checkpoint is {saved}" in refused(*run)
     assert list(saved.parent.iterdir()) == [saved] and saved.read_bytes() == content
     assert (tmp_path / "run/favoritism.csv").read_text() == favoritism

@@ -3,6 +3,7 @@
 import keras
 from samples import TINY
 
+from lface_tf import AdaFace
 from lface_tf.backbones.blocks import conv_norm, dense_neck
 from lface_tf.config.backbones import Backbone
 
@@ -14,3 +15,15 @@ neck = dense_neck
 def trunk(x):
     x = conv_norm(x, 8, "stem", stride=4)
     return x + keras.layers.DepthwiseConv2D(3, padding="same", use_bias=False, name="mix")(x)
+
+
+class Noisy(AdaFace):
+    """A user's head, with a random generator of its own."""
+
+    def build_state(self):
+        super().build_state()
+        self.noise = keras.random.SeedGenerator()
+
+    def target_entries(self, batch):
+        noise = keras.random.normal(keras.ops.shape(batch.target), stddev=0.1, seed=self.noise)
+        return super().target_entries(batch) + noise
