@@ -11,10 +11,10 @@ def crowd(people=60, images=4, **options):
     return vectors, ids, {"crowded": ids < people // 2, "sparse": ids >= people // 2}
 
 
-def save_missing(path, paths, vectors, missed):
+def save_missing(path, paths, vectors, missed, reason="no face found"):
     """An embeddings file from a model that found no face in the images `missed`."""
     kept = [row for row, name in enumerate(paths) if name not in missed]
-    failed = {"failed_paths": missed, "failed_reasons": ["no face found"] * len(missed)}
+    failed = {"failed_paths": missed, "failed_reasons": [reason] * len(missed)}
     found = {"paths": [paths[row] for row in kept], "embeddings": vectors[kept]}
     np.savez(path, **found, **{name: np.array(values, str) for name, values in failed.items()})
     return path

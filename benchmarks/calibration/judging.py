@@ -89,6 +89,6 @@ def search(test: Sample, templates) -> dict:
     """The 1:N figures. Every other person is enrolled by their first image."""
     enrolled = (test.people % 2 == 0) & (np.diff(test.people, prepend=-1) > 0)
     asked = Search(templates, test.people, test.people.max() + 1, enrolled, ~enrolled, test.groups)
-    values = identify(asked, FPIR).values
-    rates = {name: values["groups", name, "fpir"] for name in test.groups}
-    return {"fnir": values["fnir",], "fpirs": rates}
+    found = identify(asked, FPIR)
+    rates = {name: own.fpir[0] for name, own in found.groups.items()}
+    return {"fnir": found.everyone.fnir[0], "fpirs": rates}

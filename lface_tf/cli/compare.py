@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from lface_tf.cli.flags import as_flags
 from lface_tf.cli.terminal import STATUS
 from lface_tf.commands.compare import compare
 from lface_tf.config.compare import CompareConfig
@@ -13,5 +14,6 @@ TAKES = "FOLDER FOLDER [NAME=FOLDER,FOLDER ...]"
 
 def run(config: CompareConfig, *folders: str) -> int:
     comparison = compare(*folders, **vars(config))
-    print(f"{comparison}\n\nReport: {Path(config.output, PAGE)}")
+    print(as_flags(repr(comparison), ("tolerance", "bootstrap")))
+    print(f"\nReport: {Path(config.output, PAGE)}")
     return STATUS[comparison.verdict]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lface_tf.commands.gallery import enroll
 from lface_tf.config.gallery import EnrollConfig
-from lface_tf.reporting.formatting import counted
+from lface_tf.evaluation.words import counted
 
 SETTINGS = EnrollConfig
 TAKES = "[PHOTO ...]"

@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+from lface_tf.cli.flags import as_flags
 from lface_tf.cli.terminal import STATUS, paragraphs
 from lface_tf.commands.evaluate import evaluate
 from lface_tf.config.evaluate import EvaluateConfig
@@ -13,8 +14,8 @@ SETTINGS = EvaluateConfig
 
 def run(config: EvaluateConfig) -> int:
     result = evaluate(**vars(config))
-    print(result.summary())
+    print(as_flags(result.summary(), vars(config)))
     print(f"\nReport:  {Path(config.output, REPORT)}\nFigures: {Path(config.output, METRICS)}")
     if result.cautions:
-        print(paragraphs(result.cautions, "Warning: "), file=sys.stderr)
+        print(as_flags(paragraphs(result.cautions, "Warning: "), vars(config)), file=sys.stderr)
     return STATUS[result.verdict]

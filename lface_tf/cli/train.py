@@ -6,7 +6,6 @@ import sys
 from lface_tf.cli.terminal import headline
 from lface_tf.commands.train import train
 from lface_tf.config.train import TrainConfig
-from lface_tf.reporting.formatting import with_bounds
 from lface_tf.runs.folder import RunFolder
 from lface_tf.runs.outcome import Outcome
 
@@ -34,13 +33,13 @@ def _summarise(outcome: Outcome, config: TrainConfig) -> None:
     folder = RunFolder(outcome.run_dir)
     if known := outcome.known:
         print(f"\nOn held-out photos of {known.people:,} people who were trained on:")
-        print(headline(known.to_dict()))
+        print(headline(known))
         print(f"  See {folder.known / 'report.html'} and {folder.class_table}.")
     if new := outcome.evaluation:
-        print(f"\nOn {new.people:,} people who were not trained on:\n{headline(new.to_dict())}")
+        print(f"\nOn {new.people:,} people who were not trained on:\n{headline(new)}")
     print(f"\nRun folder:  {folder.path}\nSavedModel:  {outcome.export}\n")
     if new:
-        found = f"an EER of {with_bounds(new.to_dict(), 'eer')} on {new.people:,} new people"
+        found = f"an EER of {new.eer.full_text} on {new.people:,} new people"
         if change := outcome.change:
             found = f"{_VERDICTS[change.verdict]}: {change}"
         print(f"Found:  {found}.\nOpen:   {folder.validation / 'report.html'}")

@@ -10,8 +10,10 @@ from lface_tf.commands.running import running
 from lface_tf.config.evaluate import Criteria
 from lface_tf.errors import LfaceError
 from lface_tf.evaluation.arrays import read_arrays
-from lface_tf.evaluation.assess import assess
+from lface_tf.evaluation.assess import assess, limits_of
 from lface_tf.evaluation.protocol import all_pairs
+from lface_tf.evaluation.provenance import provenance_of, python_call
+from lface_tf.evaluation.sample_size import check_sample_size
 from lface_tf.evaluation.subject import Subject
 from lface_tf.reporting.evaluation import Evaluation
 
@@ -32,6 +34,10 @@ def audit(
     max_fnmr: float | None = None,
     paths: ArrayLike | None = None,
     name: str = "",
+    threshold: float | None = None,
+    max_group_fnmr: float | None = None,
+    max_group_ratio: float | None = None,
+    show_names: bool = False,
 ) -> Evaluation:
     """Audits all pairs of any model's embeddings, as `lface evaluate` does. It writes nothing.
 
@@ -54,19 +60,37 @@ def audit(
         enrolled: a mask of the gallery's images, to audit identification; the rest are probes.
         paths: the images' names, by which `lf.compare` can tell that two audits are of the same.
     """
-    limits = {"max_group_fmr": max_group_fmr, "max_fnmr": max_fnmr}
+    settings = {"fmr": fmr, "fpir": fpir, "bootstrap": bootstrap, "seed": seed, "name": name}
+    limits = {
+        "max_group_fmr": max_group_fmr,
+        "max_fnmr": max_fnmr,
+        "max_group_fnmr": max_group_fnmr,
+        "max_group_ratio": max_group_ratio,
+    }
     with running(
-        Criteria, fmr=fmr, fpir=fpir, bootstrap=bootstrap, seed=seed, name=name, **limits
+        Criteria, **settings, **limits, threshold=threshold, show_names=show_names
     ) as criteria:
         if enrolled is None and criteria.fpir != Criteria.fpir:
-            raise LfaceError("fpir has no effect without enrolled.")
+            raise LfaceError("`fpir` has no effect without `enrolled`.")
         if isinstance(calibration, str | Path):
             calibration = Calibration.load(calibration)
         elif not isinstance(calibration, Calibration | None):
-            raise LfaceError(f"calibration must be one, or its file; got {calibration!r:.80}.")
+            raise LfaceError(f"`calibration` must be one, or its file; got {calibration!r:.80}.")
         images, embedded, gallery = read_arrays(
             embeddings, people, groups, features, enrolled, paths
         )
+        check_sample_size(limits_of(criteria), images)
         protocol = all_pairs(images, embedded, calibration, criteria.seed, gallery)
         subject = Subject("embeddings", threshold=calibration.threshold if calibration else None)
-        return Evaluation(assess(protocol, subject, criteria))
+        optional = {"groups": groups, "calibration": calibration, "features": features}
+        optional |= {"enrolled": enrolled, "paths": paths}
+        given = [f"{name}={name}" for name, value in optional.items() if value is not None]
+        provenance = provenance_of(
+            python_call("audit", criteria, ["embeddings", "people", *given]),
+            criteria,
+            calibration=calibration,
+            photos=protocol.content,
+            photos_from="embeddings",
+            labels=protocol.labels_digest,
+        )
+        return Evaluation.of(assess(protocol, subject, criteria, provenance))

@@ -1,5 +1,6 @@
 """`lf.compare`."""
 
+import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -8,8 +9,16 @@ from lface_tf.commands.running import check_inputs, running
 from lface_tf.config.compare import OUTPUT, CompareConfig
 from lface_tf.errors import LfaceError
 from lface_tf.evaluation import compare as comparing
-from lface_tf.evaluation.entries import gather_entries
-from lface_tf.evaluation.stored import Record, read_evaluation
+from lface_tf.evaluation.entries import Entry, gather_entries
+from lface_tf.evaluation.provenance import (
+    Provenance,
+    portable_path,
+    provenance_of,
+    python_call,
+    shell_command,
+)
+from lface_tf.evaluation.record import Record
+from lface_tf.evaluation.stored import read_evaluation
 from lface_tf.reporting.comparison import Comparison
 from lface_tf.reporting.evaluation import Evaluation
 
@@ -40,11 +49,31 @@ def compare(
         check_inputs(config, [one.folder for _, one in given if one.folder], "the evaluation")
         entries = gather_entries(given)
         if len(entries) < 2 and config.tolerance is not None:
-            raise LfaceError("These are all one evaluation, so --tolerance has nothing to judge.")
-        figures = comparing.compare(entries, config.tolerance, config.fmr_tolerance)
-        comparison = Comparison(figures)
+            raise LfaceError("These are all one evaluation, so `tolerance` has nothing to judge.")
+        provenance = _provenance(given, entries, config)
+        compared = comparing.compare(entries, provenance, config.tolerance, config.fmr_tolerance)
+        comparison = Comparison(compared)
         comparison.save(config.output)
         return comparison
+
+
+def _provenance(
+    given: list[tuple[str, Record]], entries: list[Entry], config: CompareConfig
+) -> Provenance:
+    """Its own, with that of each evaluation."""
+    sources = {}
+    for entry in entries:
+        for number, seed in enumerate(entry.seeds, 1):
+            name = f"{entry.shown_as}, seed {number}" if len(entry.seeds) > 1 else entry.shown_as
+            sources[name] = seed.provenance
+    folders = [(name, portable_path(record.folder)) for name, record in given if record.folder]
+    if len(folders) == len(given):
+        arguments = [f"{name}={folder}" if name else folder for name, folder in folders]
+        command = shell_command("compare", config, arguments)
+    else:
+        results = ", ".join(f"{entry.shown_as!r}: ..." for entry in entries)
+        command = python_call("compare", config, [f"{{{results}}}"])
+    return dataclasses.replace(provenance_of(command, config), sources=sources)
 
 
 def _records(given: object, name: str = "") -> Iterator[tuple[str, Record]]:

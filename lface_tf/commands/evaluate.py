@@ -1,6 +1,7 @@
 """`lf.evaluate`: opens what the settings name, scores the pairs, assesses them, and saves."""
 
 import hashlib
+from collections.abc import Iterable
 from pathlib import Path
 
 from lface_tf.calibration import Calibration
@@ -8,10 +9,12 @@ from lface_tf.commands.running import command
 from lface_tf.config.evaluate import EvaluateConfig
 from lface_tf.config.options import PathLike
 from lface_tf.errors import LfaceError
-from lface_tf.evaluation.assess import assess
+from lface_tf.evaluation.assess import assess, limits_of
+from lface_tf.evaluation.provenance import content_digest, provenance_of, shell_command
 from lface_tf.evaluation.selection import Selection
 from lface_tf.evaluation.subject import Subject
 from lface_tf.faces.source_image import SourceImage
+from lface_tf.formats.images import BadImage
 from lface_tf.formats.insightface_bin import read_bin
 from lface_tf.formats.pairs import PairList, read_pairs
 from lface_tf.recognition.image_sets import ImageSet, face_set, photo_set, stored_set
@@ -31,11 +34,17 @@ def evaluate(config: EvaluateConfig) -> Evaluation:
     """
     columns = [name.strip() for name in config.groups.split(",") if name.strip()]
     selection = Selection(
-        config.subset, config.attributes, columns, config.person_depth, config.seed
+        config.subset,
+        config.attributes,
+        columns,
+        config.person_depth,
+        config.seed,
+        limits_of(config),
     )
     if config.scores:
         subject = Subject(Path(config.scores).stem)
         protocol = selection.given(Path(config.scores), config.score_column, config.distances)
+        photos, photos_from = protocol.content, "scores"
     else:
         subject, faces, calibration, pairs = _open(config)
         if pairs:
@@ -44,9 +53,34 @@ def evaluate(config: EvaluateConfig) -> Evaluation:
             protocol = selection.every_pair(
                 faces, calibration, config.max_per_person, config.enrolled
             )
-    evaluation = Evaluation(assess(protocol, subject, config.criteria()))
+        if config.embeddings:
+            photos, photos_from = protocol.content, "embeddings"
+        else:
+            photos, photos_from = _files_digest(faces.origin, protocol.roster.images), "files"
+    provenance = provenance_of(
+        shell_command("evaluate", config),
+        config,
+        model=protocol.photos.embedded.model if protocol.photos else "",
+        calibration=protocol.photos.calibration if protocol.photos else None,
+        photos=photos,
+        photos_from=photos_from,
+        labels=protocol.labels_digest,
+    )
+    evaluation = Evaluation.of(assess(protocol, subject, config, provenance))
     evaluation.save(config.output)
     return evaluation
+
+
+def _files_digest(origin: Path, paths: Iterable[str]) -> str:
+    """Of the photos' bytes. The images of a .bin are named by theirs."""
+
+    def content(path: str) -> bytes | str:
+        try:
+            return SourceImage(path, "", origin).read()
+        except BadImage:
+            return path
+
+    return content_digest(map(content, paths) if origin.is_dir() else paths)
 
 
 def _open(config: EvaluateConfig) -> tuple[Subject, ImageSet, Calibration | None, PairList | None]:
@@ -55,7 +89,7 @@ def _open(config: EvaluateConfig) -> tuple[Subject, ImageSet, Calibration | None
     pairs = read_pairs(Path(config.pairs)) if config.pairs and not is_bin else None
     if config.embeddings:
         if is_bin:
-            raise LfaceError("A .bin holds images, so it needs --model, not --embeddings.")
+            raise LfaceError("A .bin holds images, so it needs `model`, not `embeddings`.")
         file = Path(config.embeddings)
         calibration = Calibration.load(config.calibration) if config.calibration else None
         subject = Subject(file.stem, threshold=calibration.threshold if calibration else None)
@@ -63,12 +97,14 @@ def _open(config: EvaluateConfig) -> tuple[Subject, ImageSet, Calibration | None
     if is_bin:
         if config.images or config.landmarks or config.align == "detect":
             raise LfaceError(
-                "A .bin holds its own aligned images; drop --images, --landmarks, --align."
+                "A .bin holds its own aligned images; drop `images`, `landmarks`, `align`."
             )
         packed, pairs = _unpack(Path(config.pairs))
     else:
         folder = _photos(config.images, config.pairs)
-    model = load_model(config.model).with_settings(**config.decisions())
+    settings = config.decisions()
+    del settings["threshold"]  # The model keeps its own, so that the report has both.
+    model = load_model(config.model).with_settings(**settings)
     if is_bin:
         faces = face_set(model, Path(config.pairs), packed, "none")
     else:
@@ -83,7 +119,7 @@ def _photos(images: PathLike, pairs: PathLike) -> Path:
     for folder in (Path(pairs, "Data/Images"), Path(pairs, "data")):
         if pairs and folder.is_dir():
             return folder
-    raise LfaceError("--model needs --images, a folder of <person>/<photo>.")
+    raise LfaceError("`model` needs `images`, a folder of <person>/<photo>.")
 
 
 def _unpack(path: Path) -> tuple[list[SourceImage], PairList]:

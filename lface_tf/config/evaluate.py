@@ -6,7 +6,7 @@ from lface_tf.config.options import Options, PathLike, option, reads, writes
 from lface_tf.config.photos import CALIBRATION, FaceOptions
 from lface_tf.errors import LfaceError
 
-_STATUS = "The exit status is then 0 for meets, 3 for fails and 4 for undecided."
+_STATUS = "With any limit, the exit status is 0 for meets, 3 for fails and 4 for undecided."
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -15,24 +15,43 @@ class Criteria(Options):
 
     fmr: float = option(1e-3, "The overall FMR that sets the threshold.", above=0, below=1)
     fpir: float = option(
-        0.01, "With --enrolled, the FPIR that sets the 1:N threshold.", above=0, below=1
+        0.01, "With `enrolled`, the FPIR that sets the 1:N threshold.", above=0, below=1
+    )
+    threshold: float | None = option(
+        None,
+        "Judge this threshold, which is a distance with `distances`. "
+        "Default: the model's or the calibration's own, else the one for `fmr`.",
     )
     max_group_fmr: float | None = option(
         None, f"Require that no group's FMR is above this. {_STATUS}", above=0, below=1
     )
     max_fnmr: float | None = option(
-        None, f"Require that the overall FNMR is not above this. {_STATUS}", above=0, below=1
+        None, "Require that the overall FNMR is not above this.", above=0, below=1
+    )
+    max_group_fnmr: float | None = option(
+        None, "Require that no group's FNMR is above this, with missed faces.", above=0, below=1
+    )
+    max_group_ratio: float | None = option(
+        None,
+        "Require that no group's FNMR is above this many times everyone's, nor its FMR above this "
+        "many times that of all pairs who share a value of its column. 1.25 allows 25% more.",
+        above=1,
     )
     bootstrap: int = option(
         200, "Replicates for the intervals: 0 for none, else 20 or more.", at_least=0, at_most=10000
     )
     seed: int = option(0, "Fixes the resampling, the cap and the clusters.", at_least=0)
-    name: str = option("", "The model's name. `compare` takes equal names as seeds of one method.")
+    name: str = option(
+        "", "The model's name. `lface compare` takes equal names as seeds of one method."
+    )
+    show_names: bool = option(
+        False, "Let the page name people, such as those who are served worst."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if 0 < self.bootstrap < 20:
-            raise LfaceError(f"--bootstrap must be 0, or at least 20; got {self.bootstrap}.")
+            raise LfaceError(f"`bootstrap` must be 0, or at least 20; got {self.bootstrap}.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,8 +59,8 @@ class EvaluateConfig(Criteria, FaceOptions):
     """Measure a model's accuracy and fairness, and judge them against a requirement."""
 
     scores: PathLike = reads("A CSV of score and same; path_a, path_b and group are optional.")
-    score_column: str = option("score", "The column of --scores to use, as BFW has several.")
-    distances: bool = option(False, "In --scores, lower means more alike.")
+    score_column: str = option("score", "The column of `scores` to use, as BFW has several.")
+    distances: bool = option(False, "In `scores`, lower means more alike.")
     pairs: PathLike = reads(
         "LFW's, CPLFW's or CALFW's pairs, RFW's or CFP's folder, BFW's table, a .bin or a CSV. "
         "Default: all pairs."
@@ -67,14 +86,12 @@ class EvaluateConfig(Criteria, FaceOptions):
         self._only_with("enrolled", "fpir")
         for name in ("max_per_person", "enrolled"):
             if self.pairs and getattr(self, name):
-                raise LfaceError(f"--{name} applies to all pairs; drop it, or --pairs.")
+                raise LfaceError(f"`{name}` applies to all pairs; drop it, or `pairs`.")
         if self.enrolled and self.max_per_person:
-            raise LfaceError("--max_per_person could drop enrolled images; use --subset instead.")
+            raise LfaceError("`max_per_person` could drop enrolled images; use `subset` instead.")
         for name in ("pairs", "calibration", "max_per_person", "enrolled"):
             if self.scores and getattr(self, name):
-                raise LfaceError(f"--{name} needs --model or --embeddings, not --scores.")
-        if self.max_group_fmr and not (self.attributes or self.pairs or self.scores):
-            raise LfaceError("--max_group_fmr needs groups to judge: give --attributes.")
-
-    def criteria(self) -> Criteria:
-        return Criteria(**{f.name: getattr(self, f.name) for f in dataclasses.fields(Criteria)})
+                raise LfaceError(f"`{name}` needs `model` or `embeddings`, not `scores`.")
+        for name in ("max_group_fmr", "max_group_fnmr", "max_group_ratio"):
+            if getattr(self, name) and not (self.attributes or self.pairs or self.scores):
+                raise LfaceError(f"`{name}` needs groups to judge: give `attributes`.")

@@ -1,6 +1,5 @@
 """Checks the arrays, lists and pandas columns that a program hands to an audit."""
 
-import dataclasses
 from collections import Counter
 from typing import Any
 
@@ -8,10 +7,9 @@ import numpy as np
 
 from lface_tf.calibration.inputs import checked_rows
 from lface_tf.errors import LfaceError
-from lface_tf.evaluation.protocol import Images
-from lface_tf.formats.attributes import groups_of
+from lface_tf.evaluation.images import Images
+from lface_tf.formats.attributes import attributes_of
 from lface_tf.formats.embeddings import Embeddings
-from lface_tf.formats.text import is_missing
 
 
 def read_arrays(
@@ -37,11 +35,7 @@ def read_arrays(
         images = Images(sorted(names), [owners[row] for row in order])
     if columns:
         cells = {name: _cells(f"groups[{name!r}]", own, count) for name, own in columns.items()}
-        masks = {name: mask[order] for name, mask in groups_of(cells, "groups").items()}
-        missing = {name: sum(map(is_missing, own)) for name, own in cells.items()}
-        missing = {name: number for name, number in missing.items() if number}
-        details = {"images_without_attributes": 0, "missing_values": missing}
-        images = dataclasses.replace(images, groups=masks, details=details)
+        images = images.labelled(attributes_of(cells, "groups"), order)
     described = None if features is None else _rows("features", features, count)[order]
     embedded = Embeddings(images.paths, vectors[order], features=described)
     return images, embedded, None if enrolled is None else _mask(enrolled, count)[order]

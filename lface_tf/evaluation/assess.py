@@ -1,114 +1,123 @@
 """From scored pairs to every figure of an evaluation."""
 
-import dataclasses
 import functools
-import math
-
-import numpy as np
+import itertools
 
 from lface_tf.config.evaluate import Criteria
-from lface_tf.errors import LfaceError
-from lface_tf.evaluation.figures import (
-    Figures,
-    add_identification,
-    build_figures,
-    finite,
-    put,
-    put_values,
-)
-from lface_tf.evaluation.protocol import Protocol
+from lface_tf.evaluation.protocol import Protocol, ScoredPhotos
+from lface_tf.evaluation.provenance import Provenance
+from lface_tf.evaluation.result import Metrics
 from lface_tf.evaluation.roster import digest_of
-from lface_tf.evaluation.stored import Record
+from lface_tf.evaluation.sections.calibration import CalibrationUsed, Scored, Uncalibrated
+from lface_tf.evaluation.sections.duplicates import Duplicates
+from lface_tf.evaluation.sections.identification import Identification
+from lface_tf.evaluation.sections.people import Individuals, PerPerson
+from lface_tf.evaluation.sections.requirement import Requirement
+from lface_tf.evaluation.sections.training import Training
 from lface_tf.evaluation.subject import Subject
-from lface_tf.evaluation.verdict import judge, overall
-from lface_tf.metrics.audit import Audit, audit
-from lface_tf.metrics.catalogue import RATES, figure_at
-from lface_tf.metrics.difference import Runs, direction, paired_difference
-from lface_tf.metrics.identification import identify
+from lface_tf.evaluation.verdict import Limits
+from lface_tf.metrics import audit as auditing
+from lface_tf.metrics.result import Audit, Role
+from lface_tf.metrics.trials import Trials
 
 
-@dataclasses.dataclass(frozen=True)
-class Assessment:
-    """The figures, and the arrays behind them that the files and the page need."""
-
-    record: Record
-    audit: Audit
-    people: list[str]
-    subject: Subject
+def limits_of(criteria: Criteria) -> Limits:
+    return Limits(*(getattr(criteria, name) for name in Limits._fields))
 
 
-def assess(protocol: Protocol, subject: Subject, criteria: Criteria) -> Assessment:
-    if criteria.max_group_fmr is not None and not protocol.families["groups"]:
-        raise LfaceError("--max_group_fmr needs groups to judge, and there are none.")
+def assess(
+    protocol: Protocol, subject: Subject, criteria: Criteria, provenance: Provenance
+) -> Metrics:
     audited = functools.partial(
-        audit, fmr=criteria.fmr, replicates=criteria.bootstrap, seed=criteria.seed
+        auditing.audit,
+        groups=protocol.groups,
+        fmr=criteria.fmr,
+        replicates=criteria.bootstrap,
+        seed=criteria.seed,
+        named=bool(protocol.people),
     )
-    measured = audited(
+    deployed = _deployed(subject, criteria, bool(protocol.coverage.distances))
+    audit = audited(
         protocol.trials,
-        protocol.families,
+        clusters=protocol.clusters,
         folds=protocol.folds,
-        stored_threshold=subject.threshold,
+        deployed=deployed,
         lost=protocol.lost,
     )
-    suffix = "+calibration" * ("calibration" in protocol.details)
-    # Two files may share a stem by chance, so only a given name or a recipe makes seeds of them.
-    figures: Figures = {
-        "name": criteria.name or subject.name + suffix,
-        "method": criteria.name or (subject.method + suffix if subject.method else None),
-    }
-    figures |= _verdict(protocol, subject, criteria, measured)
-    figures |= build_figures(protocol, measured, criteria.fmr, criteria.seed)
-    if subject.fingerprint:
-        figures["model"] = subject.fingerprint
-    if subject.run:
-        figures["people_in_training"] = subject.trained_on(protocol.people)
-    if protocol.uncalibrated:
-        groups = {"groups": protocol.families["groups"]}
-        before = audited(protocol.uncalibrated, groups)
-        _add_uncalibrated(figures, before, measured)
-    replicates = measured.replicates
-    if search := protocol.search:
-        found = identify(search, criteria.fpir, criteria.bootstrap, criteria.seed)
-        gallery = digest_of(np.sort(search.people[search.enrolled]).tolist())
-        replicates = replicates | add_identification(figures, found, criteria.fpir, gallery)
-    record = Record(figures, replicates, protocol.roster)
-    return Assessment(record, measured, protocol.people, subject)
+    scored = _with_people(protocol.trials, audit, protocol.people)
 
-
-def _verdict(protocol: Protocol, subject: Subject, criteria: Criteria, measured: Audit) -> Figures:
-    """At the threshold that would be deployed: the subject's own, else the one for the target."""
-    limits = {"max_group_fmr": criteria.max_group_fmr, "max_fnmr": criteria.max_fnmr}
-    if all(limit is None for limit in limits.values()):
-        return {}
-    role = "target" if subject.threshold is None else "stored"
-    threshold = measured.thresholds[role]
-    groups, lost, checks = protocol.families["groups"], protocol.lost.get((), 0), []
-    if not math.isnan(threshold):
-        checks = judge(protocol.trials, groups, threshold, **limits, lost=lost)
-    # Equal scores accept nobody, which must not pass for a low FMR.
-    verdicts = [check["verdict"] for check in checks] + ["undecided"] * measured.all_equal
-    return {
-        "verdict": overall(verdicts),
-        "requirement": {**limits, "threshold": finite(threshold), "role": role, "checks": checks},
-    }
-
-
-def _add_uncalibrated(figures: Figures, before: Audit, after: Audit) -> None:
-    """The plain cosines' figures, and under `change` which way the calibration moved each."""
-    kept = [
-        key
-        for key in before.values
-        if key[0] in ("threshold", "safe", "individuals", "per_person", *RATES)
-        or (key[0] == "groups" and key[-1] in RATES)
-    ]
-    values = {("uncalibrated", *key): before.values[key] for key in kept}
-    drawn = {("uncalibrated", *key): before.replicates[key] for key in kept}
-    for key in put_values(figures, values, drawn):
-        figures["reasons"][".".join(key)] = figures["reasons"].get(".".join(key[1:]), "no pairs")
-    for key in kept:
-        if better := figure_at(key).better:
-            runs = (
-                Runs(np.array([a.values[key]]), a.replicates[key][None]) for a in (before, after)
+    requirement = calibration = uncalibrated = duplicates = identification = None
+    if any(limits := limits_of(criteria)):
+        # At the threshold that would be deployed: the user's, the subject's, or the target's.
+        role, threshold = next(iter(deployed.items()), ("target", float(audit.threshold)))
+        of_people = protocol.coverage.resampled == "people"
+        requirement = Requirement.measure(
+            protocol.samples, limits, threshold, role, audit, of_people
+        )
+    if photos := protocol.photos:
+        duplicates = _duplicates(protocol, photos)
+        if photos.calibration:
+            by_face = [*itertools.compress(protocol.people, photos.recurring.in_cohort)]
+            calibration = CalibrationUsed.measure(
+                photos.calibration, photos.embedded, protocol.people, by_face
             )
-            change = direction(paired_difference(*runs), better)
-            put(figures, ("uncalibrated", "change", *key), change)
+    if raw := protocol.uncalibrated:
+        uncalibrated = Uncalibrated.measure(
+            _with_people(raw, audited(raw), protocol.people), scored
+        )
+    if protocol.search:
+        identification = Identification.measure(
+            protocol.search, protocol.not_enrolled, criteria.fpir, criteria.bootstrap, criteria.seed
+        )
+
+    suffix = "+calibration" if calibration else ""
+    sizes = [(name, group.genuine, group.impostor) for name, group in audit.groups.items()]
+    return Metrics(
+        **vars(audit),
+        name=criteria.name or subject.name + suffix,
+        # Two files may share a stem by chance, so only a given name or a recipe makes seeds.
+        method=criteria.name or (subject.method + suffix if subject.method else None),
+        model=subject.fingerprint or None,
+        verdict=requirement.verdict if requirement else None,
+        requirement=requirement,
+        calibration=calibration,
+        uncalibrated=uncalibrated,
+        coverage=protocol.coverage,
+        duplicates=duplicates,
+        identification=identification,
+        per_person=scored.per_person,
+        individuals=scored.individuals,
+        training=Training.measure(subject.run, protocol.people) if subject.run else None,
+        groups_digest=digest_of(sorted(sizes)),
+        provenance=provenance,
+        roster=protocol.roster,
+        person_names=protocol.people,
+        show_names=criteria.show_names,
+    )
+
+
+def _deployed(subject: Subject, criteria: Criteria, distances: bool) -> dict[Role, float]:
+    """The thresholds that are in use, the user's first."""
+    deployed: dict[Role, float] = {}
+    if criteria.threshold is not None:
+        deployed["given"] = -criteria.threshold if distances else criteria.threshold
+    if subject.threshold is not None:
+        deployed["stored"] = subject.threshold
+    return deployed
+
+
+def _with_people(trials: Trials, audit: Audit, names: list[str]) -> Scored:
+    return Scored(audit, Individuals.measure(trials, audit), PerPerson.measure(names, audit))
+
+
+def _duplicates(protocol: Protocol, photos: ScoredPhotos) -> Duplicates:
+    # Where the paths do not say who is who, a person is expected to recur.
+    sets = photos.recurring.sets() if protocol.coverage.resampled == "people" else []
+    copied = photos.copies.of_own | photos.copies.of_others
+    has_paths = len(protocol.roster.images)
+    return Duplicates(
+        copies=int(copied.sum()),
+        copies_of_others=int(photos.copies.of_others.sum()),
+        copy_paths=[*itertools.compress(photos.embedded.paths, copied)] if has_paths else [],
+        same_people=[[protocol.people[person] for person in own] for own in sets],
+    )

@@ -1,24 +1,30 @@
 """Sorts evaluations into the entries of a comparison, and refuses those that do not compare."""
 
+import dataclasses
 import itertools
-import json
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from lface_tf.errors import LfaceError
-from lface_tf.evaluation.figures import get
+from lface_tf.evaluation.provenance import portable_path
+from lface_tf.evaluation.record import Record
 from lface_tf.evaluation.roster import first_other_group
-from lface_tf.evaluation.stored import Record
 from lface_tf.evaluation.subject import RECIPE
-from lface_tf.formats.paths import loose_tail
-from lface_tf.formats.status import Failure
 
-Entries = dict[str, list[Record]]
 _log = logging.getLogger(__name__)
 
 
-def gather_entries(given: Sequence[tuple[str, Record]]) -> Entries:
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """The evaluations of one method. `shown_as` is its name without any absolute path."""
+
+    name: str
+    shown_as: str
+    seeds: list[Record]
+
+
+def gather_entries(given: Sequence[tuple[str, Record]]) -> list[Entry]:
     """Each evaluation comes with its entry's name, or "" to join the others of its method."""
     pools: dict[tuple[str, object], list[Record]] = {}
     for name, record in given:
@@ -44,13 +50,9 @@ def gather_entries(given: Sequence[tuple[str, Record]]) -> Entries:
             entries += [("", [seed]) for seed in seeds]
         else:
             entries.append((name, seeds))
-    return _named(entries)
-
-
-def missed_faces(record: Record) -> set[str]:
-    left_out = record.figures.get("images_left_out", {})
-    failures = {path: Failure.of_stored_reason(reason) for path, reason in left_out.items()}
-    return {loose_tail(path) for path, failure in failures.items() if failure.missed_face}
+    names = _names(entries, lambda seed: seed.label)
+    shown = _names(entries, lambda seed: portable_path(seed.folder) if seed.folder else seed.name)
+    return [*map(Entry, names, shown, (seeds for _, seeds in entries))]
 
 
 def _place(record: Record) -> object:
@@ -58,51 +60,46 @@ def _place(record: Record) -> object:
 
 
 def _method(record: Record) -> tuple[object, ...]:
-    calibration = record.figures.get("calibration") or {}
-    kind = calibration.get("name") or json.dumps(calibration.get("method"))
-    return record.figures["method"] or _place(record), kind
+    return record.method or _place(record), record.calibration
 
 
 def _model(record: Record) -> object:
-    return record.figures.get("model") or (record.roster.source if record.roster else id(record))
+    return record.model or (record.roster.source if record.roster else id(record))
 
 
 def _without_copies(pool: list[Record]) -> list[Record]:
-    kept: dict[tuple[float, ...], Record] = {}
+    kept: dict[str, Record] = {}
     for record in pool:
-        same = tuple(record.figures[key] for key in ("threshold", "eer", "auc", "fnmr"))
-        if (first := kept.setdefault(same, record)) is not record:
+        figures = repr([record.value((key,)) for key in ("threshold", "eer", "auc", "fnmr")])
+        if (first := kept.setdefault(figures, record)) is not record:
             _log.warning("%s repeats %s, and counts once.", record.label, first.label)
     return list(kept.values())
 
 
-def _named(entries: list[tuple[str, list[Record]]]) -> Entries:
-    """By the name that was given, else the model's folder, else the evaluation's."""
+def _names(entries: list[tuple[str, list[Record]]], label: Callable[[Record], str]) -> list[str]:
+    """By the name that was given, else the model's folder, else the evaluation's `label`."""
 
-    def of(seeds: list[Record], names: list[str]) -> str:
-        more = f" and {len(seeds) - 1} more" if len(set(names)) > 1 else ""
-        return names[0] + more
+    def joined(names: list[str]) -> str:
+        return f"{names[0]} and {len(names) - 1} more" if len(set(names)) > 1 else names[0]
 
     choices = []
     for name, seeds in entries:
-        by_folder = of(seeds, [seed.label for seed in seeds])
-        own = of(seeds, [seed.figures["name"] for seed in seeds])
-        method = seeds[0].figures["method"]
-        telling = (method or "model" in seeds[0].figures) and not RECIPE.fullmatch(own)
+        by_folder, own = joined([*map(label, seeds)]), joined([seed.name for seed in seeds])
+        telling = (seeds[0].method or seeds[0].model) and not RECIPE.fullmatch(own)
         choices.append((name, name or (own if telling else by_folder), by_folder))
     times = Counter(first for _, first, _ in choices)
     names = [first if given or times[first] == 1 else last for given, first, last in choices]
-    return {
-        name if names.count(name) == 1 else f"{number}: {name}": seeds
-        for number, (name, (_, seeds)) in enumerate(zip(names, entries, strict=True), 1)
-    }
+    return [
+        name if names.count(name) == 1 else f"{number}: {name}"
+        for number, name in enumerate(names, 1)
+    ]
 
 
 def _difference(first: Record, second: Record) -> str:
-    for flag, key in (("fmr", ("target_fmr",)), ("seed", ("bootstrap", "seed"))):
-        ours, theirs = get(first.figures, key), get(second.figures, key)
-        if ours != theirs:
-            return f"were made with different --{flag}: {ours:g} and {theirs:g}"
+    if first.target_fmr != second.target_fmr:
+        return f"were made with different `fmr`: {first.target_fmr:g} and {second.target_fmr:g}"
+    if first.seed != second.seed:
+        return f"were made with different `seed`: {first.seed} and {second.seed}"
     if first.roster and second.roster:
         pairs = first.roster.other_pairs(second.roster)
         groups = first.roster.other_groups(second.roster)
@@ -113,32 +110,35 @@ def _difference(first: Record, second: Record) -> str:
     return groups and f"were made with different groups: {groups}"
 
 
-def _older_pairs(*records: Record) -> str:
+def _older_pairs(first: Record, second: Record) -> str:
     """An evaluation with no roster has only a digest of the pairs that were scored."""
-    ours, theirs = (record.figures for record in records)
-    asked = {r.roster.digest if r.roster else r.figures["pairs_digest"] for r in records}
-    if ours["pairs_digest"] == theirs["pairs_digest"] or len(asked) == 1:
+    asked = {own.roster.digest if own.roster else own.pairs_digest for own in (first, second)}
+    if first.pairs_digest == second.pairs_digest or len(asked) == 1:
         return ""
-    left_out = [side.get("images_left_out", {}) for side in (ours, theirs)]
-    for path in sorted(left_out[0].keys() ^ left_out[1].keys()):
-        side = path in left_out[1]
+    for path in sorted(first.left_out.keys() ^ second.left_out.keys()):
+        which, record = ("first", first) if path in first.left_out else ("second", second)
         return (
-            f"only the {('first', 'second')[side]} left out {path} ({left_out[side][path]}). "
+            f"only the {which} left out {path} ({record.left_out[path]}). "
             "Evaluate both with this version, which can count a missed face against its model"
         )
-    for count in ("people", "genuine", "impostor"):
-        if ours[count] != theirs[count]:
-            what = count if count == "people" else f"{count} pairs"
-            return f"they have {ours[count] or 0:,} and {theirs[count] or 0:,} {what}"
+    one, two = first.everyone, second.everyone
+    for what, ours, theirs in (
+        ("people", one.people, two.people),
+        ("genuine pairs", one.genuine, two.genuine),
+        ("impostor pairs", one.impostor, two.impostor),
+    ):
+        if ours != theirs:
+            return f"they have {ours or 0:,} and {theirs or 0:,} {what}"
     return "the images' names differ. Evaluate both with this version to be told which"
 
 
-def _older_groups(*records: Record) -> str:
-    same = len({record.figures["pairs_digest"] for record in records}) == 1
-    sizes = ("people", "genuine", "impostor") if same else ("images",)
-    return first_other_group(
-        *(
-            {name: [own.get(size) for size in sizes] for name, own in r.figures["groups"].items()}
-            for r in records
-        )
-    )
+def _older_groups(first: Record, second: Record) -> str:
+    same_pairs = first.pairs_digest == second.pairs_digest
+
+    def sizes(record: Record) -> dict[str, object]:
+        return {
+            name: (own.people, own.genuine, own.impostor) if same_pairs else own.images
+            for name, own in record.groups.items()
+        }
+
+    return first_other_group(sizes(first), sizes(second))

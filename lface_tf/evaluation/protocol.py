@@ -2,8 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from scipy.sparse import coo_array
@@ -11,77 +10,82 @@ from scipy.sparse.csgraph import connected_components
 
 from lface_tf.calibration import Calibration
 from lface_tf.errors import LfaceError
+from lface_tf.evaluation.images import Images, Listed, Masks, columns_of, judged_values
+from lface_tf.evaluation.provenance import content_digest
+from lface_tf.evaluation.recurring import Recurring, find_recurring
 from lface_tf.evaluation.roster import Roster, digest_of, pair_codes
+from lface_tf.evaluation.sections.coverage import REFUSED, Coverage, statuses_of
+from lface_tf.evaluation.verdict import Sample
 from lface_tf.formats.embeddings import Embeddings
 from lface_tf.formats.paths import loose_tail
-from lface_tf.formats.status import LOW_QUALITY, NO_FACE, Failure
-from lface_tf.metrics.catalogue import Key
+from lface_tf.formats.status import Failure
 from lface_tf.metrics.clusters import cluster_people
+from lface_tf.metrics.copies import Copies, find_copies
 from lface_tf.metrics.identification import Search
 from lface_tf.metrics.templates import Templates
 from lface_tf.metrics.trials import AllPairs, ListedPairs, Pairs, Trials
 
-Masks = dict[str, np.ndarray]
+Lost = dict[str | None, np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
-class Images:
-    """The images to evaluate, sorted by path, each with its person.
+class ScoredPhotos:
+    """The images that have an embedding. Everything here has a row for each.
 
     Attributes:
-        left_out: images that are known to be of no use, with the reasons.
-        details: what is unknown about them, for metrics.json.
-        named: False for the rows of an array, whose paths are just their people, in any order.
+        people: each one's person, as a place in `Protocol.people`.
+        templates: as they are scored, with the calibration if there is one.
+        groups: those of the attributes.
+        recurring: this alone has a row for each person.
     """
 
-    paths: list[str]
-    people: list[str]
-    groups: Masks = dataclasses.field(default_factory=dict)
-    left_out: dict[str, str] = dataclasses.field(default_factory=dict)
-    details: dict[str, Any] = dataclasses.field(default_factory=dict)
-    named: bool = True
-
-
-@dataclasses.dataclass(frozen=True)
-class Listed:
-    """The pairs of a list.
-
-    Attributes:
-        rows: their places in the file that they came from.
-        ends: the places of their two images, (2, pairs).
-        groups: the list's own, as masks over the pairs.
-    """
-
-    rows: np.ndarray
-    ends: np.ndarray
-    same: np.ndarray
-    folds: np.ndarray
+    embedded: Embeddings
+    people: np.ndarray
+    templates: Templates
     groups: Masks
+    copies: Copies
+    recurring: Recurring
+    calibration: Calibration | None
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Protocol:
     """Scored pairs, ready to audit.
 
     Attributes:
         people: names by index. Empty where the pairs do not say who is in them. Someone whose
             every face was missed is among them, so that all models are resampled alike.
-        families: the masks of the "groups" and the "clusters", for `trials.within`.
-        details: what was left out and what is unknown, for metrics.json.
+        groups, clusters: masks for `trials.within`.
+        samples: the pairs that a requirement must be met on. Where photos or people recur, a second
+            sample has each once.
+        content: a digest of the embeddings or the scores.
+        photos: None where scores were given.
         lost: each person's genuine pairs that a missed face left unscored, if a face was missed.
         uncalibrated: the same pairs by plain cosine, if they were calibrated.
         search: the same images as a gallery and probes, if some were enrolled.
+        not_enrolled: the people whose every enrolled image gave no face.
     """
 
     trials: Trials
     people: list[str]
-    families: dict[str, Masks]
+    groups: Masks
+    clusters: Masks
+    samples: list[Sample]
     roster: Roster
-    details: dict[str, Any]
+    coverage: Coverage
+    content: str
+    photos: ScoredPhotos | None = None
     folds: np.ndarray | None = None
-    lost: dict[Key, np.ndarray] = dataclasses.field(default_factory=dict)
+    lost: Lost = dataclasses.field(default_factory=dict)
     uncalibrated: Trials | None = None
     search: Search | None = None
+    not_enrolled: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def labels_digest(self) -> str:
+        """It stands for who is who, which pairs are asked for, and who is in which group."""
+        roster = self.roster
+        return content_digest([roster.digest, *roster.people, roster.pairs, *roster.groups.flat])
 
 
 def all_pairs(
@@ -92,47 +96,69 @@ def all_pairs(
     enrolled: np.ndarray | None = None,
 ) -> Protocol:
     """`embedded` is in the order of `images`, and `enrolled` is a mask over them."""
-    present, asked, details = _attendance(images, embedded.failures)
-    names, own = np.unique(np.array(images.people)[asked], return_inverse=True)
-    ids, size = np.zeros(len(asked), int), len(names)
-    ids[asked] = own
-    people, paths = ids[present], [*itertools.compress(images.paths, asked)]
-    templates, raw = _templates(embedded, calibration, names.tolist(), details)
-    groups = {name: mask[present] for name, mask in images.groups.items()}
+    present, asked = _attendance(images, embedded.failures)
+    names, ids = _people_of_folders(images, asked)
+    photos, size = _scored_photos(images, present, ids, embedded, calibration), len(names)
+    trials = AllPairs(photos.templates, photos.people, size)
 
-    def genuine(mask: np.ndarray) -> np.ndarray:
-        counts = np.bincount(ids[mask], minlength=size)
-        return counts * (counts - 1) // 2
+    def lost(groups: Masks, kept: np.ndarray, people: np.ndarray) -> Lost:
+        def genuine(mask: np.ndarray) -> np.ndarray:
+            counts = np.bincount(people[mask], minlength=size)
+            return counts * (counts - 1) // 2
+
+        missed = asked & ~present
+        return _lost(groups, missed, lambda g: genuine(g & (kept | missed)) - genuine(g & kept))
+
+    def sample(copies: np.ndarray, people: np.ndarray) -> Sample:
+        kept = _spread(~copies, present)
+        whole = not copies.any() and np.array_equal(people, ids)
+        return Sample(
+            trials if whole else AllPairs(photos.templates.take(~copies), people[kept], size),
+            columns_of(images.columns, kept),
+            list(judged_values(images.groups, images.columns)),
+            lost(_values(images.columns), kept, people),
+        )
 
     def digest(mask: np.ndarray) -> str:
         """The same wherever the folder is, and whatever the files' extension."""
         paths = itertools.compress(images.paths, mask)
         return digest_of(map(loose_tail, paths) if images.named else sorted(paths))
 
-    details["pairs_digest"] = digest(present)
+    of_own, of_others = photos.copies
+    samples = [sample(of_own, ids)]
+    if of_others.any() or photos.recurring.sets():
+        samples.append(sample(of_own | of_others, photos.recurring.same_as[ids]))
     members = [
         (name, digest(mask & asked), _sorted_digest(ids[mask & asked]))
         for name, mask in images.groups.items()
     ]
-    parts = _with_everyone(images.groups, asked) if details["no_face"] else {}
-    search = None
+    paths = [*itertools.compress(images.paths, asked)] if images.named else []
+    search, not_enrolled = None, []
     if enrolled is not None:
+        if not enrolled[present].any():
+            raise LfaceError("`enrolled`: no enrolled image has an embedding.")
         # Someone who could not be enrolled is no stranger, so their other images are no probes.
         failed = np.setdiff1d(ids[enrolled & asked], ids[enrolled & present])
-        details["identification"] = {"not_enrolled": names[failed].tolist()}
-        if not (enrolled := enrolled[present]).any():
-            raise LfaceError("--enrolled: no enrolled image has an embedding.")
-        probes = ~enrolled & ~np.isin(people, failed)
-        search = Search(templates, people, size, enrolled, probes, groups)
+        not_enrolled = [names[person] for person in failed]
+        gallery = enrolled[present]
+        probes = ~gallery & ~np.isin(photos.people, failed)
+        search = Search(photos.templates, photos.people, size, gallery, probes, photos.groups)
+    plain = AllPairs(Templates.of(embedded.vectors), photos.people, size) if calibration else None
+    owners = np.array(names)[ids[asked]]
     return Protocol(
-        AllPairs(templates, people, size),
-        names.tolist(),
-        {"groups": groups, "clusters": cluster_people(embedded.vectors, people, seed)},
-        _roster(digest(asked), embedded.vectors, paths * images.named, names[own], [], members),
-        details,
-        lost={key: genuine(mask & asked) - genuine(mask & present) for key, mask in parts.items()},
-        uncalibrated=AllPairs(raw, people, size) if raw else None,
+        trials=trials,
+        people=names,
+        groups=photos.groups,
+        clusters=cluster_people(embedded.vectors, photos.people, seed),
+        samples=samples,
+        roster=_roster(digest(asked), embedded.vectors, paths, owners, [], members),
+        coverage=dataclasses.replace(_coverage(images, embedded), pairs_digest=digest(present)),
+        content=content_digest([embedded.vectors]),
+        photos=photos,
+        lost=lost(images.groups, present, ids),
+        uncalibrated=plain,
         search=search,
+        not_enrolled=not_enrolled,
     )
 
 
@@ -144,30 +170,40 @@ def listed_pairs(
     seed: int = 0,
 ) -> Protocol:
     """`source` has the images' embeddings, in their order, or each pair's score."""
-    failed = source.failures if isinstance(source, Embeddings) else {}
-    present, asked, details = _attendance(images, failed)
-    scored, wanted = (mask[listed.ends].all(axis=0) for mask in (present, asked))
+    present, asked = _attendance(images, source.failures if isinstance(source, Embeddings) else {})
+    scored, wanted = listed.both(present), listed.both(asked)
     if not scored.any():
         raise LfaceError("No pair is left to evaluate.")
     names, ids, by_folder = _people_of_pairs(images, asked, listed, wanted)
-    details["resampled"] = "people" if by_folder else "linked images"
-    rows, clusters, before = (np.cumsum(present) - 1)[listed.ends[:, scored]], {}, None
+    photos, plain, clusters = None, None, {}
     if isinstance(source, Embeddings):
-        details["pairs_left_out"] = int((~scored).sum())
-        templates, raw = _templates(source, calibration, names, details)
-        scores, before = templates.pair_scores(*rows), raw.pair_scores(*rows) if raw else None
-        clusters = cluster_people(source.vectors, ids[present], seed)
+        photos = _scored_photos(images, present, ids, source, calibration)
+        rows = (np.cumsum(present) - 1)[listed.ends[:, scored]]
+        scores = photos.templates.pair_scores(*rows)
+        plain = Templates.of(source.vectors).pair_scores(*rows) if calibration else None
+        found = cluster_people(source.vectors, photos.people, seed)
+        clusters = {name: mask[rows].all(axis=0) for name, mask in found.items()}
+        coverage = _coverage(images, source)
+        coverage = dataclasses.replace(coverage, pairs_left_out=int((~scored).sum()))
     else:
-        scores = source
-    groups = listed.groups | {n: mask[listed.ends].all(axis=0) for n, mask in images.groups.items()}
-    families = {
-        "groups": {name: mask[scored] for name, mask in groups.items()},
-        "clusters": {name: mask[rows].all(axis=0) for name, mask in clusters.items()},
-    }
+        scores, coverage = source, Coverage.measure(images, {})
+    groups, columns = listed.all_groups(images), listed.all_columns(images)
 
     def trials(values: np.ndarray) -> ListedPairs:
         pairs = Pairs(values, *ids[listed.ends[:, scored]])
         return ListedPairs(pairs, listed.same[scored], len(names))
+
+    def lost(groups: Masks) -> Lost:
+        def by_person(mask: np.ndarray) -> np.ndarray:
+            missed = mask & listed.same & wanted & ~scored
+            return np.bincount(ids[listed.ends[0, missed]], minlength=len(names))
+
+        return _lost(groups, wanted & ~scored, by_person)
+
+    def sample(kept: np.ndarray) -> Sample:
+        judged, unscored = list(judged_values(groups, columns)), lost(_values(columns))
+        own = trials(scores).within(kept[scored])
+        return Sample(own, columns_of(columns, kept), judged, unscored)
 
     def digest(of_images: np.ndarray, of_pairs: np.ndarray) -> str:
         tails = [*map(loose_tail, itertools.compress(images.paths, of_images))]
@@ -175,84 +211,101 @@ def listed_pairs(
         same = listed.same[of_pairs]
         return digest_of([tails, np.unique([*ends, same], axis=1).tobytes(), len(same)])
 
-    details["pairs_digest"] = digest(present, scored)
+    samples = [sample(scored)]
+    if photos and (copies := photos.copies.of_own | photos.copies.of_others).any():
+        samples.append(sample(listed.both(_spread(~copies, present))))
     paths = [*itertools.compress(images.paths, asked)]
     codes = pair_codes((np.cumsum(asked) - 1)[listed.ends], listed.same, len(paths))
-    missed = listed.same & wanted & ~scored
-    parts = _with_everyone(groups, missed) if details["no_face"] else {}
     roster = _roster(
-        digest(asked, wanted) if parts else details["pairs_digest"],
-        scores if before is None else before,
+        digest(asked, wanted),
+        scores if plain is None else plain,
         paths,
         np.array(names)[ids[asked]],
         np.sort(codes[wanted]),
         [(name, _sorted_digest(codes[mask & wanted]), "") for name, mask in groups.items()],
     )
-    lost = {
-        key: np.bincount(ids[listed.ends[0, mask & missed]], minlength=len(names))
-        for key, mask in parts.items()
-    }
-    uncalibrated = None if before is None else trials(before)
-    folds = listed.folds[scored]
-    return Protocol(trials(scores), names, families, roster, details, folds, lost, uncalibrated)
+    return Protocol(
+        trials=trials(scores),
+        people=names,
+        groups={name: mask[scored] for name, mask in groups.items()},
+        clusters=clusters,
+        samples=samples,
+        roster=roster,
+        coverage=dataclasses.replace(
+            coverage,
+            resampled="people" if by_folder else "linked images",
+            pairs_digest=digest(present, scored),
+        ),
+        content=content_digest([photos.embedded.vectors if photos else scores]),
+        photos=photos,
+        folds=listed.folds[scored],
+        lost=lost(groups),
+        uncalibrated=None if plain is None else trials(plain),
+    )
 
 
 def unnamed_pairs(listed: Listed, scores: np.ndarray, unscored_genuine: int = 0) -> Protocol:
     """Scores that come with no paths, so that each pair has to stand for a person."""
     size = len(scores) + unscored_genuine
     trials = ListedPairs(Pairs(scores, *listed.ends), listed.same, size)
-    lost: dict[Key, np.ndarray] = (
-        {(): (np.arange(size) >= len(scores)).astype(int)} if unscored_genuine else {}
-    )
+    lost: Lost = {None: (np.arange(size) >= len(scores)).astype(int)} if unscored_genuine else {}
     digest = digest_of([listed.same.tobytes()])
     members = [(name, _sorted_digest(listed.rows[m]), "") for name, m in listed.groups.items()]
-    roster = _roster(digest, scores, [], np.array([], str), listed.same, members)
-    details = {"resampled": "pairs", "pairs_digest": digest}
-    families = {"groups": listed.groups, "clusters": {}}
-    return Protocol(trials, [], families, roster, details, listed.folds, lost)
+    return Protocol(
+        trials=trials,
+        people=[],
+        groups=listed.groups,
+        clusters={},
+        samples=[Sample(trials, listed.all_columns(Images([], [])), list(listed.groups), lost)],
+        roster=_roster(digest, scores, [], np.array([], str), listed.same, members),
+        coverage=Coverage(resampled="pairs", pairs_digest=digest),
+        content=content_digest([scores]),
+        folds=listed.folds,
+        lost=lost,
+    )
 
 
-def _attendance(
-    images: Images, failures: Mapping[str, Failure]
-) -> tuple[np.ndarray, np.ndarray, dict[str, Any]]:
-    """Masks of the images that have a score, and of those or with no face; and the counts."""
-    failed = images.left_out | {path: failure.reason for path, failure in failures.items()}
+def _attendance(images: Images, failures: Mapping[str, Failure]) -> tuple[np.ndarray, np.ndarray]:
+    """Masks of the images that have a score, and of those or with a missed face."""
+    failed = images.left_out.keys() | failures.keys()
     present = np.array([path not in failed for path in images.paths])
-    codes = np.array([failures[path].status if path in failures else "" for path in images.paths])
-    no_face, poor = np.isin(codes, (NO_FACE, LOW_QUALITY)), codes == LOW_QUALITY
-
-    def missed(mask: np.ndarray | slice) -> dict[str, int]:
-        return {"no_face": int(no_face[mask].sum()), "low_quality": int(poor[mask].sum())}
-
-    details = {
-        "images": int(present.sum()),
-        "images_left_out": dict(sorted(failed.items())),
-        **missed(slice(None)),
-        "groups": {n: {"images": int(m.sum()), **missed(m)} for n, m in images.groups.items()},
-    }
-    return present, present | no_face, details | images.details
+    return present, present | np.isin(statuses_of(images, failures), REFUSED)
 
 
-def _templates(
+def _coverage(images: Images, embedded: Embeddings) -> Coverage:
+    coverage = Coverage.measure(images, embedded.failures)
+    return dataclasses.replace(coverage, several_faces=len(embedded.several_faces))
+
+
+def _scored_photos(
+    images: Images,
+    present: np.ndarray,
+    ids: np.ndarray,
     embedded: Embeddings,
     calibration: Calibration | None,
-    people: list[str],
-    details: dict[str, Any],
-) -> tuple[Templates, Templates | None]:
-    """The templates, and the plain ones if those are calibrated."""
-    plain, features = Templates.of(embedded.vectors), embedded.features
-    if calibration is None:
-        return plain, None
-    calibration.check_model(embedded.model, embedded.vectors.shape[1])
-    calibration.check_features(
-        embedded.features_model, 0 if features is None else features.shape[1]
+) -> ScoredPhotos:
+    vectors, features = embedded.vectors, embedded.features
+    if calibration:
+        calibration.check_model(embedded.model, vectors.shape[1])
+        channels = 0 if features is None else features.shape[1]
+        calibration.check_features(embedded.features_model, channels)
+    return ScoredPhotos(
+        embedded=embedded,
+        people=ids[present],
+        templates=calibration.templates(vectors, features)
+        if calibration
+        else Templates.of(vectors),
+        groups={name: mask[present] for name, mask in images.groups.items()},
+        copies=find_copies(vectors, ids[present]),
+        recurring=find_recurring(vectors, ids[present], ids.max() + 1, calibration),
+        calibration=calibration,
     )
-    vouched = bool(embedded.model and calibration.model)
-    details["calibration"] = calibration.summary() | {
-        "people_in_cohort": calibration.overlap(people),
-        "looks_foreign": not vouched and calibration.looks_foreign(embedded.vectors),
-    }
-    return calibration.templates(embedded.vectors, features), plain
+
+
+def _people_of_folders(images: Images, asked: np.ndarray) -> tuple[list[str], np.ndarray]:
+    """Names, and each `asked` image's person."""
+    names, own = np.unique(np.array(images.people)[asked], return_inverse=True)
+    return names.tolist(), _spread(own, asked)
 
 
 def _people_of_pairs(
@@ -263,18 +316,31 @@ def _people_of_pairs(
     Where the folders contradict the pairs, people are the images that genuine pairs connect.
     """
     (first, second), same = listed.ends[:, wanted], listed.same[wanted]
-    ids = np.zeros(len(asked), int)
-    names, ids[asked] = np.unique(np.array(images.people)[asked], return_inverse=True)
+    names, ids = _people_of_folders(images, asked)
     if ((ids[first] == ids[second]) == same).mean() > 0.99:
-        return names.tolist(), ids, True
+        return names, ids, True
     links = coo_array((np.ones(same.sum()), (first[same], second[same])), (len(asked),) * 2)
     linked = connected_components(links, directed=False)[1][asked]
     _, starts, ids[asked] = np.unique(linked, return_index=True, return_inverse=True)
     return np.array(images.paths)[asked][starts].tolist(), ids, False
 
 
-def _with_everyone(groups: Masks, everyone: np.ndarray) -> dict[Key, np.ndarray]:
-    return {(): everyone} | {("groups", name): mask for name, mask in groups.items()}
+def _spread(values: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """`values` at the places of `mask`, and zeros elsewhere."""
+    whole = np.zeros(len(mask), values.dtype)
+    whole[mask] = values
+    return whole
+
+
+def _values(columns: dict[str, Masks]) -> Masks:
+    return {name: mask for values in columns.values() for name, mask in values.items()}
+
+
+def _lost(groups: Masks, missed: np.ndarray, count: Callable[[np.ndarray], np.ndarray]) -> Lost:
+    """`count` of everyone and of each group, unless nothing was `missed`."""
+    if not missed.any():
+        return {}
+    return {None: count(np.ones_like(missed)), **{n: count(mask) for n, mask in groups.items()}}
 
 
 def _sorted_digest(values: np.ndarray) -> str:

@@ -1,120 +1,95 @@
-"""An evaluation's figures as typed objects. One that is null in metrics.json is NaN here."""
+"""Everything that an evaluation found, as one typed result."""
 
 import dataclasses
 import json
 import math
-from typing import Any, TypeVar
+from typing import Any
 
 from lface_tf.errors import LfaceError
-from lface_tf.evaluation.figures import Figures, get
+from lface_tf.evaluation.as_json import as_json, estimates_in, put
+from lface_tf.evaluation.provenance import Provenance
+from lface_tf.evaluation.roster import Roster
+from lface_tf.evaluation.section import Section
+from lface_tf.evaluation.sections.calibration import CalibrationUsed, Uncalibrated
+from lface_tf.evaluation.sections.coverage import Coverage
+from lface_tf.evaluation.sections.duplicates import Duplicates
+from lface_tf.evaluation.sections.identification import Identification
+from lface_tf.evaluation.sections.people import Individuals, PerPerson
+from lface_tf.evaluation.sections.requirement import Requirement
+from lface_tf.evaluation.sections.training import Training
 from lface_tf.evaluation.verdict import Verdict
+from lface_tf.metrics import catalogue
+from lface_tf.metrics.result import INLINE, UNSTORED, Audit
 from lface_tf.storage import stamp
 
-Part = TypeVar("Part")
+FIGURES = (*catalogue.FIGURES, *(own for kind in Section.__subclasses__() for own in kind.figures))
+COMPARED = {figure.compared_as: figure for figure in FIGURES if figure.compared_as}
 
 
-@dataclasses.dataclass(frozen=True)
-class Group:
-    """A group's rates at the shared threshold. `marks` says what it has too little of."""
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Metrics(Audit):
+    """An audit with its sections. The attributes have the names of the keys of metrics.json.
 
-    eer: float
-    fmr: float
-    fnmr: float
-    people: int | None
-    genuine: int
-    impostor: int
-    marks: list[str]
+    A figure is an `Estimate`: a float with `low` and `high`, which is NaN where the file has null.
 
+    Attributes:
+        method: `compare` takes evaluations of one method as its seeds.
+        model: its fingerprint.
+        person_names: by their places in `person_errors`.
+        show_names: whether the page may name people.
+    """
 
-@dataclasses.dataclass(frozen=True)
-class Rates:
-    fmr: float
-    fnmr: float
+    name: str
+    method: str | None
+    model: str | None = None
+    verdict: Verdict | None = None
+    # The sections, in the order of the page.
+    requirement: Requirement | None = None
+    calibration: CalibrationUsed | None = None
+    uncalibrated: Uncalibrated | None = None
+    coverage: Coverage = dataclasses.field(metadata=INLINE)
+    duplicates: Duplicates | None = None
+    identification: Identification | None = None
+    per_person: PerPerson | None
+    individuals: Individuals
+    training: Training | None = dataclasses.field(default=None, metadata=INLINE)
 
+    groups_digest: str
+    provenance: Provenance
+    roster: Roster = dataclasses.field(metadata=UNSTORED)
+    person_names: list[str] = dataclasses.field(metadata=UNSTORED)
+    show_names: bool = dataclasses.field(metadata=UNSTORED)
 
-@dataclasses.dataclass(frozen=True)
-class Safe:
-    """The lowest threshold that holds everyone and every group to the target FMR."""
-
-    threshold: float
-    fmr: float
-    fnmr: float
-    set_by: str | None
-    left_out: list[str]
-    worst_group: str | None
-    worst_over_target: float
-    groups: dict[str, Rates]
-
-
-@dataclasses.dataclass(frozen=True)
-class Individuals:
-    """People's errors, over the `people` who have four images or more."""
-
-    mean: float
-    spread: float
-    worst_tenth: float
-    people: int
-
-
-@dataclasses.dataclass(frozen=True)
-class SearchRates:
-    rank1: float
-    fpir: float
-    fnir: float
-
-
-@dataclasses.dataclass(frozen=True)
-class Identification(SearchRates):
-    threshold: float
-    enrolled: int
-    groups: dict[str, SearchRates]
-
-
-def _typed(kind: type[Part], values: Figures, each_group: type | None = None) -> Part:
-    fields = {
-        field.name: math.nan
-        if field.type is float and values[field.name] is None
-        else values[field.name]
-        for field in dataclasses.fields(kind)  # type: ignore[arg-type]
-    }
-    if each_group:
-        fields["groups"] = {name: _typed(each_group, own) for name, own in values["groups"].items()}
-    return kind(**fields)
-
-
-class Result:
-    """The attributes have the names of the keys of metrics.json, and `to_dict` has the rest."""
-
-    def __init__(self, figures: Figures) -> None:
-        self._figures, own = figures, json.loads(json.dumps(figures))
-        self.name: str = own["name"]
-        self.verdict: Verdict | None = own.get("verdict")
-        self.eer, self.auc, self.accuracy, self.threshold, self.fmr, self.fnmr = (
-            _number(own[key]) for key in ("eer", "auc", "accuracy", "threshold", "fmr", "fnmr")
-        )
-        self.people: int | None = own["people"]
-        self.genuine: int = own["genuine"]
-        self.impostor: int = own["impostor"]
-        self.groups = {name: _typed(Group, group) for name, group in own["groups"].items()}
-        self.clusters = {name: _typed(Group, group) for name, group in own["clusters"].items()}
-        self.fairness = {name: _number(value) for name, value in own["fairness"].items()}
-        self.safe = _typed(Safe, own["safe"], Rates)
-        self.individuals = _typed(Individuals, own["individuals"])
-        search = own.get("identification")
-        self.identification = _typed(Identification, search, SearchRates) if search else None
+    @property
+    def sections(self) -> list[Section]:
+        values = (getattr(self, field.name) for field in dataclasses.fields(self))
+        return [value for value in values if isinstance(value, Section)]
 
     def interval(self, *key: str) -> tuple[float, float]:
         """The 95% interval of a figure such as `("groups", "Asian", "fmr")`, or two NaNs."""
-        part = get(self._figures, key[:-1])
-        if not key or not isinstance(part, dict) or isinstance(part.get(key[-1], {}), dict | list):
+        if (estimate := estimates_in(self).get(key)) is not None:
+            return estimate.low, estimate.high
+        found: Any = self.to_dict()
+        for part in key:
+            found = found.get(part, {}) if isinstance(found, dict) else {}
+        if isinstance(found, dict | list):
             raise LfaceError(f"There is no figure {'.'.join(key)!r}.")
-        low, high = get(self._figures["intervals"], key) or (math.nan, math.nan)
-        return _number(low), math.inf if high is None else high
+        return math.nan, math.nan
 
     def to_dict(self) -> dict[str, Any]:
         """What metrics.json holds."""
-        return dict(json.loads(stamp("evaluation", self._figures)))
-
-
-def _number(value: float | None) -> float:
-    return math.nan if value is None else value
+        intervals: dict[str, Any] = {}
+        reasons = {}
+        for key, estimate in estimates_in(self).items():
+            if estimate.interval:
+                put(
+                    intervals, key, None if math.isnan(estimate.low) else as_json(estimate.interval)
+                )
+            if not estimate.known:
+                reasons[".".join(key)] = estimate.reason
+        if not self.person_names:
+            reasons |= dict.fromkeys(("people", "per_person"), "the scores have no paths")
+        elif not self.per_person:
+            reasons["per_person"] = self.eer.reason
+        content = {"name": self.name, **as_json(self), "intervals": intervals, "reasons": reasons}
+        return dict(json.loads(stamp("evaluation", content)))

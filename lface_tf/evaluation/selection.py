@@ -4,7 +4,6 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -12,14 +11,11 @@ from lface_tf.calibration import Calibration
 from lface_tf.config.options import PathLike
 from lface_tf.data.split import shuffled
 from lface_tf.errors import LfaceError, some_of
-from lface_tf.evaluation.protocol import (
-    Images,
-    Listed,
-    Protocol,
-    all_pairs,
-    listed_pairs,
-    unnamed_pairs,
-)
+from lface_tf.evaluation.images import Images, Listed
+from lface_tf.evaluation.protocol import Protocol, all_pairs, listed_pairs, unnamed_pairs
+from lface_tf.evaluation.sample_size import check_sample_size, require_groups
+from lface_tf.evaluation.sections.coverage import REFUSED
+from lface_tf.evaluation.verdict import Limits
 from lface_tf.formats.attributes import read_attributes
 from lface_tf.formats.pairs import PairList, default_folds, read_scores
 from lface_tf.formats.paths import PathIndex, person_of
@@ -38,6 +34,7 @@ class Selection:
 
     Attributes:
         groups: the attributes' columns to use; none means all.
+        limits: those that the images are to be judged by, and may be too few for.
     """
 
     subset: PathLike = ""
@@ -45,13 +42,14 @@ class Selection:
     groups: Sequence[str] = ()
     person_depth: int = 0
     seed: int = 0
+    limits: Limits = dataclasses.field(default_factory=Limits)
 
     def every_pair(
         self, faces: ImageSet, calibration: Calibration | None, cap: int, enrolled: PathLike
     ) -> Protocol:
         """With at most `cap` images of each person, if it is given."""
         if self.groups and not self.attributes:
-            raise LfaceError("--groups has no effect without --attributes.")
+            raise LfaceError("`groups` has no effect without `attributes`.")
         owners = people_of(faces.paths, self.person_depth, faces.origin)
         people, chosen = dict(zip(faces.paths, owners, strict=True)), self._subset(faces.paths)
         wanted = [path for path in chosen if people[path]]
@@ -64,6 +62,7 @@ class Selection:
             wanted = sorted(path for own in by_person.values() for path in own[:cap])
         images = self._labelled(people, wanted, {p: NOBODY for p in chosen if not people[p]})
         gallery = _enrolled(wanted, Path(enrolled), faces.paths) if enrolled else None
+        check_sample_size(self.limits, images)
         embedded = faces.embed(wanted)
         if not embedded.paths:
             raise LfaceError(f"{faces.origin} has no embedding of any chosen image.")
@@ -75,9 +74,11 @@ class Selection:
         images, listed = self._pairs(pairs, faces.paths, faces.origin)
         if not skip_missing:
             _require(pairs, listed, images.paths, images.left_out, faces.origin)
+        check_sample_size(self.limits, images, listed)
         embedded = faces.embed([path for path in images.paths if path not in images.left_out])
         if not skip_missing:
-            unread = {p: why.reason for p, why in embedded.failures.items() if not why.missed_face}
+            failures = embedded.failures.items()
+            unread = {path: why.reason for path, why in failures if why.status not in REFUSED}
             _require(pairs, listed, images.paths, unread, faces.origin)
         return listed_pairs(images, listed, embedded, calibration, self.seed)
 
@@ -87,19 +88,23 @@ class Selection:
         scores = -scores if distances else scores
         if pairs.first:
             images, listed = self._pairs(pairs, sorted({*pairs.first, *pairs.second}), file)
+            check_sample_size(self.limits, images, listed)
             protocol = listed_pairs(images, listed, scores[listed.rows])
         elif self.attributes or self.subset or self.person_depth:
             raise LfaceError(
-                "--attributes, --subset and --person_depth need path_a and path_b in --scores."
+                "`attributes`, `subset` and `person_depth` need path_a and path_b in `scores`."
             )
         else:
             rows = np.arange(len(scores))
             listed = self._listed(pairs, rows, np.stack([rows, rows]))
+            require_groups(self.limits, listed.groups)
             protocol = unnamed_pairs(listed, scores, pairs.unscored_genuine)
-        protocol.details["distances"] = distances
+        coverage = dataclasses.replace(protocol.coverage, distances=distances)
         if lines := [line for _, line in pairs.unscored]:
-            protocol.details.update(pairs_left_out=len(lines), unscored_lines=lines[:_LINES_KEPT])
-        return protocol
+            coverage = dataclasses.replace(
+                coverage, pairs_left_out=len(lines), unscored_lines=lines[:_LINES_KEPT]
+            )
+        return dataclasses.replace(protocol, coverage=coverage)
 
     def _pairs(self, pairs: PairList, known: list[str], origin: Path) -> tuple[Images, Listed]:
         """The pairs whose images are chosen or missing, and those images."""
@@ -131,20 +136,15 @@ class Selection:
         self, people: dict[str, str], wanted: list[str], left_out: dict[str, str]
     ) -> Images:
         """Rows are matched among all the images, so none lands on a similar path instead."""
-        groups, details = dict[str, np.ndarray](), dict[str, Any]()
-        if self.attributes:
-            read = read_attributes(
-                Path(self.attributes), [*people], self.groups, [*people.values()]
-            )
-            places = {path: row for row, path in enumerate(people)}
-            rows = [places[path] for path in wanted]
-            if not read.described[rows].any():
-                raise LfaceError(f"{self.attributes} matches none of the evaluated images.")
-            groups = {name: mask[rows] for name, mask in read.groups.items()}
-            details["images_without_attributes"] = int((~read.described[rows]).sum())
-            missing = {column: int(mask[rows].sum()) for column, mask in read.missing.items()}
-            details["missing_values"] = {column: n for column, n in missing.items() if n}
-        return Images(wanted, [people[path] for path in wanted], groups, left_out, details)
+        images = Images(wanted, [people[path] for path in wanted], left_out=left_out)
+        if not self.attributes:
+            return images
+        read = read_attributes(Path(self.attributes), [*people], self.groups, [*people.values()])
+        places = {path: row for row, path in enumerate(people)}
+        rows = [places[path] for path in wanted]
+        if not read.described[rows].any():
+            raise LfaceError(f"{self.attributes} matches none of the evaluated images.")
+        return images.labelled(read, rows)
 
     def _listed(self, pairs: PairList, kept: np.ndarray, ends: np.ndarray) -> Listed:
         folds = default_folds(pairs.same) if pairs.folds is None else pairs.folds
@@ -157,8 +157,8 @@ class Selection:
         chosen = [name.casefold() for name in self.groups if name.casefold() != "group"]
         if unknown := [name for name in chosen if name not in names]:
             raise LfaceError(
-                f"--groups: the pairs have no group {some_of(unknown)}. They have: "
-                f"{some_of(pairs.groups, 30) or 'none, so pass --attributes'}."
+                f"`groups`: the pairs have no group {some_of(unknown)}. They have: "
+                f"{some_of(pairs.groups, 30) or 'none, so pass `attributes`'}."
             )
         return {names[key]: pairs.groups[names[key]] for key in chosen or names}
 
@@ -168,8 +168,8 @@ def _enrolled(wanted: list[str], file: Path, known: list[str]) -> np.ndarray:
     listed = {known[row] for row in select_subset(file, known)}
     if outside := sorted(listed - set(wanted)):
         raise LfaceError(
-            f"--enrolled: {file} lists images that are not evaluated: {some_of(outside)}. "
-            "Each must be in a person's folder, and in --subset if that is given."
+            f"`enrolled`: {file} lists images that are not evaluated: {some_of(outside)}. "
+            "Each must be in a person's folder, and in `subset` if that is given."
         )
     return np.array([path in listed for path in wanted])
 
@@ -187,5 +187,5 @@ def _require(
             file,
             line,
             f"{path} in {origin}: {failed[path]}. Pairs with such an image: {touched.sum():,}. "
-            "--skip_missing lists them and goes on without them.",
+            "`skip_missing` lists them and goes on without them.",
         )

@@ -37,9 +37,3 @@ class Subject:
         trained = run if run.exists() else None
         method = info.method if RECIPE.fullmatch(info.method) else None
         return cls(named.name, method, info.threshold, info.fingerprint, trained)
-
-    def trained_on(self, people: list[str]) -> list[str]:
-        """Those of `people` who have the name of a training person."""
-        text = self.run.classes.read_text(encoding="utf-8") if self.run else ""
-        trained = set(text.splitlines())
-        return [person for person in people if person.rpartition("/")[2] in trained]

@@ -49,12 +49,14 @@ class Attributes:
 
     Attributes:
         described: the images that have a row at all.
+        columns: each column's values: its groups, and for a yes-or-no column "not <name>" too.
         missing: for each column that has any, the images whose cell is empty, NA or the like.
     """
 
     groups: dict[str, np.ndarray]
     described: np.ndarray
-    missing: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    missing: dict[str, np.ndarray]
+    columns: dict[str, dict[str, np.ndarray]]
 
 
 def read_attributes(
@@ -82,24 +84,39 @@ def read_attributes(
         )
     used = [*dict.fromkeys(map(column_key, chosen))] or keys
     signed = "imagenum" in table.cells or any(_has_negative_score(table.cells[k]) for k in keys)
-    groups = {name: mask[rows] & described for name, mask in _groups(table, used, signed).items()}
+    return _attributes(table, used, signed, rows)
+
+
+def attributes_of(columns: Mapping[str, Sequence[str]], origin: str) -> Attributes:
+    """Masks over the rows of columns of text, by a file's rules. Errors count rows from 1."""
+    cells = {name: [cell.strip() for cell in column] for name, column in columns.items()}
+    rows = np.arange(max(map(len, cells.values()), default=0))
+    table = Table(Path(origin), {name: name for name in cells}, cells, (rows + 1).tolist())
+    return _attributes(table, list(cells), any(map(_has_negative_score, cells.values())), rows)
+
+
+def _attributes(table: Table, keys: list[str], signed: bool, rows: np.ndarray) -> Attributes:
+    """`rows` has each image's row of the table, or -1."""
+    described, found = rows >= 0, _groups(table, keys, signed)
+    groups = {name: mask[rows] & described for name, (_, _, mask) in found.items()}
     missing: dict[str, np.ndarray] = {}
-    for key in used:
+    for key in keys:
         if marks := {*filter(is_missing, set(table.cells[key]))}:
             mask = np.array([cell in marks for cell in table.cells[key]])[rows] & described
             missing |= {table.names[key]: mask} if mask.any() else {}
-    return Attributes(groups, described, missing)
+    columns: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
+    for name, (column, value, _) in found.items():
+        columns[column][name] = groups[name]
+        if not value:
+            noes = ~groups[name] & described & ~missing.get(column, ~described)
+            label = f"{name}=0" if f"not {name}" in groups else f"not {name}"
+            # A column with no "no" at all lists its members, and leaves the others out or blank.
+            columns[column][label] = noes if noes.any() else ~groups[name]
+    return Attributes(groups, described, missing, dict(columns))
 
 
-def groups_of(columns: Mapping[str, Sequence[str]], origin: str) -> dict[str, np.ndarray]:
-    """Masks over the rows of columns of text, by a file's rules. Errors count rows from 1."""
-    cells = {name: [cell.strip() for cell in column] for name, column in columns.items()}
-    lines = range(1, max(map(len, cells.values()), default=0) + 1)
-    table = Table(Path(origin), {name: name for name in cells}, cells, list(lines))
-    return _groups(table, list(cells), any(map(_has_negative_score, cells.values())))
-
-
-def _groups(table: Table, keys: list[str], signed: bool) -> dict[str, np.ndarray]:
+def _groups(table: Table, keys: list[str], signed: bool) -> dict[str, tuple[str, str, np.ndarray]]:
+    """Each group's column, value and rows. A yes-or-no column's value is empty."""
     found = []
     for key in keys:
         found += [
@@ -116,7 +133,7 @@ def _groups(table: Table, keys: list[str], signed: bool) -> dict[str, np.ndarray
     groups = {}
     for column, value, mask in found:
         unclear = value and (plain.count(value) > 1 or to_number(value) is not None)
-        groups[f"{column}={value}" if unclear else value or column] = mask
+        groups[f"{column}={value}" if unclear else value or column] = column, value, mask
     return groups
 
 

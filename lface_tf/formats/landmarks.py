@@ -25,17 +25,36 @@ def read_landmarks(path: Path, known: Sequence[str]) -> np.ndarray:
         raise LfaceError(f"{path} is a folder, but not RFW's: it has no txts/<Race>/*_lmk.txt.")
     for file in files:
         race = "" if file == path else file.parent.name
-        for number, name, values in _lines(file):
+        lines = list(_lines(file))
+        _refuse_label_as_coordinate(file, lines)
+        for number, name, values in lines:
             parts = clean_path(name).split("/")
             found = index.find("/".join([race, *parts[-2:]]) if race else name)
             if found is None:
                 continue
             if not np.isnan(points[found]).all():
                 raise line_error(file, number, f"{name} has landmarks on an earlier line too.")
-            points[found] = values.reshape(5, 2)
+            points[found] = values[-10:].reshape(5, 2)
     if np.isnan(points).all():
         raise LfaceError(f"{path} has landmarks for none of the images, such as {known[0]}.")
     return points
+
+
+def _refuse_label_as_coordinate(path: Path, lines: list[tuple[int, str, np.ndarray]]) -> None:
+    """RFW's lines with their last coordinate lost have ten numbers too, but the first is whole."""
+    numbers = np.array([values for _, _, values in lines])
+    if not lines or numbers.shape[1] != 10:
+        return
+    whole = (numbers == numbers.round()).all(axis=0)
+    # On a line or two of another file, the first coordinate may be whole by chance.
+    telling = len(lines) > 2 or path.name.lower().endswith("_lmk.txt")
+    if whole[0] and not whole[1:].any() and telling:
+        raise line_error(
+            path,
+            lines[0][0],
+            "every line has a whole number, like RFW's label, and only nine coordinates after it. "
+            "Is a column empty or missing?",
+        )
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str, np.ndarray]]:
@@ -57,7 +76,7 @@ def _lines(path: Path) -> Iterator[tuple[int, str, np.ndarray]]:
                 f"expected a path and {width or 10} numbers such as 98.5; got {line[:200]!r}.",
             )
         width = count
-        points = np.array(values[-10:], np.float64)
-        if np.abs(points).max() > _FURTHEST:
+        numbers = np.array(values[-count:], np.float64)
+        if np.abs(numbers[-10:]).max() > _FURTHEST:
             raise line_error(path, number, "a point lies far outside any image.")
-        yield number, " ".join(fields[:-count]), points
+        yield number, " ".join(fields[:-count]), numbers

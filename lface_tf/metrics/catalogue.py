@@ -1,17 +1,18 @@
-"""Every figure's key, name, meaning, direction and format. Pages, tables and the docs read it."""
+"""The name, meaning, direction and format of the figures that every audit has."""
 # One line a figure, so that it reads as a table.
 # ruff: noqa: E501
 
 import dataclasses
+import math
 from typing import Literal
 
 # A figure's place in metrics.json, such as ("groups", "Asian", "fmr").
 Key = tuple[str, ...]
+Rate = Literal["fmr", "fnmr"]
+Form = Literal["rate", "ratio", "plain"]
+RATES: tuple[Rate, ...] = ("fmr", "fnmr")
 FMR_GRID = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6)
-RATES = ("eer", "fmr", "fnmr")
-# The figures under this key count each genuine pair that got no score as a rejection.
-MISSED = "counting_missed"
-_GROUP = "<name>"
+UNKNOWN = "unknown"
 
 
 def percent(rate: float) -> str:
@@ -37,7 +38,7 @@ class Figure:
     path: str
     name: str
     meaning: str
-    form: Literal["rate", "ratio", "plain"] = "rate"
+    form: Form = "rate"
     better: Literal["lower", "higher", ""] = "lower"
     compared_as: str = ""
 
@@ -46,14 +47,19 @@ class Figure:
         return tuple(self.path.split("."))
 
     def format(self, value: float | None) -> str:
-        if value is None:
-            return "n/a"
+        if value is None or math.isnan(value):
+            return UNKNOWN
+        if math.isinf(value):
+            return "unbounded"
         if self.form == "ratio":
             return f"{value:,.0f}×" if value >= 100 else f"{value:.3g}×"
         return percent(value) if self.form == "rate" else f"{value:.4f}"
 
+    def format_interval(self, low: float, high: float) -> str:
+        return "" if math.isnan(low) else f"{self.format(low)} to {self.format(high)}"
 
-def _gap(name: str, title: str, meaning: str, form: Literal["rate", "ratio", "plain"]) -> Figure:
+
+def _gap(name: str, title: str, meaning: str, form: Form) -> Figure:
     better: Literal["lower", "higher"] = "higher" if name == "fdr" else "lower"
     return Figure(f"fairness.{name}", title, meaning, form, better, name)
 
@@ -70,25 +76,25 @@ def _gaps_in(rate: str) -> list[Figure]:
 
 
 # fmt: off
-FIGURES = (
-    Figure("eer", "EER", "Equal error rate: where FMR and FNMR meet, on the linearly interpolated ROC", compared_as="eer"),
-    Figure("auc", "AUC", "The chance that a genuine pair outscores an impostor pair", "plain", "higher", "auc"),
-    Figure("accuracy", "Accuracy", "The mean over a list's folds, each at the best threshold of the others", "rate", "higher", "accuracy"),
-    Figure("threshold", "Threshold", "The lowest whose overall FMR is within the target; everyone shares it", "plain", ""),
-    Figure("fmr", "FMR", "False match rate: the share of impostor pairs that are accepted"),
-    Figure("fnmr", "FNMR", "False non-match rate: the share of genuine pairs that are refused", compared_as="fnmr"),
-    *(
-        Figure(f"tar_at_fmr.{fmr:.0e}", f"TAR at {round_percent(fmr)}", f"The share of genuine pairs accepted at an FMR of {round_percent(fmr)}", "rate", "higher", f"tar@{fmr:.0e}")
-        for fmr in FMR_GRID
-    ),
-    Figure("safe.threshold", "Safe threshold", "The lowest at which the overall FMR and every group's are within the target", "plain", ""),
-    Figure("safe.fnmr", "Safe FNMR", "The overall FNMR at the safe threshold: what fairness costs the users", compared_as="safe_fnmr"),
-    Figure("safe.fmr", "Safe FMR", "The overall FMR at the safe threshold"),
-    Figure("safe.worst_over_target", "Worst group over target", "The highest FMR at the shared threshold, over the target, among the groups that can set the safe one", "ratio", compared_as="worst_over_target"),
-    *(
-        Figure(f"groups.{_GROUP}.{rate}_ratio", f"{rate.upper()} over everyone's", f"A group's {rate.upper()} over the overall one", "ratio")
-        for rate in RATES
-    ),
+EER = Figure("eer", "EER", "Equal error rate: where FMR and FNMR meet, on the linearly interpolated ROC", compared_as="eer")
+AUC = Figure("auc", "AUC", "The chance that a genuine pair outscores an impostor pair", "plain", "higher", "auc")
+ACCURACY = Figure("accuracy", "Accuracy", "The mean over a list's folds, each at the best threshold of the others", "rate", "higher", "accuracy")
+THRESHOLD = Figure("threshold", "Threshold", "The lowest whose overall FMR is within the target; everyone shares it", "plain", "")
+FMR = Figure("fmr", "FMR", "False match rate: the share of impostor pairs that are accepted")
+FNMR = Figure("fnmr", "FNMR", "False non-match rate: the share of genuine pairs that are refused", compared_as="fnmr")
+TARS = [
+    Figure(f"tar_at_fmr.{fmr:.0e}", f"TAR at {round_percent(fmr)}", f"The share of genuine pairs accepted at an FMR of {round_percent(fmr)}", "rate", "higher", f"tar@{fmr:.0e}")
+    for fmr in FMR_GRID
+]
+SAFE_THRESHOLD = Figure("safe.threshold", "Safe threshold", "The lowest at which the overall FMR and every group's are within the target", "plain", "")
+SAFE_FNMR = Figure("safe.fnmr", "Safe FNMR", "The overall FNMR at the safe threshold: what fairness costs the users", compared_as="safe_fnmr")
+SAFE_FMR = Figure("safe.fmr", "Safe FMR", "The overall FMR at the safe threshold")
+WORST_OVER_TARGET = Figure("safe.worst_over_target", "Worst group over target", "The highest group FMR at the shared threshold, over the target, among the groups that can set the safe one", "ratio", compared_as="worst_over_target")
+EER_RATIO, FMR_RATIO, FNMR_RATIO = (
+    Figure(f"groups.<name>.{rate.path}_ratio", f"{rate.name} over everyone's", f"A group's {rate.name} over the overall one", "ratio")
+    for rate in (EER, FMR, FNMR)
+)
+GAPS = (
     _gap("eer_mean", "Mean EER", "The mean of the groups' EERs", "rate"),
     _gap("eer_worst", "Worst EER", "The highest of the groups' EERs", "rate"),
     _gap("std", "STD", "The standard deviation (n − 1) of the groups' EERs", "plain"),
@@ -99,23 +105,9 @@ FIGURES = (
     _gap("fdr", "FDR", "Fairness discrepancy rate: 1 less the mean of the ranges of the groups' FMRs and FNMRs; 1 if equal", "plain"),
     _gap("ir", "IR", "Inequity rate: the geometric mean of the FMR's and the FNMR's max/min; 1 if equal", "ratio"),
     _gap("garbe", "GARBE", "Gini aggregation rate for biometric equitability: the mean of the FMR's and the FNMR's Gini; 0 if equal", "plain"),
-    Figure("individuals.mean", "Mean person's error", "A person's error is the mean of their FMR and FNMR at the EER's threshold; this is its mean over people"),
-    Figure("individuals.spread", "Spread of people", "The standard deviation of people's errors, with sampling noise taken out", compared_as="spread"),
-    Figure("individuals.worst_tenth", "Worst tenth", "The mean error of the worst tenth of the people, chosen on half their photos and measured on the rest", compared_as="worst_tenth"),
-    Figure("per_person.fmr.gini", "Gini of people's FMRs", "How unequal people's own FMRs are at the shared threshold, noise included", "plain", compared_as="person_fmr_gini"),
-    Figure("identification.rank1", "Rank-1", "The share of enrolled people's probes whose best candidate is right", "rate", "higher", "rank1"),
-    Figure("identification.threshold", "1:N threshold", "The lowest whose FPIR is within its target", "plain", ""),
-    Figure("identification.fpir", "FPIR", "False positive identification rate: the share of strangers' probes that are taken for someone"),
-    Figure("identification.fnir", "FNIR", "False negative identification rate: the share of enrolled people's probes whose candidate is wrong or not above the threshold", compared_as="fnir"),
+)
+FIGURES = (
+    EER, AUC, ACCURACY, THRESHOLD, FMR, FNMR, *TARS, SAFE_THRESHOLD, SAFE_FNMR, SAFE_FMR,
+    WORST_OVER_TARGET, EER_RATIO, FMR_RATIO, FNMR_RATIO, *GAPS,
 )
 # fmt: on
-_BY_KEY = {figure.key: figure for figure in FIGURES}
-COMPARED = {figure.compared_as: figure for figure in FIGURES if figure.compared_as}
-
-
-def figure_at(key: Key) -> Figure:
-    """The figure at a place in metrics.json. A group's is everyone's, unless it has its own."""
-    key = key[key[0] in (MISSED, "uncalibrated") :]
-    if len(key) > 2 and key[-3] in ("groups", "clusters"):
-        return _BY_KEY.get(("groups", _GROUP, key[-1])) or _BY_KEY[*key[:-3], key[-1]]
-    return _BY_KEY[key]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
+from lface_tf.metrics.estimate import Estimate
 from lface_tf.metrics.resampling import LEVEL
 
 NO_DIFFERENCE = "no detectable difference"
@@ -16,6 +17,12 @@ class Runs(NamedTuple):
 
     values: np.ndarray
     replicates: np.ndarray
+
+    @classmethod
+    def of(cls, *seeds: Estimate) -> "Runs":
+        """With as many replicates as they all have."""
+        count = min(len(seed.replicates) for seed in seeds)
+        return cls(np.array(seeds, float), np.array([seed.replicates[:count] for seed in seeds]))
 
 
 class Difference(NamedTuple):

@@ -1,6 +1,7 @@
 """Summaries of how far error rates differ between groups. What is undefined is NaN or infinite."""
 
 import math
+from typing import Literal
 
 import numpy as np
 
@@ -56,3 +57,26 @@ def fairness(eer: np.ndarray, fmr: np.ndarray, fnmr: np.ndarray) -> dict[str, fl
         "ir": false_match["max_min"] ** _ALPHA * rejection["max_min"] ** (1 - _ALPHA),
         "garbe": _ALPHA * false_match["gini"] + (1 - _ALPHA) * rejection["gini"],
     }
+
+
+def rates_behind(summary: str) -> list[Literal["eer", "fmr", "fnmr"]]:
+    """The groups' rates that one of `fairness`'s summaries is made of."""
+    if summary in ("fdr", "ir", "garbe"):
+        return ["fmr", "fnmr"]
+    if summary.startswith("fmr_"):
+        return ["fmr"]
+    return ["fnmr"] if summary.startswith("fnmr_") else ["eer"]
+
+
+def explain_undefined(
+    summary: str, groups: list[str], eer: np.ndarray, fmr: np.ndarray, fnmr: np.ndarray
+) -> str:
+    """Why one of `fairness`'s summaries of these rates is undefined, supposing that it is."""
+    reason = "a group's rate is zero, and cannot be divided by"
+    for rate in rates_behind(summary):
+        values = {"eer": eer, "fmr": fmr, "fnmr": fnmr}[rate]
+        if np.isfinite(values).sum() < 2:
+            return f"fewer than two groups have an {rate.upper()}"
+        if zeros := [name for name, value in zip(groups, values, strict=True) if value == 0]:
+            reason = f"the {rate.upper()} of {', '.join(zeros)} is zero, and cannot be divided by"
+    return reason

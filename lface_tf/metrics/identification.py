@@ -7,12 +7,12 @@ scores highest. A tie for first place is a wrong answer.
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
-from lface_tf.metrics.catalogue import Key
 from lface_tf.metrics.curve import allowed_errors
-from lface_tf.metrics.resampling import person_weights
+from lface_tf.metrics.result import Bootstrap
 from lface_tf.metrics.templates import Templates
 
 _BLOCK = 4_000_000
@@ -46,22 +46,33 @@ class Search:
             yield some, np.maximum.reduceat(scores, starts, axis=1)
 
 
-@dataclasses.dataclass(frozen=True)
-class Identification:
-    """Keys are () for everyone or ("groups", name), followed by a figure's or a count's name.
+class ProbeRates(NamedTuple):
+    """Of everyone's probes or a group's. A rate has its value on each of `Bootstrap.draws`."""
 
+    rank1: np.ndarray
+    fpir: np.ndarray
+    fnir: np.ndarray
+    probes: int
+    probes_people: int
+    strangers: int
+    strangers_people: int
+
+
+class Searched(NamedTuple):
+    """
     Attributes:
+        thresholds: on each of `Bootstrap.draws`.
         growth: for each gallery size, the FPIR at the threshold, as a mean over every gallery of
             that many of the enrolled people.
     """
 
-    values: dict[Key, float]
-    replicates: dict[Key, np.ndarray]
-    counts: dict[Key, int]
+    thresholds: np.ndarray
+    everyone: ProbeRates
+    groups: dict[str, ProbeRates]
     growth: dict[int, float]
 
 
-def identify(search: Search, fpir: float, replicates: int = 0, seed: int = 0) -> Identification:
+def identify(search: Search, fpir: float, replicates: int = 0, seed: int = 0) -> Searched:
     """The threshold is the lowest within `fpir`. A replicate draws the probes' people."""
     rows, gallery = np.flatnonzero(search.probes), search.gallery
     people = search.people[rows]
@@ -71,38 +82,44 @@ def identify(search: Search, fpir: float, replicates: int = 0, seed: int = 0) ->
         alone = (scores == best[some, None]).sum(axis=1) == 1
         right[some] = alone & (gallery[scores.argmax(axis=1)] == people[some])
     known = np.isin(people, gallery)
-    parts: dict[Key, np.ndarray] = {(): np.ones(len(rows), bool)}
-    parts |= {("groups", name): mask[rows] for name, mask in search.groups.items()}
     strangers = np.flatnonzero(~known)
     strangers = strangers[np.argsort(-best[strangers])]
+    masks = [np.ones(len(rows), bool), *(mask[rows] for mask in search.groups.values())]
 
-    def figures(weights: np.ndarray) -> dict[Key, float]:
-        running, threshold = np.cumsum(weights[strangers]), math.nan
-        if running.any():
-            rank = np.searchsorted(running, allowed_errors(fpir, running[-1]), side="right")
-            threshold = float(best[strangers[min(int(rank), len(strangers) - 1)]])
+    thresholds, drawn = [], []
+    for copies in Bootstrap(replicates, seed, search.num_people).draws():
+        weights = copies[people]
+        threshold = _threshold(best[strangers], weights[strangers], fpir)
         admitted = np.where(math.isnan(threshold), np.nan, best > threshold)
-        outcomes = {"rank1": (known, right), "fnir": (known, 1 - right * admitted)}
-        values: dict[Key, float] = {("threshold",): threshold}
-        for name, (among, outcome) in (outcomes | {"fpir": (~known, admitted)}).items():
-            for key, mask in parts.items():
-                own = weights * (mask & among)
-                values[*key, name] = float(own @ outcome / (own.sum() or math.nan))
-        return values
+        outcomes = (known, right), (~known, admitted), (known, 1 - right * admitted)
+        thresholds.append(threshold)
+        drawn.append(
+            [[_mean(own, weights * (mask & among)) for among, own in outcomes] for mask in masks]
+        )
 
-    values = figures(np.ones(len(rows)))
-    drawn = [figures(c[people]) for c in person_weights(search.num_people, replicates, seed)]
-    counts: dict[Key, int] = {("enrolled",): len(gallery)}
-    for key, mask in parts.items():
-        for name, among in (("probes", mask & known), ("strangers", mask & ~known)):
-            counts[*key, name] = int(among.sum())
-            counts[*key, f"{name}_people"] = len(np.unique(people[among]))
-    return Identification(
-        values,
-        {key: np.array([row[key] for row in drawn]) for key in values},
-        counts,
-        _growth(search, rows[strangers], values["threshold",]) if len(strangers) else {},
-    )
+    def probe_rates(rates: np.ndarray, mask: np.ndarray) -> ProbeRates:
+        rank1, fpirs, fnirs = rates
+        enrolled, others = people[mask & known], people[mask & ~known]
+        return ProbeRates(
+            rank1, fpirs, fnirs, len(enrolled), len(set(enrolled)), len(others), len(set(others))
+        )
+
+    everyone, *groups = map(probe_rates, np.moveaxis(np.array(drawn), 0, -1), masks)
+    growth = _growth(search, rows[strangers], thresholds[0]) if len(strangers) else {}
+    named = dict(zip(search.groups, groups, strict=True))
+    return Searched(np.array(thresholds), everyone, named, growth)
+
+
+def _threshold(falling: np.ndarray, weights: np.ndarray, fpir: float) -> float:
+    running = np.cumsum(weights)
+    if not running.any():
+        return math.nan
+    rank = np.searchsorted(running, allowed_errors(fpir, running[-1]), side="right")
+    return float(falling[min(int(rank), len(falling) - 1)])
+
+
+def _mean(values: np.ndarray, weights: np.ndarray) -> float:
+    return float(weights @ values / (weights.sum() or math.nan))
 
 
 def _growth(search: Search, strangers: np.ndarray, threshold: float) -> dict[int, float]:

@@ -8,6 +8,7 @@ half are measured without bias on the other.
 
 import dataclasses
 import math
+from typing import TypedDict
 
 import numpy as np
 
@@ -17,6 +18,12 @@ from lface_tf.metrics.trials import AllPairs
 # Each half needs a genuine pair, and the worst tenth needs a person.
 MIN_PHOTOS, MIN_RATED = 4, 10
 _SPLITS = 32
+
+
+class PersonErrorFigures(TypedDict):
+    mean: float
+    spread: float
+    worst_tenth: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,12 +55,12 @@ class Individuals:
         """The mean error of the tenth of the people who seem worst on half their photos."""
         return self.figures()["worst_tenth"]
 
-    def figures(self, copies: np.ndarray | None = None) -> dict[str, float]:
-        """`mean`, `spread` and `worst_tenth`; for a replicate, given the copies of every person."""
+    def figures(self, copies: np.ndarray | None = None) -> PersonErrorFigures:
+        """For a replicate, give the copies of every person."""
         weights = np.ones(len(self.people)) if copies is None else copies[self.people]
         count = weights.sum()
         if len(self.people) < MIN_RATED or count < 2:
-            return dict.fromkeys(("mean", "spread", "worst_tenth"), math.nan)
+            return {"mean": math.nan, "spread": math.nan, "worst_tenth": math.nan}
         total = weights @ self.errors
         squared_mean = (total**2 - weights @ self.errors**2) / (count * (count - 1))
         variance = weights @ self.products / count - squared_mean

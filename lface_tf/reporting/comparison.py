@@ -1,20 +1,21 @@
-"""A comparison as a program gets it, and as tables, words and a page."""
+"""A comparison as a program gets it, and as tables and a page."""
 
-import functools
 import json
+import math
 from pathlib import Path
 from typing import Any
 
-from markupsafe import Markup
-
-from lface_tf.evaluation.figures import MIN_PEOPLE, Figures
+from lface_tf.evaluation.as_json import as_json
+from lface_tf.evaluation.compare import Compared, FigureChange, OverSeeds
+from lface_tf.evaluation.result import COMPARED
+from lface_tf.evaluation.sections.requirement import HEADINGS
 from lface_tf.evaluation.verdict import Verdict
 from lface_tf.formats.table import csv_text
-from lface_tf.metrics.catalogue import COMPARED, MISSED, figure_at, percent, round_percent
-from lface_tf.metrics.difference import NO_DIFFERENCE
-from lface_tf.reporting import decision
-from lface_tf.reporting.formatting import counted, people
+from lface_tf.metrics.catalogue import FMR, UNKNOWN, Figure
+from lface_tf.metrics.result import MIN_PEOPLE
+from lface_tf.reporting import comparison_words as words
 from lface_tf.reporting.pages import render_page
+from lface_tf.reporting.tables import Cell
 from lface_tf.reporting.text import Rows, paragraphs, printable, table
 from lface_tf.storage import replacing_files, stamp, write_text
 
@@ -33,198 +34,124 @@ class Comparison:
     Attributes:
         entries: for each entry's name, the mean over its seeds of each figure.
         verdict: whether every entry is within the tolerance of the baseline, if one was given.
+        compared: everything, with the names of the keys of comparison.json.
     """
 
-    def __init__(self, figures: Figures) -> None:
-        self._figures = figures
-        self.baseline: str = figures["baseline"]
-        self.verdict: Verdict | None = figures.get("verdict")
+    def __init__(self, compared: Compared) -> None:
+        self.compared = compared
+        self.baseline: str = compared.baseline
+        self.verdict: Verdict | None = compared.verdict
         self.entries: dict[str, dict[str, float | None]] = {
-            name: {metric: found["mean"] for metric, found in entry["metrics"].items()}
-            for name, entry in figures["entries"].items()
+            name: {metric: as_json(found.mean) for metric, found in entry.metrics.items()}
+            for name, entry in compared.entries.items()
         }
+        self._metrics = list(compared.entries[self.baseline].metrics)
+        self._main = [metric for metric in _MAIN if metric in self._metrics]
 
     def to_dict(self) -> dict[str, Any]:
         """What comparison.json holds."""
-        return dict(json.loads(stamp("comparison", self._figures)))
+        return dict(json.loads(stamp("comparison", as_json(self.compared))))
 
     def save(self, folder: str | Path) -> Path:
         """Writes what `lface compare` writes, and returns the page's path."""
+        from lface_tf.reporting import plots  # Matplotlib is slow to load.
+
+        plotted = [COMPARED[metric] for metric in _PLOTTED if metric in self._main][:4]
         with replacing_files(Path(folder), "comparison") as draft:
-            write_text(draft / "comparison.svg", self._plot)
-            write_text(draft / "comparison.csv", csv_text(_main_table(self._figures)))
+            write_text(draft / "comparison.svg", plots.entries(self.compared.entries, plotted))
+            write_text(draft / "comparison.csv", csv_text(self._main_table(list(self.entries))))
             write_text(draft / PAGE, self._repr_html_())
-            write_text(draft / "comparison.json", stamp("comparison", self._figures))
+            write_text(draft / "comparison.json", stamp("comparison", self.to_dict()))
         return Path(folder, PAGE)
 
     def __repr__(self) -> str:
-        figures = self._figures
-        parts = [table(_turned(_main_table(figures))), paragraphs(_sources(figures))]
-        for name, differences in figures["differences"].items():
-            heading = printable(f"{name} against {self.baseline}:")
-            firm = [metric for metric, found in differences.items() if found["robust"]]
-            rows = _difference_table(figures, name, [*dict.fromkeys(_shown(figures) + firm)])
-            parts.append(f"{heading}\n{table(rows)}")
-        parts.append(paragraphs(_finding(figures)))
+        compared = self.compared
+        parts = [table(self._turned_table()), paragraphs(words.sources(compared))]
+        for name, changes in compared.differences.items():
+            firm = [metric for metric, change in changes.items() if change.robust]
+            rows = self._changes(name, [*dict.fromkeys(self._main + firm)])
+            parts.append(f"{printable(words.against(compared, name))}:\n{table(rows)}")
+            parts.append(paragraphs(words.for_users(compared, name)))
+        parts.append(paragraphs([*words.findings(compared), *words.cautions(compared)]))
         if self.verdict:
-            parts.append(paragraphs([f"Verdict: {self.verdict}.", *_verdict(figures)]))
+            parts.append(paragraphs([f"Verdict: {self.verdict}.", *words.reasons(compared)]))
         return "\n\n".join(filter(None, parts))
 
     def _repr_html_(self) -> str:
-        figures = self._figures
-        metrics = figures["entries"][self.baseline]["metrics"]
-        tables = []
-        for name in figures["differences"]:
-            if self.verdict:
-                tables.append((f"{name}: each rate against the tolerance", _checks(figures, name)))
-            rows = _difference_table(figures, name, list(metrics))
-            tables.append((f"{name} against {self.baseline}", rows))
+        compared = self.compared
+        # A rate that the tolerance judges has its interval there, and one is enough.
+        judged = ("eer", "fnmr") if self.verdict else ()
+        listed = [metric for metric in self._metrics if metric not in judged]
         return render_page(
             "comparison.html",
             title="Comparison of face models",
-            verdict=self.verdict,
-            heading=decision.HEADINGS.get(self.verdict or ""),
-            reasons=_verdict(figures) if self.verdict else [],
-            finding=_finding(figures),
-            main=_turned(_main_table(figures)),
-            sources=_sources(figures),
-            tables=tables,
-            plot=Markup(self._plot),
-            figures=[COMPARED[metric] for metric in metrics],
+            provenance=compared.provenance,
+            compared=compared,
+            heading=HEADINGS[self.verdict] if self.verdict else "",
+            say=words,
+            main=self._turned_table(),
+            checks={name: self._checks(name) for name in compared.differences if self.verdict},
+            changes={name: self._changes(name, listed) for name in compared.differences},
+            figures=[COMPARED[metric] for metric in self._metrics],
         )
 
-    @functools.cached_property
-    def _plot(self) -> str:
-        from lface_tf.reporting import plots  # Matplotlib is slow to load.
+    def _main_table(self, names: list[str]) -> Rows:
+        """Each entry's mean over seeds, ± their standard deviation."""
+        rows = [["Method", "Seeds", *(COMPARED[metric].name for metric in self._main)]]
+        for name, entry in zip(names, self.compared.entries.values(), strict=True):
+            cells = [_mean(COMPARED[metric], entry.metrics[metric]) for metric in self._main]
+            rows.append([name, str(len(entry.folders)), *cells])
+        return rows
 
-        metrics = [metric for metric in _PLOTTED if metric in _shown(self._figures)]
-        return plots.entries(self._figures["entries"], [COMPARED[m] for m in metrics[:4]])
+    def _turned_table(self) -> Rows:
+        rows = self._main_table([entry.shown_as for entry in self.compared.entries.values()])
+        return [list(column) for column in zip(*rows, strict=True)]
 
+    def _changes(self, name: str, metrics: list[str]) -> Rows:
+        few = 0 < (self.compared.people or 0) < MIN_PEOPLE
+        rows = [["Figure", "Change", "95% interval", "Verdict"]]
+        for metric in metrics:
+            figure, change = COMPARED[metric], self.compared.differences[name][metric]
+            rows.append([figure.name, *_change_cells(figure, change, few)])
+        return rows
 
-def _shown(figures: Figures) -> list[str]:
-    return [m for m in _MAIN if m in figures["entries"][figures["baseline"]]["metrics"]]
-
-
-def _turned(rows: Rows) -> Rows:
-    return [list(column) for column in zip(*rows, strict=True)]
-
-
-def _main_table(figures: Figures) -> Rows:
-    """Each entry's mean over seeds, ± their standard deviation."""
-    rows = [["Method", "Seeds", *(COMPARED[metric].name for metric in _shown(figures))]]
-    for name, entry in figures["entries"].items():
-        rows.append([name, str(len(entry["folders"]))])
-        for metric in _shown(figures):
-            mean, spread = (entry["metrics"][metric][key] for key in ("mean", "seed_std"))
-            show = COMPARED[metric].format
-            rows[-1].append(show(mean) if spread is None else f"{show(mean)} ± {show(spread)}")
-    return rows
-
-
-def _sources(figures: Figures) -> list[str]:
-    folders = {name: entry["folders"] for name, entry in figures["entries"].items()}
-    return [f"{name} is {', '.join(own)}." for name, own in folders.items() if own != [name]]
-
-
-def _points(change: float | None) -> str:
-    """A change of a rate, in percentage points."""
-    return "n/a" if change is None else "+-"[change < 0] + percent(abs(change))[:-1]
-
-
-def _difference_table(figures: Figures, name: str, metrics: list[str]) -> Rows:
-    rows = [["Figure", "Change", "95% interval", "Verdict"]]
-    for metric in metrics:
-        found, form = figures["differences"][name][metric], COMPARED[metric].form
-        pattern = "×{:.3g}" if form == "ratio" else "{:+.5f}"
-        change, low, high = (
-            _points(value) if value is None or form == "rate" else pattern.format(value)
-            for value in (found["estimate"], *found["interval"])
-        )
-        change += " points" * (form == "rate" and found["estimate"] is not None)
-        weak = found["verdict"] in ("better", "worse") and not found["robust"]
-        verdict = found["verdict"] + " (weak evidence)" * weak
-        ends = "" if found["p"] is None else f"{low} to {high}"
-        rows.append([COMPARED[metric].name, change, ends, verdict])
-    return rows
-
-
-def _finding(figures: Figures) -> list[str]:
-    said = []
-    if figures[MISSED]:
-        missed = (f"{name} {sum(own['no_face']):,}" for name, own in figures["entries"].items())
-        said.append(
-            f"The models found no face in different photos ({', '.join(missed)}). Each genuine "
-            "pair with such a photo counts as refused by the model that missed it."
-        )
-    if not figures["replicates"]:
-        return [
-            *said,
-            "An evaluation has no replicates, so no difference can be judged. Use --bootstrap.",
+    def _checks(self, name: str) -> list[list[str | Cell]]:
+        assert self.compared.requirement
+        rows: list[list[str | Cell]] = [
+            ["Rate", "Verdict", "Before", "After", "Change, in points", "95% interval"]
         ]
-    alike = False
-    for name, differences in figures["differences"].items():
-        claims = []
-        for verdict in ("better", "worse"):
-            found = [m for m, d in differences.items() if d["verdict"] == verdict and d["robust"]]
-            claims += [f"{verdict} on {', '.join(COMPARED[m].name for m in found)}"] * bool(found)
-        said.append(f"{name} against {figures['baseline']}: {'; '.join(claims) or NO_DIFFERENCE}.")
-        alike |= not claims
-    if "verdict" not in figures:
-        among = f" among {people(figures['people'])}" if figures["people"] else ""
-        said.append(
-            f"Finding no difference{among} does not show that there is none. " * alike
-            + "To ask whether one model may replace another, give --tolerance."
-        )
-    if 0 < (figures["people"] or 0) < MIN_PEOPLE:
-        said.append(f"With only {people(figures['people'])}, the intervals themselves are rough.")
-    said.append(
-        f"The differences allow for making {figures['tests']} tests at once. One that holds only "
-        "when taken alone is marked as weak evidence."
-    )
-    if not figures["paired"]:
-        said.append(
-            "An evaluation from an earlier version was resampled over other people, so the "
-            "intervals are wider than they need be. Evaluate it again."
-        )
-    if any(len(entry["folders"]) == 1 for entry in figures["entries"].values()):
-        said.append("An entry with one seed speaks for that model, not for its training method.")
-    return said
+        for check in self.compared.requirement.checks[name]:
+            rows.append(
+                [
+                    words.label(check),
+                    Cell(check.verdict, style=check.verdict),
+                    FMR.format(check.baseline),
+                    FMR.format(check.value),
+                    words.points(check.change),
+                    " to ".join(dict.fromkeys(map(words.points, check.interval))),
+                ]
+            )
+        return rows
 
 
-def _verdict(figures: Figures) -> list[str]:
-    asked = figures["requirement"]
-    limit, own = (round_percent(asked[key])[:-1] for key in ("tolerance", "fmr_tolerance"))
-    said = [
-        f"Required: no overall rate and no group's is worse than {figures['baseline']}'s by more "
-        f"than {limit} percentage point{'s' * (limit != '1')}"
-        f"{f', or {own} for an FMR' * (own != limit)}, with each model at its threshold for an FMR "
-        f"of {round_percent(figures['target_fmr'])}."
-    ]
-    for name, verdict in asked["verdicts"].items():
-        checks, more = decision.deciding(asked["checks"][name], verdict)
-        said.append(" ".join([f"{name}: {verdict}.", *map(_reason, checks), more]).strip())
-    return said
+def _mean(figure: Figure, found: OverSeeds) -> str:
+    mean = figure.format(found.mean)
+    return mean if math.isnan(found.seed_std) else f"{mean} ± {figure.format(found.seed_std)}"
 
 
-def _reason(check: Figures) -> str:
-    subject, (low, high) = decision.subject_of(check), check["interval"]
-    if high is None:
-        return f"{subject} has too little data, or no replicates, for an interval."
-    rates = f"goes from {percent(check['baseline'])} to {percent(check['value'])}"
-    if check["verdict"] == "fails":
-        return f"{subject} {rates}, a rise of at least {_points(low)[1:]} points."
-    return (
-        f"{subject} {rates}, but {counted(check['people'], 'person leaves', 'people leave')} room "
-        f"for a rise of {_points(high)[1:]} points."
-    )
+def _change_cells(figure: Figure, change: FigureChange, few_people: bool) -> list[str]:
+    def written(value: float) -> str:
+        if figure.form == "rate" or not math.isfinite(value):
+            return words.points(value)
+        return f"×{value:.3g}" if figure.form == "ratio" else f"{value:+.5f}"
 
-
-def _checks(figures: Figures, name: str) -> Rows:
-    rows = [["Rate", "Verdict", figures["baseline"], name, "Change, in points", "95% interval"]]
-    for check in figures["requirement"]["checks"][name]:
-        rates = map(figure_at((check["rate"],)).format, (check["baseline"], check["value"]))
-        ends = " to ".join(map(_points, check["interval"]))
-        rows.append(
-            [decision.label(check), check["verdict"], *rates, _points(check["change"]), ends]
-        )
-    return rows
+    amount, (low, high) = written(change.estimate), change.interval
+    if figure.form == "rate" and math.isfinite(change.estimate):
+        amount += " points"
+    verdict, interval = change.verdict, f"{written(low)} to {written(high)}"
+    # Where no draw of the people differs, [0, 0] would claim a certainty that they cannot give.
+    if not low < high:
+        interval, verdict = UNKNOWN, "cannot tell" if few_people else verdict
+    if verdict in ("better", "worse") and not change.robust:
+        verdict += " (weak evidence)"
+    return [amount, interval, verdict]

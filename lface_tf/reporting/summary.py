@@ -1,75 +1,73 @@
 """An evaluation in plain text."""
 
-from lface_tf.evaluation.figures import Figures, get
-from lface_tf.metrics.catalogue import RATES, Key, figure_at, round_percent
-from lface_tf.reporting import decision, wording
-from lface_tf.reporting.formatting import number, with_bounds
+from lface_tf.evaluation.result import Metrics
+from lface_tf.metrics import catalogue
+from lface_tf.metrics.catalogue import UNKNOWN, round_percent
+from lface_tf.metrics.estimate import Estimate
+from lface_tf.reporting.decision import describe_role, verdict_reasons
+from lface_tf.reporting.findings import findings, fnmr_text
 from lface_tf.reporting.text import paragraphs, table
 
 _GROUPS_SHOWN = 12
-# Each rate's summaries over the groups, in the order of `GAP_COLUMNS`.
-GAP_COLUMNS = ("Mean", "Worst", "Gini", "Max/min")
-GAPS = {
-    rate: [f"{rate}_{name}" for name in ("mean", "worst", "gini", "max_min")]
-    for rate in ("fmr", "fnmr")
-} | {"eer": ["eer_mean", "eer_worst", "gini", "ser"]}
 
 
-def by_fmr(figures: Figures, family: str) -> list[str]:
-    """The names, from the most falsely matched down."""
-    return sorted(figures[family], key=lambda name: -(figures[family][name]["fmr"] or 0))
-
-
-def summary(figures: Figures) -> str:
+def summary(metrics: Metrics) -> str:
     """The verdict is last, where a terminal leaves it in view."""
-    said = [*wording.finding(figures), *wording.calibration_effect(figures)]
-    parts = [paragraphs(filter(None, [*said, wording.identification(figures)])), headline(figures)]
-    if figures["groups"]:
-        parts += [_groups(figures), _gaps(figures)]
-    if stored := figures.get("stored_threshold"):
-        rates = (f"{rate.upper()} {number(stored, rate)}" for rate in ("fmr", "fnmr"))
-        parts.append(
-            f"The stored threshold, {stored['threshold']:.4f}, gives {' and '.join(rates)}."
-        )
-    if "verdict" in figures:
-        parts.append(paragraphs([f"Verdict: {figures['verdict']}.", *decision.verdict(figures)]))
+    said = findings(metrics)
+    for section in metrics.sections:
+        said += section.findings(metrics)
+    parts = [paragraphs(said), headline(metrics)]
+    if metrics.groups:
+        parts += [_groups(metrics), _gaps(metrics)]
+    for role in ("stored", "given"):
+        if point := metrics.at(role):
+            fmr, fnmr = catalogue.FMR.format(point.fmr), catalogue.FNMR.format(point.fnmr)
+            name = describe_role(metrics, role).capitalize()
+            parts.append(f"{name}, {point.threshold:.4f}, gives FMR {fmr} and FNMR {fnmr}.")
+    if metrics.verdict:
+        parts.append(paragraphs([f"Verdict: {metrics.verdict}.", *verdict_reasons(metrics)]))
     return "\n\n".join(parts)
 
 
-def headline(figures: Figures) -> str:
+def headline(metrics: Metrics) -> str:
     """The overall figures, with their 95% intervals."""
-    keys: list[Key] = [("eer",), ("auc",), ("accuracy",), ("fnmr",)]
-    if figures["safe"]["worst_group"]:
-        keys += [("safe", "fnmr"), ("safe", "worst_over_target")]
-    at: dict[Key, str] = {("fnmr",): f" at FMR {round_percent(figures['target_fmr'])}"}
-    rows = [
-        [figure_at(key).name + at.get(key, ""), with_bounds(figures, *key)]
-        for key in keys
-        if get(figures, key) is not None
-    ]
-    pairs = f"{figures['genuine']:,} genuine, {figures['impostor']:,} impostor"
-    return table([*rows, ["Pairs", pairs]])
+
+    def rows_of(*estimates: Estimate) -> list[list[str]]:
+        return [[own.figure.name, own.full_text] for own in estimates if own.known]
+
+    rows = rows_of(metrics.eer, metrics.auc, metrics.accuracy)
+    if metrics.fnmr.known:
+        rows.append([f"FNMR at FMR {round_percent(metrics.target_fmr)}", fnmr_text(metrics)])
+    if metrics.safe.worst_group:
+        rows += rows_of(metrics.safe.fnmr, metrics.safe.worst_over_target)
+    return table([*rows, ["Pairs", f"{metrics.genuine:,} genuine, {metrics.impostor:,} impostor"]])
 
 
-def _groups(figures: Figures) -> str:
-    columns: list[Key] = [("fmr",), ("fmr_ratio",), ("fnmr",), ("safe", "fnmr"), ("eer",)]
-    if "identification" in figures:
-        columns += [("identification", "fpir"), ("identification", "fnir")]
-    rows = [["Group", *(figure_at((*c[:-1], "groups", "", c[-1])).name for c in columns), ""]]
-    for name in by_fmr(figures, "groups"):
-        cells = (number(figures, *column[:-1], "groups", name, column[-1]) for column in columns)
-        rows.append([name, *cells, ", ".join(figures["groups"][name]["marks"])])
-    if len(rows) > _GROUPS_SHOWN + 1:
-        hidden = f"({len(rows) - _GROUPS_SHOWN} more)"
-        rows[_GROUPS_SHOWN - 2 : -2] = [[hidden, *[""] * (len(columns) + 1)]]
-    return table(rows)
+def _groups(metrics: Metrics) -> str:
+    rows = []
+    for name in metrics.groups_by_fmr():
+        group = metrics.groups[name]
+        shown = [group.fmr, group.fmr_ratio, group.fnmr, metrics.safe.groups[name].fnmr, group.eer]
+        if search := metrics.identification:
+            shown += [search.groups[name].fpir, search.groups[name].fnir]
+        rows.append([name, *(estimate.text for estimate in shown), ", ".join(group.marks)])
+    if len(rows) > _GROUPS_SHOWN:
+        hidden = f"({len(rows) - _GROUPS_SHOWN + 1} more)"
+        rows[_GROUPS_SHOWN - 3 : -2] = [[hidden, *[""] * (len(shown) + 1)]]
+    return table([["Group", *(estimate.figure.name for estimate in shown), ""], *rows])
 
 
-def _gaps(figures: Figures) -> str:
-    rows = [["Over all groups", *GAP_COLUMNS, figure_at(("fairness", "std")).name]]
-    for rate in RATES:
-        levels = (number(figures, "fairness", name) for name in GAPS[rate][:2])
-        gaps = (with_bounds(figures, "fairness", name) for name in GAPS[rate][2:])
-        spread = number(figures, "fairness", "std") if rate == "eer" else ""
-        rows.append([rate.upper(), *levels, *gaps, spread])
+def _gaps(metrics: Metrics) -> str:
+    gaps = metrics.fairness
+    by_rate = {
+        "EER": [gaps["eer_mean"], gaps["eer_worst"], gaps["gini"], gaps["ser"], gaps["std"]],
+        "FMR": [gaps["fmr_mean"], gaps["fmr_worst"], gaps["fmr_gini"], gaps["fmr_max_min"]],
+        "FNMR": [gaps["fnmr_mean"], gaps["fnmr_worst"], gaps["fnmr_gini"], gaps["fnmr_max_min"]],
+    }
+    rows = [["Over all groups", "Mean", "Worst", "Gini", "Max/min", "STD"]]
+    for rate, (mean, worst, gini, ratio, *std) in by_rate.items():
+        spreads = [gini.full_text, ratio.full_text, *(own.text for own in std)]
+        if not metrics.supports_gap(gini.figure):
+            spreads = [UNKNOWN] * len(spreads)
+        rows.append([rate, mean.text, worst.text, *spreads, *([] if std else [""])])
     return table(rows)

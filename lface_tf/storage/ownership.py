@@ -27,6 +27,7 @@ _FOLDERS: dict[str, dict[str, bytes]] = {
         "metrics.json": _stamped("evaluation"),
         "report.html": _PAGE,
         "people.csv": rb"\Aperson,[^\n]*\bfalse_non_matches\b",
+        "found_groups.csv": rb"\Apath,group",
         "replicates.npz": rb"keys\.npy",
     },
     "comparison": {
@@ -57,6 +58,7 @@ _FOLDERS: dict[str, dict[str, bytes]] = {
         "model.json": _stamped("model"),
         "(embedder|detector).onnx": b"",
         "embedder.keras": b"",
+        "gate.npz": _stamped("gate"),
     },
 }
 
@@ -91,9 +93,11 @@ def own_files(folder: Path, kind: str) -> list[str]:
         deeper = path.name in ours and path.is_dir() and not path.is_symlink()
         names += [f"{path.name}/{name}" for name in files_in(path)] if deeper else [path.name]
     own = {n: sign for n in names for pattern, sign in patterns.items() if pattern.fullmatch(n)}
+    # Where every file has a signature, two of them vouch for a folder whose marker was deleted.
+    vouched = marker_of(kind) in own or (len(own) > 1 and all(_FOLDERS[kind].values()))
     for name, signature in own.items():
         path = folder / name
-        if marker_of(kind) not in own or path.is_symlink() or not _signed(path, signature):
+        if not vouched or path.is_symlink() or not _signed(path, signature):
             raise not_ours(path, kind)
     lists = [(folder / name).read_bytes() for name in own if name.endswith(".txt")]
     listed = {f"set_aside/{os.fsdecode(line[2:])}" for text in lists for line in text.splitlines()}

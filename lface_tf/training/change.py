@@ -44,4 +44,4 @@ def measure_change(run: RunFolder, validation: Validation, embeddings: np.ndarra
 
 def _eer(validation: Validation, embeddings: np.ndarray) -> Runs:
     measured = audit(validation.pairs(embeddings), {}, fmr=validation.fmr, replicates=_REPLICATES)
-    return Runs(np.array([measured.values["eer",]]), measured.replicates["eer",][None])
+    return Runs.of(measured.eer)

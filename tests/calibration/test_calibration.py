@@ -53,10 +53,10 @@ def test_templates_match_naive_loops(isolation):
 
 def test_it_narrows_the_gap_and_its_threshold_holds_on_other_people(calibration):
     people, faces = PEOPLE[~COHORT], VECTORS[~COHORT]
-    groups, gaps = {"groups": {"crowded": people < 400, "sparse": people >= 400}}, []
+    groups, gaps = {"crowded": people < 400, "sparse": people >= 400}, []
     for templates in (Templates.of(faces), calibration.templates(faces)):
         pairs = AllPairs(templates, people, 800)
-        gaps.append(audit(pairs, groups, fmr=0.01).values["fairness", "fmr_max_min"])
+        gaps.append(audit(pairs, groups, fmr=0.01).fairness["fmr_max_min"])
     assert gaps[0] > 20 and gaps[1] < 3
     matches = sum((block.scores > calibration.threshold).sum() for block in pairs.impostors())
     assert matches / (pairs.impostors_per_person().sum() / 2) == pytest.approx(0.01, rel=0.3)
@@ -67,11 +67,11 @@ def test_isolation_helps_a_small_group_that_the_offset_alone_leaves_behind():
     faces, people = generator.normal(size=(2400, 32)), np.arange(1200)
     minority = np.arange(2400) % 12 == 0
     faces[minority, 0] += 5
-    groups, gaps = {"groups": {"few": minority[1200:], "many": ~minority[1200:]}}, {}
+    groups, gaps = {"few": minority[1200:], "many": ~minority[1200:]}, {}
     for name in ("offset", "isolation"):
         templates = Calibration.fit(faces[:1200], people, method=name).templates(faces[1200:])
-        found = audit(AllPairs(templates, people, 1200), groups, fmr=0.01).values
-        gaps[name] = found["fairness", "fmr_max_min"]
+        found = audit(AllPairs(templates, people, 1200), groups, fmr=0.01)
+        gaps[name] = found.fairness["fmr_max_min"]
     assert gaps["isolation"] < gaps["offset"] / 2
 
 

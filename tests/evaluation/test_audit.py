@@ -1,7 +1,7 @@
 """`lf.audit`: arrays in, the command's figures out."""
 
-import json
 import math
+import pickle
 import tracemalloc
 
 import numpy as np
@@ -43,14 +43,17 @@ def test_it_gives_and_saves_exactly_what_the_command_does(lface, tmp_path, monke
     arrays = table.vector, table.person, table[["kind", "hat"]]
     result = lf.audit(*arrays, enrolled=table.enrolled, paths=table.path, **options)
     expected = read_metrics(tmp_path / "command")
-    assert result.to_dict() == expected
+    assert result.to_dict() | {"provenance": 0} == expected | {"provenance": 0}
     assert result.save(tmp_path / "saved") == tmp_path / "saved/report.html"
-    for name in ("metrics.json", "report.html", "people.csv"):
-        assert (tmp_path / "saved" / name).read_text() == (tmp_path / "command" / name).read_text()
+    assert read_metrics(tmp_path / "saved") == result.to_dict()
+    for name in ("report.html", "people.csv"):
+        saved, written = ((tmp_path / own / name).read_text() for own in ("saved", "command"))
+        assert saved.partition("<footer")[0] == written.partition("<footer")[0]
     assert result._repr_html_() == (tmp_path / "saved/report.html").read_text()
 
     bare = lf.audit(*arrays, enrolled=table.enrolled, **options)
-    assert bare.to_dict() | {"pairs_digest": 0} == expected | {"pairs_digest": 0}
+    of_paths = dict.fromkeys(("pairs_digest", "provenance"))
+    assert bare.to_dict() | of_paths == expected | of_paths
     both = lf.compare({"bare": bare, "named": tmp_path / "command"}, output=tmp_path / "c")
     assert both.entries["bare"] == both.entries["named"]
 
@@ -61,6 +64,8 @@ def test_it_gives_and_saves_exactly_what_the_command_does(lface, tmp_path, monke
     search = expected["identification"]["groups"]["crowded"]
     assert result.identification.groups["crowded"].fpir == search["fpir"]
     assert list(result.interval("safe", "fnmr")) == expected["intervals"]["safe"]["fnmr"]
+    assert result.interval("safe", "fnmr") == (result.safe.fnmr.low, result.safe.fnmr.high)
+    assert pickle.loads(pickle.dumps(result)).to_dict() == result.to_dict()
     assert math.isnan(result.accuracy) and "Safe FNMR" in repr(result)
     with pytest.raises(lf.LfaceError, match="no figure"):
         result.interval("groups", "nobody", "fmr")
@@ -110,9 +115,9 @@ def test_every_spelling_of_the_groups_gives_the_same():
         ({"groups": "Asian"}, "must have one value"),
         ({"enrolled": PEOPLE}, "enrolled must be True"),
         ({"paths": ["a.jpg"] * 240}, "a.jpg is there 240 times"),
-        ({"fpir": 0.1}, "without enrolled"),
-        ({"fmr": 2}, "^fmr must be above 0"),
-        ({"max_group_fmr": 0.1}, "^max_group_fmr needs groups"),
+        ({"fpir": 0.1}, "without `enrolled`"),
+        ({"fmr": 2}, "^`fmr` must be above 0"),
+        ({"max_group_fmr": 0.1}, "^`max_group_fmr` needs groups"),
         ({"calibration": "absent.npz"}, "absent.npz"),
         (
             {"people": pd.Series(PEOPLE), "groups": pd.DataFrame(GROUPS)[::-1]},
@@ -168,12 +173,12 @@ def test_figures_depend_on_neither_the_order_of_rows_nor_the_names(case):
         arrays = vectors[rows], np.array(who)[rows], {"g": group[rows]}
         result = lf.audit(*arrays, enrolled=enrolled[rows], bootstrap=bootstrap, **options)
         assert "nan" not in repr(result)
-        return flat(json.loads(json.dumps(result.to_dict())))
+        return flat(result.to_dict() | {"provenance": None})
 
     first = figures(slice(None), people, 20)
     assert figures(list(order), people, 20) == pytest.approx(first)
     # The resampling and k-means draw people in the order of their names.
-    drawn = ("intervals.", "clusters.", "bootstrap.", "digest", ".person")
+    drawn = ("intervals.", "clusters.", "bootstrap.", "digest", ".person", "same_people")
     renamed = figures(list(order), [names[person] for person in people], 0)
     first, renamed = (
         {key: value for key, value in found.items() if not any(part in key for part in drawn)}

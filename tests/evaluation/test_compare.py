@@ -95,8 +95,8 @@ def test_a_refusal_names_the_first_difference():
         (fewer, {"paths": PATHS[1:]}, "different pairs: only the first has p000/p000_0001.jpg"),
         (fewer, {}, "they have 4 and 3 images of 0"),
         ((VECTORS, PEOPLE // 2, GROUPS), {"paths": PATHS}, "p001_0001.jpg of 1 in the first"),
-        ((), {"fmr": 0.1}, "different fmr: 0.05 and 0.1"),
-        ((), {"seed": 1}, "different seed: 0 and 1"),
+        ((), {"fmr": 0.1}, "different `fmr`: 0.05 and 0.1"),
+        ((), {"seed": 1}, "different `seed`: 0 and 1"),
     ):
         with pytest.raises(lf.LfaceError, match=message):
             lf.compare(first, audited("second", *arrays, bootstrap=0, **options))

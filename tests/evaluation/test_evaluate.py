@@ -1,6 +1,7 @@
 """`lface evaluate` on embeddings and scores."""
 
 import re
+import shlex
 
 import naive
 import numpy as np
@@ -9,6 +10,8 @@ from audits import save_missing
 from samples import read_metrics, read_rows, save_embeddings, synthetic_faces, write
 
 import lface_tf as lf
+from lface_tf.evaluation.provenance import portable_path
+from lface_tf.formats.landmarks import read_landmarks
 
 PATHS, VECTORS = synthetic_faces()
 
@@ -44,13 +47,16 @@ def test_a_crowded_group_is_shown_with_its_interval(evaluate, faces, tmp_path):
     assert "4 images have no attributes" in evaluate.said
 
 
-def test_without_attributes_people_and_clusters_are_shown(evaluate, faces, tmp_path):
-    result = evaluate(faces, "--fmr=.05", "--max_per_person=3", "--bootstrap=0")
-    assert (result["genuine"], result["intervals"], len(result["clusters"])) == (120, {}, 2)
+def test_the_page_names_the_worst_served_only_when_asked(evaluate, tmp_path):
+    file = save_missing(tmp_path / "e.npz", PATHS, VECTORS, [PATHS[1]])
+    flags = f"--embeddings={file}", "--fmr=.05", "--max_per_person=3", "--bootstrap=0"
+    result, page = evaluate(*flags), tmp_path / "out/report.html"
     worst = result["per_person"]["fmr"]["worst"][0]
-    assert worst["person"] < "p020"
+    assert worst["person"] < "p020" and len(result["clusters"]) == 2
     assert worst["rate"] == max(float(row["fmr"]) for row in read_rows(tmp_path / "out/people.csv"))
-    assert worst["person"] in (tmp_path / "out/report.html").read_text(encoding="utf-8")
+    assert not re.search(r"p0\d\d\b", re.sub(r"(?s)<svg.*?</svg>", "", page.read_text()))
+    evaluate(*flags, "--show_names")
+    assert f">{worst['person']}<" in page.read_text()
 
 
 def test_pairs_and_their_scores_give_the_same_figures(evaluate, faces, tmp_path):
@@ -189,7 +195,7 @@ def test_person_depth_gives_the_flat_folders_figures(evaluate, refused, faces, t
 def test_missing_values_are_counted(evaluate, faces, tmp_path):
     result = evaluate(faces, kinds(tmp_path, second="N/A"), "--bootstrap=0")
     assert (list(result["groups"]), result["missing_values"]) == (["crowded"], {"kind": 76})
-    assert "no group of that column: kind 76" in evaluate.said
+    assert "no group of that column: “kind” 76" in evaluate.said
 
 
 def test_enrolled_images_must_be_evaluated_and_a_failed_enrolment_is_named(
@@ -214,3 +220,45 @@ def test_the_command_and_the_function_keep_a_users_file(faces, refused, tmp_path
         lf.audit(VECTORS, np.arange(160) // 4, bootstrap=0).save(labels.parent)
     assert labels.read_text() == "person,kind\np000,a\n"
     assert capfd.readouterr() == ("", "")
+
+
+def test_an_evaluation_whose_figures_were_deleted_is_written_again(evaluate, faces, tmp_path):
+    first = evaluate(faces, "--bootstrap=0")
+    (tmp_path / "out/metrics.json").unlink()
+    assert evaluate(faces, "--bootstrap=0") == first
+
+
+def test_provenance_repeats_the_audit_and_tells_inputs_apart(lface, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    file = save_embeddings(tmp_path / "my faces.npz", PATHS, VECTORS)
+    lf.Calibration.fit(VECTORS[::-1] + 1, np.arange(160) // 4, fmr=0.05).save("c.npz")
+    flags = ["--fmr=.05", "--bootstrap=0", "--calibration=c.npz", f"--output={tmp_path}/out"]
+    lface("evaluate", f"--embeddings={file}", kinds(tmp_path), *flags)
+    first, page = read_metrics(tmp_path / "out"), (tmp_path / "out/report.html").read_text()
+    made = first["provenance"]
+    assert (made["version"], made["settings"]["embeddings"]) == (lf.__version__, "my faces.npz")
+    assert all(made[key] in page for key in ("date", "calibration", "photos", "labels"))
+    assert str(tmp_path) not in page + str(first)
+    lface(*shlex.split(made["command"])[1:])
+    assert read_metrics(tmp_path / "out") == first
+
+    people = np.arange(160) // 4
+    plain, moved, grouped = (
+        lf.audit(*arrays, bootstrap=0).provenance
+        for arrays in ((VECTORS, people), (VECTORS + 1e-6, people), (VECTORS, people, people < 9))
+    )
+    assert made["photos"] == plain.photos == grouped.photos != moved.photos
+    assert plain.labels == moved.labels != grouped.labels
+
+
+def test_a_path_holds_no_home_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path), monkeypatch.setenv("HOME", f"{tmp_path}/home/ann")
+    paths = "home/ann/a/e.npz", "home/ann", "../x/e.npz", tmp_path / "data/e.npz"
+    assert [*map(portable_path, paths)] == ["e.npz", "~", "e.npz", "data/e.npz"]
+
+
+def test_rfws_label_is_not_taken_for_a_coordinate(tmp_path):
+    nine = "\t".join(f"{100.5 + n}" for n in range(9))
+    file = write(tmp_path / "l.txt", "".join(f"{path}\t7\t{nine}\t\n" for path in PATHS[:3]))
+    with pytest.raises(lf.LfaceError, match="only nine coordinates"):
+        read_landmarks(file, PATHS)

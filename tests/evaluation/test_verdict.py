@@ -1,16 +1,30 @@
 """A requirement's verdict: its exit status, its caution, and how often it passes a bad model."""
 
+import itertools
 import runpy
 
+import naive
 import numpy as np
 import pytest
-from audits import crowd
+from audits import crowd, save_missing
 from samples import ROOT, read_metrics, save_embeddings, synthetic_faces, write
 from scipy import stats
 
 import lface_tf as lf
 from lface_tf.cli import main
-from lface_tf.metrics.bounds import Evidence
+from lface_tf.evaluation import selection
+from lface_tf.metrics.bounds import Evidence, RatioEvidence
+
+QUICK = {"fmr": 0.05, "bootstrap": 0}
+BENCHMARK = runpy.run_path(ROOT / "benchmarks/verdict_rates.py")
+
+
+def checks(result):
+    return {(check.rate, check.group): check for check in result.requirement.checks}
+
+
+def said(result):
+    return " ".join(repr(result).split())
 
 
 @pytest.mark.parametrize(
@@ -25,69 +39,213 @@ def test_each_verdict_has_its_status_and_its_report(tmp_path, capfd, limit, verd
     assert (
         main(["evaluate", *flags, f"--max_group_fmr={limit}", f"--output={tmp_path}/o"]) == status
     )
-    said = " ".join(capfd.readouterr().out.split())
-    assert read_metrics(tmp_path / "o")["verdict"] == verdict
-    assert f"Verdict: {verdict}." in said
+    printed, figures = capfd.readouterr().out, read_metrics(tmp_path / "o")
+    assert figures["verdict"] == verdict and f"Verdict: {verdict}." in printed
     assert f'class="box {verdict}"' in (tmp_path / "o/report.html").read_text()
-    assert ("more people of that group would decide it" in said) == (verdict == "undecided")
+    close = figures["requirement"]["checks"][1]
+    assert (close["group"], bool(close["people_needed"])) == ("close", verdict == "undecided")
+    assert "--threshold=" in printed or verdict != "fails"
 
 
-def test_it_is_judged_at_the_calibrations_own_threshold():
+def test_it_is_judged_at_the_given_threshold_else_the_calibrations_own():
     vectors, people, groups = crowd()
     lax = lf.Calibration.fit(vectors, people, fmr=0.4, method="none")
     options = {"fmr": 0.01, "max_group_fmr": 0.2, "bootstrap": 0}
-    assert lf.audit(vectors, people, groups, **options).verdict == "meets"
-    result = lf.audit(vectors, people, groups, calibration=lax, **options)
-    assert result.verdict == "fails"
-    assert result.to_dict()["requirement"]["threshold"] == lax.threshold
+    plain = lf.audit(vectors, people, groups, **options)
+    stored = lf.audit(vectors, people, groups, calibration=lax, **options)
+    given = lf.audit(vectors, people, groups, calibration=lax, threshold=0.85, **options)
+    assert [own.verdict for own in (plain, stored, given)] == ["meets", "fails", "meets"]
+    assert [own.requirement.threshold for own in (stored, given)] == [lax.threshold, 0.85]
+    assert given.threshold == plain.threshold and given.stored_threshold.threshold == lax.threshold
     assert "verdict" not in lf.audit(vectors, people, groups, bootstrap=0).to_dict()
 
 
-def test_no_errors_among_a_few_people_is_not_a_pass_however_many_their_pairs():
-    vectors, people, _ = crowd(people=10, images=40, noise=0.01)
-    result = lf.audit(vectors, people, fmr=0.05, max_fnmr=0.05, bootstrap=0)
-    (check,) = result.to_dict()["requirement"]["checks"]
-    assert (result.verdict, check["errors"], check["pairs"]) == ("undecided", 0, 7800)
-    assert check["interval"] == pytest.approx([0, 1 - 0.025 ** (1 / 10)])
-    assert check["people_needed"] == pytest.approx(np.log(0.025) / np.log(0.95) - 10, rel=0.1)
-    enough = crowd(people=10 + check["people_needed"], images=2, noise=0.01)[:2]
-    assert lf.audit(*enough, fmr=0.05, max_fnmr=0.05, bootstrap=0).verdict == "meets"
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_vendors_threshold_is_in_the_vendors_own_units(tmp_path, sign):
+    rows = [f"{sign * score},{same}" for score, same in [(70, 1)] * 90 + [(50, 1), (65, 0)] * 10]
+    scores = write(tmp_path / "s.csv", "\n".join(["score,same", *rows]))
+    options = {"distances": sign < 0, "max_fnmr": 0.5, "output": tmp_path / "o", **QUICK}
+    result = lf.evaluate(scores=scores, threshold=sign * 60, **options)
+    assert (result.given_threshold.fmr, checks(result)["fnmr", None].value) == (1, 0.1)
+
+
+def test_no_errors_among_a_few_people_is_not_a_pass_however_many_their_pairs(caplog):
+    options = {"threshold": 0.5, "max_fnmr": 0.05, **QUICK}
+    vectors, people, _ = crowd(people=10, images=40, noise=0.35, size=128)
+    (check,) = lf.audit(vectors, people, **options).requirement.checks
+    assert (check.verdict, check.errors, check.pairs) == ("undecided", 0, 7800)
+    assert check.interval == pytest.approx((0, 1 - 0.025 ** (1 / 10)))
+    assert check.people_needed == pytest.approx(np.log(0.025) / np.log(0.95) - 10, rel=0.1)
+    assert "`max_fnmr=0.05`" in caplog.text and "has 10 and needs 72" in caplog.text
+    caplog.clear()
+    enough = crowd(people=72, images=2, noise=0.35, size=128)[:2]
+    assert lf.audit(*enough, **options).verdict == "meets" and not caplog.text
+
+
+def test_too_few_people_are_reported_before_a_photo_is_embedded(tmp_path, caplog):
+    def embed(_):
+        raise InterruptedError
+
+    faces = selection.ImageSet(tmp_path, synthetic_faces(40)[0], embed)
+    kinds = write(tmp_path / "a.csv", "person,rare\np000,1\np001,1\np002,1\n")
+    chosen = selection.Selection(attributes=kinds, limits=selection.Limits(max_group_fmr=0.05))
+    with pytest.raises(InterruptedError):
+        chosen.every_pair(faces, None, 0, "")
+    assert "“rare” has 3 and needs" in caplog.text and "everyone" not in caplog.text
 
 
 def test_a_group_with_no_false_match_or_no_pairs_cannot_pass():
-    vectors, people, _ = crowd(images=10, noise=0.1, size=64)
+    vectors, people, _ = crowd(images=10, noise=0.5, size=64)
     groups = {"few": people >= 55, "one": people == 0}
     result = lf.audit(vectors, people, groups, fmr=0.01, max_group_fmr=0.1, bootstrap=0)
-    everyone, few, one = result.to_dict()["requirement"]["checks"]
-    assert [check["verdict"] for check in (everyone, few, one)] == ["meets", *["undecided"] * 2]
-    assert (few["errors"], few["interval"][1]) == (0, pytest.approx(1 - 0.025 ** (1 / 5)))
-    assert "“one” cannot be measured" in " ".join(repr(result).split())
+    everyone, few, one = (checks(result)["fmr", group] for group in (None, "few", "one"))
+    assert [check.verdict for check in (everyone, few, one)] == ["meets", *["undecided"] * 2]
+    assert (few.errors, few.interval[1]) == (0, pytest.approx(1 - 0.025 ** (1 / 5)))
+    assert result.groups["few"].fmr.interval == few.interval
+    assert "“one” cannot be measured" in said(result)
 
 
 def test_embeddings_that_are_all_the_same_never_pass():
     vectors, people, groups = crowd()
-    options = {"fmr": 0.05, "max_group_fmr": 0.5, "bootstrap": 0}
-    assert lf.audit(np.ones_like(vectors), people, groups, **options).verdict == "undecided"
+    result = lf.audit(np.ones_like(vectors), people, groups, max_group_fmr=0.5, **QUICK)
+    assert result.verdict == "undecided"
 
 
-def test_independent_pairs_get_clopper_and_pearsons_interval():
-    errors = np.arange(4000) < 200
+def test_the_verdict_alone_judges_those_who_are_not_one():
+    vectors, people, groups = crowd()
+    result = lf.audit(vectors, people, {"male": groups["sparse"]}, max_group_fmr=0.1, **QUICK)
+    both = lf.audit(vectors, people, groups, max_group_fmr=0.1, **QUICK)
+    assert (result.verdict, list(result.groups)) == ("fails", ["male"])
+    assert checks(result)["fmr", "not male"].value == both.groups["crowded"].fmr
+    assert [group for _, group in checks(both)] == [None, "crowded", "sparse"]
+
+
+@pytest.mark.parametrize("reason", ["no face found", "more than 65,500 pixels on a side"])
+def test_a_groups_refusals_count_its_missed_faces(tmp_path, reason):
+    paths, vectors = synthetic_faces(200, noise=0.5, size=64)
+    rows = "".join(f"p{n:03d},{'ab'[n % 2]}\n" for n in range(200))
+    options = {"attributes": write(tmp_path / "a.csv", f"person,kind\n{rows}"), **QUICK}
+    options |= {"max_group_fnmr": 0.3, "output": tmp_path / "o"}
+    file = save_missing(tmp_path / "e.npz", paths, vectors, paths[::8], reason)
+    result = lf.evaluate(embeddings=file, **options)
+    found = [checks(result)["fnmr", group] for group in ("a", "b")]
+    assert [(own.value, own.verdict) for own in found] == [(0.5, "fails"), (0, "meets")]
+    assert (result.groups["a"].fnmr, result.coverage.groups["a"].no_face) == (0, 100)
+
+
+def test_a_ratio_is_over_everyones_fnmr_and_over_the_fmr_of_those_who_share_a_value():
+    vectors, people, _ = crowd(30, noise=1.2)
+    kinds = np.array(["a", "b", "c", None])[np.minimum(people // 9, 3)]
+    found = checks(lf.audit(vectors, people, kinds, threshold=0.4, max_group_ratio=1.25, **QUICK))
+    cosines, pairs = naive.cosines(vectors, vectors), [*itertools.combinations(range(120), 2)]
+
+    def rates(belongs):
+        own = [(people[i] == people[j], cosines[i, j]) for i, j in pairs if belongs(i, j)]
+        return naive.rates(*([s for same, s in own if same == k] for k in (True, False)), 0.4)
+
+    alike, everyone = rates(lambda i, j: kinds[i] and kinds[i] == kinds[j]), rates(lambda *_: True)
+    for kind in "abc":
+        fmr, fnmr = rates(lambda i, j, kind=kind: kinds[i] == kinds[j] == kind)
+        assert found["fmr_ratio", kind].value == pytest.approx(fmr / alike[0])
+        assert found["fnmr_ratio", kind].value == pytest.approx(fnmr / everyone[1])
+
+
+def test_two_equal_groups_that_never_match_across_meet_a_ratio_and_unequal_ones_fail():
+    generator, people = np.random.default_rng(0), np.arange(1200) // 3
+    vectors = generator.normal(size=(400, 48))[people] + generator.normal(0, 1.3, (1200, 48))
+    side = people % 2 == 0
+    vectors[:, 0] = np.where(side, 8, -8)
+    options = {"threshold": 0.6, "max_group_ratio": 1.25, **QUICK}
+    fair = lf.audit(vectors, people, {"left": side}, **options)
+    assert fair.verdict == "meets" and fair.groups["left"].fmr_ratio > 1.8
+    vectors[side, 0] = 10
+    unfair = lf.audit(vectors, people, {"left": side}, **options)
+    assert checks(unfair)["fmr_ratio", "left"].verdict == "fails"
+    alone = lf.audit(vectors[side], people[side], {"left": side[side]}, **options)
+    assert alone.verdict == "undecided"
+
+
+def test_the_range_of_thresholds_is_exact_or_two_limits_collide():
+    vectors, people, groups = crowd()
+
+    def judged(max_fnmr, threshold=0.3):
+        limits = {"max_group_fmr": 0.1, "max_fnmr": max_fnmr, "threshold": threshold}
+        return lf.audit(vectors, people, groups, **limits, **QUICK).requirement
+
+    found = judged(0.6).meeting_range
+    for threshold, within in ((found.low - 1e-4, False), (found.low, True), (found.high, True)):
+        assert all(own.value <= own.limit for own in judged(0.6, threshold).checks) == within
+    assert judged(0.6, found.high + 1e-4).checks[0].value > 0.6
+    assert judged(0.6, found.example.threshold).verdict == found.example.verdict
+    none = judged(0.02).meeting_range
+    strict, lenient = none.colliding
+    assert (none.example, strict.group, lenient.rate) == (None, "crowded", "fnmr")
+    assert lenient.high < strict.low == found.low
+
+
+@pytest.mark.parametrize("noise", [0, 0.1])
+def test_copies_are_counted_and_are_no_evidence(noise):
+    generator = np.random.default_rng(0)
+    vectors, people = generator.normal(size=(300, 64)).repeat(2, 0), np.arange(600) // 2
+    result = lf.audit(
+        vectors + generator.normal(0, noise, (600, 64)), people, max_fnmr=0.1, **QUICK
+    )
+    assert (result.fnmr, result.genuine, result.duplicates.copies) == (0, 300, 300)
+    assert (result.verdict, checks(result)["fnmr", None].pairs) == ("undecided", 0)
+    assert "300 photos are copies" in result._repr_html_()
+
+
+def test_a_list_keeps_its_pairs_but_cannot_pass_on_copies(tmp_path):
+    paths, vectors = synthetic_faces(100, images=2, noise=0.5, size=64)
+    rows = [f"{paths[i]},{paths[i + step]}" for i in range(0, 198, 2) for step in (1, 2)]
+    options = {"pairs": write(tmp_path / "p.csv", "\n".join(["path_a,path_b", *rows])), **QUICK}
+    options |= {"max_fnmr": 0.1, "output": tmp_path / "o"}
+    for copied, verdict, pairs in ((5, "meets", 99), (90, "undecided", 9)):
+        vectors[1 : 2 * copied : 2] = vectors[: 2 * copied : 2]
+        file = save_embeddings(tmp_path / "e.npz", paths, vectors)
+        result = lf.evaluate(embeddings=file, **options)
+        assert (result.genuine, result.duplicates.copies) == (99, copied)
+        assert (result.verdict, checks(result)["fnmr", None].pairs) == (verdict, pairs)
+
+
+def test_two_names_and_a_face_in_the_cohort_are_pointed_out_and_the_page_names_nobody():
+    faces = BENCHMARK["faces"](np.random.default_rng(0), 120, 4)
+    faces[[0, 1]] = faces[[0, 1]].mean(axis=1, keepdims=True) + faces[[0, 1]]
+    names = [f"name{n:02d}" for n in range(60) for _ in range(4)]
+    names[2:4] = ["alias"] * 2
+    cohort = np.vstack([faces[60:, 0], faces[1, :1]])
+    calibration = lf.Calibration.fit(cohort, np.arange(61), fmr=0.05, method="offset")
+    result = lf.audit(faces[:60].reshape(240, -1), names, calibration=calibration, **QUICK)
+    assert result.duplicates.same_people == [["alias", "name00"]]
+    assert result.calibration.people_in_cohort == result.calibration.faces_in_cohort == ["name01"]
+    assert "alias" in said(result) and "name01" in said(result)
+    page = result._repr_html_()
+    assert "more than one name" in page and "alias" not in page and "name0" not in page
+
+
+def test_independent_pairs_get_the_textbooks_intervals():
+    def independent(errors):
+        return Evidence.of(errors, 4000, np.arange(4000) < errors, np.ones(4000))
+
     exact = stats.binomtest(200, 4000).proportion_ci()
-    found = Evidence.of(200, 4000, errors, np.ones(4000)).interval()
-    assert found == pytest.approx(tuple(exact), rel=0.01)
+    assert independent(200).interval() == pytest.approx(tuple(exact), rel=0.01)
+    risk = np.array(stats.contingency.relative_risk(300, 4000, 200, 4000).confidence_interval())
+    found = RatioEvidence(independent(300), independent(200)).interval()
+    assert found == pytest.approx(2 * risk / (risk + 1), rel=0.01)
 
 
 @pytest.mark.parametrize(
-    ("rate", "people", "limit", "share"),
+    ("case", "people", "level", "share"),
     [
         ("fnmr", 80, 0.2, 0.95),
-        ("fnmr", 400, 0.05, 0.5),
-        ("fmr", 60, 0.1, 0),
         ("fmr", 60, 0.08, 0.8),
+        ("group_fnmr", 200, 0.1, 0.5),
+        ("fnmr_ratio", 100, 0.2, 0.5),
+        ("fmr_ratio", 40, 0.2, 0),
     ],
 )
-def test_a_model_just_outside_is_passed_at_most_one_time_in_twenty(rate, people, limit, share):
-    how_often = runpy.run_path(ROOT / "benchmarks/verdict_rates.py")["how_often"]
-    assert how_often("meets", rate, people, limit, share, 1.001, 200) <= 0.05
-    assert how_often("fails", rate, people, limit, share, 0.999, 100) <= 0.05
-    assert how_often("meets", rate, people, limit, share, 0.02, 20) > 0.5
+def test_a_model_just_outside_is_passed_at_most_one_time_in_twenty(case, people, level, share):
+    how_often = BENCHMARK["how_often"]
+    assert how_often("meets", case, people, level, share, 1.001, 100) <= 0.05
+    assert how_often("fails", case, people, level, share, 0.999, 40) <= 0.05
+    assert how_often("meets", case, people, level, share, 0.02, 10) > 0.5

@@ -40,12 +40,21 @@ def test_rates_replicates_and_growth_match_naive_loops(monkeypatch):
             )
         return rates
 
+    def measured(draw):
+        rates = {("threshold",): found.thresholds[draw]}
+        for key, own in {
+            (): found.everyone,
+            ("groups", "crowded"): found.groups["crowded"],
+        }.items():
+            rates |= {(*key, name): getattr(own, name)[draw] for name in ("rank1", "fnir", "fpir")}
+        return rates
+
     whole = expected(list(scores))
-    assert {key: found.values[key] for key in whole} == pytest.approx(whole)
+    assert measured(0) == pytest.approx(whole)
     assert 0 < whole["fnir",] < 1
-    for number, copies in enumerate(person_weights(24, 2, 3)):
+    for number, copies in enumerate(person_weights(24, 2, 3), 1):
         drawn = expected([i for i in scores for _ in range(int(copies[people[i]]))])
-        assert {key: found.replicates[key][number] for key in drawn} == pytest.approx(drawn)
+        assert measured(number) == pytest.approx(drawn)
     assert list(found.growth) == [1, 3, 8]
     for size, fpir in found.growth.items():
         admitted = [
@@ -60,5 +69,5 @@ def test_rates_replicates_and_growth_match_naive_loops(monkeypatch):
 def test_a_tie_is_wrong_and_no_strangers_give_no_threshold():
     people, enrolled = np.array([0, 1, 0, 1]), np.array([True, True, False, False])
     found = identify(Search(Templates.of(np.ones((4, 2))), people, 2, enrolled, ~enrolled, {}), 0.1)
-    assert found.values["rank1",] == 0
-    assert np.isnan([found.values[name,] for name in ("threshold", "fpir", "fnir")]).all()
+    assert found.everyone.rank1 == [0]
+    assert np.isnan([found.thresholds, found.everyone.fpir, found.everyone.fnir]).all()

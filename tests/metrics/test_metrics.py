@@ -65,7 +65,7 @@ def test_all_pairs_in_blocks_match_naive_loops(monkeypatch):
     vectors = generator.normal(size=(12, 4))[people] + generator.normal(size=(90, 4))
     offsets = generator.random(90) / 5
     templates = Templates.of(vectors)._replace(offsets=offsets)
-    result = audit(AllPairs(templates, people, 12), {"groups": {"g": group}}, fmr=0.05)
+    result = audit(AllPairs(templates, people, 12), {"g": group}, fmr=0.05)
     scores = {
         (i, j): naive.cosine(vectors[i], vectors[j]) - (offsets[i] + offsets[j]) / 2
         for i, j in itertools.combinations(range(90), 2)
@@ -76,21 +76,17 @@ def test_all_pairs_in_blocks_match_naive_loops(monkeypatch):
         return [[s for same, s in chosen if same == kind] for kind in (True, False)]
 
     threshold = naive.threshold(sides(lambda *_: True)[1], 0.05)
-    assert result.values["threshold",] == pytest.approx(threshold)
-    for key, belongs in (
-        ((), lambda *_: True),
-        (("groups", "g"), lambda i, j: group[i] & group[j]),
+    assert result.threshold == pytest.approx(threshold)
+    for part, belongs in (
+        (result, lambda *_: True),
+        (result.groups["g"], lambda i, j: group[i] & group[j]),
     ):
         genuine, impostor = sides(belongs)
-        found = [result.values[*key, rate] for rate in ("eer", "fmr", "fnmr")]
-        assert found == pytest.approx(
+        assert [part.eer, part.fmr, part.fnmr] == pytest.approx(
             [naive.eer(genuine, impostor), *naive.rates(genuine, impostor, threshold)]
         )
-        assert (result.counts[key].genuine, result.counts[key].impostor) == (
-            len(genuine),
-            len(impostor),
-        )
-    own = result.per_person
+        assert (part.genuine, part.impostor) == (len(genuine), len(impostor))
+    own = result.person_errors
     for p in range(12):
         found = own.false_matches[p] / own.impostor[p], own.false_non_matches[p] / own.genuine[p]
         theirs = sides(lambda i, j, p=p: p in (people[i], people[j]))
@@ -125,15 +121,15 @@ def test_a_replicate_equals_an_evaluation_of_the_drawn_people():
         genuine = [cosines[a[2], b[2]] for a, b in both if a[:2] == b[:2]]
         impostor = [cosines[a[2], b[2]] for a, b in both if a[0] != b[0]]
         fnmr = naive.rates(genuine, impostor, naive.threshold(impostor, 0.1))[1]
-        assert result.replicates["eer",][number] == pytest.approx(naive.eer(genuine, impostor))
-        assert result.replicates["fnmr",][number] == pytest.approx(fnmr)
+        assert result.eer.replicates[number] == pytest.approx(naive.eer(genuine, impostor))
+        assert result.fnmr.replicates[number] == pytest.approx(fnmr)
 
 
 def test_a_replicates_safe_threshold_is_that_of_the_drawn_people():
     _, vectors = synthetic_faces(people=12, images=3, noise=1.2)
     people = np.repeat(range(12), 3)
     pairs, cosines = AllPairs(Templates.of(vectors), people, 12), naive.cosines(vectors, vectors)
-    result = audit(pairs, {"groups": {"g": people < 6}}, fmr=0.1, replicates=4, seed=1)
+    result = audit(pairs, {"g": people < 6}, fmr=0.1, replicates=4, seed=1)
     for number, copies in enumerate(resampling.person_weights(12, 4, 1)):
         drawn = [(p, c, i) for i, p in enumerate(people) for c in range(int(copies[p]))]
         both = list(itertools.combinations(drawn, 2))
@@ -142,19 +138,23 @@ def test_a_replicates_safe_threshold_is_that_of_the_drawn_people():
             for top in (6, 12)
         )
         fnmr = np.mean([cosines[a[2], b[2]] <= safe for a, b in both if a[:2] == b[:2]])
-        found = [result.replicates["safe", name][number] for name in ("threshold", "fnmr")]
+        found = [result.safe.threshold.replicates[number], result.safe.fnmr.replicates[number]]
         assert found == pytest.approx([safe, fnmr])
 
 
 def test_lost_pairs_count_as_the_lowest_genuine_scores():
     generator = np.random.default_rng(0)
     genuine, impostor = generator.normal(1.5, 1, 40), generator.normal(0, 1, 50)
-    lost = {(): np.arange(90) < 7}
-    found = audit(listed(genuine, impostor), {}, fmr=0.1, lost=lost).values
-    whole = audit(listed([*genuine, *[-9] * 7], impostor), {}, fmr=0.1).values
-    for key in (("eer",), ("auc",), ("fnmr",), ("safe", "fnmr"), ("tar_at_fmr", "1e-01")):
-        assert found["counting_missed", *key] == pytest.approx(whole[key])
-        assert found[key] != pytest.approx(whole[key])
+    found = audit(listed(genuine, impostor), {}, fmr=0.1, lost={None: np.arange(90) < 7})
+    whole = audit(listed([*genuine, *[-9] * 7], impostor), {}, fmr=0.1)
+
+    def figures(result):
+        return np.array(
+            [result.eer, result.auc, result.fnmr, result.safe.fnmr, result.tar_at_fmr["1e-01"]]
+        )
+
+    assert figures(found.counting_missed) == pytest.approx(figures(whole))
+    assert not np.isclose(figures(found), figures(whole)).any()
 
 
 def test_fewer_edges_keep_the_curve_within_their_spacing(monkeypatch):
@@ -175,7 +175,7 @@ def test_thinning_keeps_replicates_within_its_stated_error(monkeypatch):
     drawn = []
     for kept in (10**9, 2000):
         monkeypatch.setattr(resampling, "KEPT", kept)
-        drawn.append(audit(pairs, {}, fmr=0.05, replicates=20).replicates["eer",])
+        drawn.append(audit(pairs, {}, fmr=0.05, replicates=20).eer.replicates)
     assert 0 < np.abs(drawn[1] / drawn[0] - 1).max() < 4 / math.sqrt(2 * 2000)
 
 
@@ -191,31 +191,25 @@ def simulated(generator, effects, gain=0.0):
 
 def test_intervals_cover_the_truth_and_equal_models_are_not_told_apart():
     cut = stats.norm.isf(0.1)
-    truth = {
-        ("eer",): stats.norm.sf(1.25),
-        ("fnmr",): stats.norm.cdf(cut - 2.5),
-        ("threshold",): cut,
-        ("groups", "half", "eer"): stats.norm.sf(1.25),
-    }
+    eer = stats.norm.sf(1.25)
+    truth = eer, stats.norm.cdf(cut - 2.5), cut, eer
     generator, covered, told_apart = np.random.default_rng(0), [], []
     for trial in range(150):
         effects, results = generator.normal(size=(2, 80)), []
         for _ in "ab":
             pairs = simulated(generator, effects)
-            half = {"groups": {"half": (pairs.pairs.a < 40) & (pairs.pairs.b < 40)}}
-            results.append(audit(pairs, half, fmr=0.1, replicates=100, seed=trial))
-        ends = {key: resampling.interval(results[0].replicates[key]) for key in truth}
-        covered.append([ends[key][0] <= truth[key] <= ends[key][1] for key in truth])
-        told_apart.append(
-            [paired_difference(*(runs(r, key) for r in results)).p < 0.05 for key in truth]
+            half = {"half": (pairs.pairs.a < 40) & (pairs.pairs.b < 40)}
+            found = audit(pairs, half, fmr=0.1, replicates=100, seed=trial)
+            results.append([found.eer, found.fnmr, found.threshold, found.groups["half"].eer])
+        first, second = results
+        covered.append(
+            [own.low <= true <= own.high for own, true in zip(first, truth, strict=True)]
         )
+        changes = map(paired_difference, map(Runs.of, first), map(Runs.of, second))
+        told_apart.append([change.p < 0.05 for change in changes])
     print("coverage", np.mean(covered, 0), "false differences", np.mean(told_apart, 0))
     assert all(0.90 <= share <= 0.98 for share in np.mean(covered, 0))
     assert np.mean(told_apart, 0).max() <= 0.06
-
-
-def runs(result, key):
-    return Runs(np.array([result.values[key]]), result.replicates[key][None])
 
 
 def test_a_real_difference_is_found():
@@ -224,7 +218,7 @@ def test_a_real_difference_is_found():
     results = [
         audit(simulated(generator, effects, gain), {}, fmr=0.1, replicates=100) for gain in (0, 0.6)
     ]
-    found = paired_difference(*(runs(result, ("eer",)) for result in results))
+    found = paired_difference(*(Runs.of(result.eer) for result in results))
     assert found.low < stats.norm.sf(1.55) - stats.norm.sf(1.25) < found.high < 0
 
 

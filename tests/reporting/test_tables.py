@@ -2,12 +2,12 @@
 
 from samples import ROOT
 
-from lface_tf.calibration import appearance, calibration
+from lface_tf.calibration import appearance, inputs
+from lface_tf.evaluation.result import FIGURES
 from lface_tf.faces import decoding
 from lface_tf.formats import attributes, flagfile, folder, images, insightface_bin, onnx_file, text
 from lface_tf.gallery import enrolling
 from lface_tf.metrics import trials
-from lface_tf.metrics.catalogue import FIGURES
 from lface_tf.serving import signatures
 from lface_tf.storage import arrays
 
@@ -35,7 +35,7 @@ def test_the_table_of_limits_has_the_codes_values():
         "An ONNX model": [onnx_file.MAX_BYTES >> 20],
         "An audit of all pairs": [trials.MAX_GENUINE],
         "Groups": [attributes.MAX_GROUPS],
-        "A cohort": [calibration.MIN_PEOPLE, calibration.MAX_IMAGES, appearance.MAX_FEATURES],
+        "A cohort": [inputs.MIN_PEOPLE, inputs.MAX_IMAGES, appearance.MAX_FEATURES],
         "A served request": [signatures.MAX_IMAGES],
         "A served crop": [decoding.MAX_SERVED_PIXELS, decoding.MAX_SERVED_SIDE],
         "Enrolling a person": [enrolling.MAX_PHOTOS_OF_A_PERSON],

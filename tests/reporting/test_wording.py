@@ -10,14 +10,16 @@ from samples import synthetic_faces, write
 
 import lface_tf as lf
 from lface_tf import progress
-from lface_tf.metrics.catalogue import figure_at, percent
-from lface_tf.reporting import decision, plots, wording
-from lface_tf.reporting.formatting import one_in
+from lface_tf.evaluation.words import one_in
+from lface_tf.metrics.catalogue import percent
+from lface_tf.reporting import decision, plots
+from lface_tf.reporting.pages import prose
 
 VECTORS, PEOPLE, GROUPS = crowd()
 
 
 def words(page):
+    page = re.sub(r"</?(bdi|a|code)\b[^>]*>", "", page)
     return " ".join(html.unescape(re.sub(r"(?s)<style.*?</style>|<[^>]+>", " ", page)).split())
 
 
@@ -25,49 +27,87 @@ def said(result):
     return " ".join(repr(result).split())
 
 
-def section(page, start, end="<h2"):
-    return words(page.partition(start)[2].partition(end)[0])
+def section(result, start, end="<h2"):
+    assert start in result._repr_html_()
+    return words(result._repr_html_().partition(start)[2].partition(end)[0])
+
+
+def worst_cards(result):
+    return decision.cards(result)[2:]
 
 
 @pytest.fixture(scope="module")
 def result():
     """The last group is the most falsely matched by far, and is of four people."""
-    vectors = VECTORS + 9 * np.eye(16)[1] * (PEOPLE >= 56)[:, None]
+    vectors = VECTORS + 6 * np.eye(16)[1] * (PEOPLE >= 56)[:, None]
     groups = GROUPS | {"_hidden": PEOPLE % 3 == 0, "alone": PEOPLE == 0, "tiny": PEOPLE >= 56}
     return lf.audit(vectors, PEOPLE, groups, fmr=0.05, bootstrap=40)
 
 
-def test_the_headline_compares_a_group_with_everyone_by_the_tables_figure(result):
-    times, page = f"{result.groups['crowded'].fmr / result.fmr:.3g}×", result._repr_html_()
-    assert f"“crowded” is falsely matched {times} as often as everyone" in said(result)
-    assert f"accepted {times} as often as overall" in section(page, "Worst-served group")
-    row = f"crowded {percent(result.groups['crowded'].fmr)}"
-    assert f"{row} {times}" in said(result)
-    assert re.search(rf"{row} \S+ to \S+ {times}", section(page, "Groups, at the one threshold"))
+def test_the_words_and_the_table_have_one_figure_and_one_interval(result):
+    fmr, times = result.groups["crowded"].fmr, result.groups["crowded"].fmr_ratio
+    assert times == pytest.approx(fmr / result.fmr)
+    assert f"“crowded” is falsely matched {times.text} as often" in said(result)
+    assert f"({times.interval_text})" in said(result)
+    row = f"crowded {fmr.text} {fmr.interval_text} {times.text} {times.interval_text}"
+    assert row in section(result, "<h2>Groups")
+    assert result.to_dict()["intervals"]["groups"]["crowded"]["fmr"] == [fmr.low, fmr.high]
 
 
-def test_a_group_that_is_too_small_never_leads(result):
-    assert max(result.groups, key=lambda name: np.nan_to_num(result.groups[name].fmr)) == "tiny"
-    assert section(result._repr_html_(), "Worst-served group").startswith("crowded")
-    assert "tiny" not in section(result._repr_html_(), "What each threshold costs")
-    assert "too little data to judge “tiny”, which may fare worse" in said(result)
+def test_the_cards_are_of_one_threshold_and_say_which_rate(result):
+    safe, (threshold, refused, by_fmr, by_fnmr) = result.safe, decision.cards(result)
+    assert (threshold.value, refused.value) == (safe.threshold.text, one_in(safe.fnmr))
+    assert "(FMR)" in by_fmr.title and "(FNMR)" in by_fnmr.title
+    assert by_fmr.value == "crowded"
+    assert by_fmr.text.startswith(
+        f"{one_in(safe.groups['crowded'].fmr)} against {one_in(safe.fmr)}"
+    )
 
 
-def test_a_group_that_cannot_set_the_safe_threshold_leads_only_beyond_chance(result):
-    figures = result.to_dict()
-    figures["safe"]["left_out"].append("crowded")
-    assert wording.gap(figures, "fmr").startswith("The group “crowded”")
-    figures["intervals"]["groups"]["crowded"]["fmr_ratio"][0] = 0.9
-    assert "too little data to judge “crowded”" in wording.gap(figures, "fmr")
-    assert decision.cards(figures)[2].value != "crowded"
+def test_a_group_that_is_too_small_never_leads_and_is_never_hidden(result):
+    assert result.extremes["fmr"].worst == "tiny"
+    assert "“tiny”" in worst_cards(result)[0].text
+    for point in (result.at("target"), result.at("safe")):
+        cell = decision.worst_cell(point, "fmr")
+        assert cell.text == one_in(point.groups["crowded"].fmr)
+        assert f"“tiny” {one_in(point.groups['tiny'].fmr)}" in cell.note
 
 
-def test_no_refusals_are_not_compared_and_get_a_bound_that_counts_people():
-    perfect = lf.audit(*crowd(noise=0.01), fmr=0.05, bootstrap=20)
-    assert "is refused" not in said(perfect) and "0% against 0%" not in said(perfect)
-    bound = percent(1 - 0.025 ** (1 / 60))
-    assert f"among 60 people still allows a rate of {bound}" in said(perfect)
-    assert f"FNMR at FMR 5% 0% (up to {bound})" in said(perfect)
+def test_enough_data_is_decided_at_each_threshold():
+    groups = {"crowded": PEOPLE < 20, "sparse": PEOPLE >= 30}
+    result = lf.audit(VECTORS, PEOPLE, groups, fmr=0.0004, bootstrap=0)
+    assert result.at("target").worst("fmr") is None
+    assert result.thresholds[0].worst_fmr.group == "crowded"
+
+
+def test_a_group_that_does_better_than_everyone_is_not_called_the_worst():
+    options = {"fmr": 0.05, "bootstrap": 20, "max_group_fmr": 0.9}
+    better = lf.audit(VECTORS, PEOPLE, {"sparse": GROUPS["sparse"]}, **options)
+    assert worst_cards(better)[0].value == "None detected"
+    assert "No group is detectably falsely matched" in said(better)
+    few = lf.audit(VECTORS, PEOPLE, {"few": PEOPLE >= 50}, **options)
+    assert (few.verdict, worst_cards(few)[0].value) == ("meets", "Unknown")
+    assert "within the limit" in worst_cards(few)[0].text and "within the limit" in said(few)
+
+
+def test_five_people_give_unknown_and_no_all_clear():
+    vectors, people, groups = crowd(5, noise=0.4)
+    result = lf.audit(vectors, people, groups, fmr=0.1, bootstrap=20)
+    assert [card.value for card in worst_cards(result)] == ["Unknown"] * 2
+    gaps = section(result, "The gaps over all")
+    assert all(f" {name} unknown " in gaps for name in ("Gini", "FDR", "GARBE"))
+    assert result.to_dict()["fairness"]["fdr"] is not None
+
+
+def test_a_rate_of_zero_has_one_bound_everywhere():
+    vectors, people, groups = crowd(noise=0.4, size=64)
+    vectors[people < 30] += np.random.default_rng(1).normal(0, 1.5, (120, 64))
+    result = lf.audit(vectors, people, groups, fmr=0.05, bootstrap=20)
+    sparse, bound = result.groups["sparse"], 1 - 0.025 ** (1 / 30)
+    assert (sparse.fnmr, sparse.fnmr.high) == (0, pytest.approx(bound))
+    assert result.to_dict()["intervals"]["groups"]["sparse"]["fnmr"] == [0, sparse.fnmr.high]
+    assert sparse.fnmr_ratio.high == pytest.approx(bound / result.fnmr)
+    assert f"0% 0% to {percent(bound)}" in section(result, "<h2>Groups")
 
 
 @pytest.mark.parametrize(
@@ -81,48 +121,53 @@ def test_no_refusals_are_not_compared_and_get_a_bound_that_counts_people():
 def test_figures_that_mean_nothing_draw_a_caution_and_no_threshold(vectors, people, caution):
     result = lf.audit(vectors, people, fmr=0.05, bootstrap=20)
     assert f"Warning: {next(text for text in result.cautions if caution in text)}" in said(result)
-    assert caution in section(result._repr_html_(), 'class="box caution"', "</div>")
-    assert decision.cards(result.to_dict())[0][:2] == ("Threshold to use", "None yet")
+    assert caution in section(result, 'class="box caution"', "</div>")
+    assert decision.cards(result)[0][:2] == ("Threshold to use", "None yet")
 
 
-def test_every_group_is_in_the_det_legend(result):
-    legend = section(result._repr_html_(), 'id="legend_1"', "</svg>")
-    assert {*result.groups, "everyone"} <= set(legend.split()) and "alone (no curve)" in legend
-    groups = {f"g{n}": (PEOPLE + n) % 31 < 10 for n in range(31)}
-    many = lf.audit(
-        VECTORS[:124], PEOPLE[:124], {n: m[:124] for n, m in groups.items()}, bootstrap=0
-    )
-    svg = plots.det_curves(many.to_dict(), many._assessment.audit.det, "groups")
-    legend = section(svg, 'id="legend_1"', "</svg>")
-    assert len(groups.keys() & set(legend.split())) == 28 and legend.endswith("3 more")
+def test_a_threshold_that_refuses_many_draws_a_caution(result):
+    assert result.safe.fnmr > 0.1
+    caution = section(result, 'class="box caution"', "</div>")
+    assert one_in(result.safe.fnmr) in caution and "lface calibrate" in caution
+
+
+def test_every_group_has_its_own_curve_or_is_said_to_have_none(result):
+    page = result._repr_html_()
+    drawn = re.findall(r'aria-label="DET curve of (\w+)', page)
+    assert sorted(drawn) == sorted({"Everyone", *result.groups} - {"alone"})
+    assert "no curve: “alone”" in words(page)
+    assert len(re.findall("<svg", page)) == len(re.findall(r'<svg[^>]* role="img"', page))
 
 
 def test_no_axis_shows_a_rate_below_zero_or_above_one(result):
-    rates = {"fmr": np.ones(9), "fnmr": np.zeros(9)}
-    for svg in (plots.person_spread(rates, {"fmr": 1, "fnmr": 0}), result._repr_html_()):
+    for svg in (plots.person_spread("FMR", np.ones(9), 1), result._repr_html_()):
         ticks = [float(t.replace("−", "-")) for t in re.findall(r">([−\d.-]+)%</text>", svg)]
         assert (min(ticks), max(ticks)) == (0, 100)
 
 
-def test_each_fmr_has_its_threshold_and_no_exponent(result):
-    page, at = result._repr_html_(), result.to_dict()["threshold_at_fmr"]
-    table = section(page, "At an FMR of")
-    assert f"1% 1 in 100 {at['1e-02']:.4f}" in table and "0.01% 1 in 10,000 too few" in table
-    assert not re.search(r"\de-\d", words(page) + said(result))
+def test_the_summaries_fold_away_and_are_explained(result):
+    opened, folded = map(words, result._repr_html_().split("<details>"))
+    for name in ("garbe", "fdr", "ir", "std", "gini"):
+        figure = result.fairness[name].figure
+        assert figure.meaning in folded and not re.search(rf"\b{figure.name}\b", opened)
+    assert f"1% 1 in 100 {result.threshold_at_fmr['1e-02']:.4f}" in folded
+    assert "0.01% 1 in 10,000 unknown" in folded
+    assert not re.search(r"\de-\d+\b", opened + said(result))
 
 
-@pytest.mark.parametrize("name", ["garbe", "fdr", "ir", "std", "gini"])
-def test_each_summary_is_explained(result, name):
-    assert figure_at(("fairness", name)).meaning in words(result._repr_html_())
+def test_a_sentence_links_its_terms_spells_its_flags_and_sets_names_apart(result):
+    assert prose("The FMR of “<FMR>” needs `fmr=1`; FMR") == (
+        'The <a href="#term-fmr">FMR</a> of “<bdi>&lt;FMR&gt;</bdi>” needs '
+        "<code>--fmr=1</code>; FMR"
+    )
+    page = result._repr_html_()
+    linked = set(re.findall(r'<a href="#([^"]+)"', page))
+    assert {"term-fmr", "term-fnmr"} <= linked <= set(re.findall(r' id="([^"]+)"', page))
 
 
-def test_the_first_screen_counts_in_people_at_the_threshold_to_use(result):
-    page, safe = result._repr_html_(), result.safe
-    assert section(page, "Threshold to use").startswith(f"{safe.threshold:.4f} It holds")
-    assert section(page, "Genuine users refused").startswith(one_in(safe.fnmr))
-    worst = max(("crowded", "sparse", "_hidden"), key=lambda name: safe.groups[name].fnmr)
-    row = f"safe {one_in(safe.fnmr)} {one_in(safe.groups[worst].fnmr)} {worst} {one_in(safe.fmr)}"
-    assert f"{safe.threshold:.4f} {row}" in section(page, "What each threshold costs")
+def test_long_names_stay_distinct_in_a_plot():
+    for names in (["a" * 50 + end for end in "12"], [f"{'a' * 30}{n}{'b' * 30}" for n in "12"]):
+        assert len(set(plots.short_labels(names))) == 2
 
 
 @pytest.mark.parametrize(
@@ -130,28 +175,29 @@ def test_the_first_screen_counts_in_people_at_the_threshold_to_use(result):
     [
         (0, "none seen"),
         (1e-3, "1 in 1,000"),
-        (1 / 7.04, "1 in 7"),
+        (0.08, "1 in 12.5"),
+        (0.0825, "1 in 12.1"),
         (0.999, "99 in 100"),
         (1, "all"),
+        (np.nan, "unknown"),
     ],
 )
 def test_one_in(rate, text):
     assert one_in(rate) == text
 
 
-def test_missed_faces_by_group_and_identification_precede_the_details(tmp_path):
+def test_missed_faces_are_shown_by_group_and_identification_is_shown(tmp_path):
     paths, vectors = synthetic_faces(60)
     rows = "".join(f"p{n:03d},{'ab'[n // 30]}\n" for n in range(60))
-    lf.evaluate(
+    result = lf.evaluate(
         embeddings=save_missing(tmp_path / "e.npz", paths, vectors, paths[123::10]),
         attributes=write(tmp_path / "a.csv", f"person,kind\n{rows}"),
         enrolled=write(tmp_path / "g.txt", "\n".join(paths[::8])),
         fmr=0.05, fpir=0.1, bootstrap=0, output=tmp_path / "out",
     )  # fmt: skip
-    top = (tmp_path / "out/report.html").read_text().partition("The finding in figures")[0]
-    expected = "Everyone 1 in 20 12 240 b 1 in 10 12 120 a none seen 0 120"
-    assert expected in section(top, "<h2>Photos that gave no face")
-    assert "with 30 people enrolled" in section(top, "<h2>Identification")
+    expected = "Everyone 1 in 20 12 0 0 240 b 1 in 10 12 0 0 120 a none seen 0 0 0 120"
+    assert expected in section(result, "<h2>Photos that gave no face")
+    assert "with 30 people enrolled" in section(result, "<h2>Identification")
 
 
 def test_a_piped_bar_writes_whole_lines_and_ends_where_the_work_did(capfd, monkeypatch):
