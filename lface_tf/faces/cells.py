@@ -37,21 +37,23 @@ def scores_of(ops: Ops, outputs: Tensor) -> Tensor:
     return ops.sqrt(outputs[..., 0] * outputs[..., 1])
 
 
-def read_cells(ops: Ops, outputs: Tensor, side: Tensor) -> Cells:
-    """In the views' own pixels, from their centres. Cells go row by row, stride by stride."""
+def grid(ops: Ops, side: Tensor) -> tuple[Tensor, Tensor]:
+    """Each cell's corner, from the view's centre, and its stride: row by row, stride by stride."""
     corners, strides = [], []
     for stride in STRIDES:
         line = ops.arange(-side // 2, side // 2, stride)
         corners.append(ops.reshape(ops.complex(line, line[:, None]), [-1]))
         strides.append(ops.full_like(corners[-1], stride))
-    corners, strides = ops.concatenate(corners, 0), ops.concatenate(strides, 0)
-    marks = ops.complex(outputs[..., 6::2], outputs[..., 7::2])
-    return Cells(
-        scores_of(ops, outputs),
-        corners + strides * ops.complex(outputs[..., 2], outputs[..., 3]),
-        strides * ops.complex(ops.exp(outputs[..., 4]), ops.exp(outputs[..., 5])),
-        corners[:, None] + strides[:, None] * marks,
-    )
+    return ops.concatenate(corners, 0), ops.concatenate(strides, 0)
+
+
+def read_cells(ops: Ops, outputs: Tensor, side: Tensor) -> Cells:
+    """In the views' own pixels, from their centres."""
+    corners, strides = ops.grid(side)
+    places = ops.complex(outputs[..., 2::2], outputs[..., 3::2])
+    places = corners[:, None] + strides[:, None] * places
+    sizes = strides * ops.complex(ops.exp(outputs[..., 4]), ops.exp(outputs[..., 5]))
+    return Cells(scores_of(ops, outputs), places[..., 0], sizes, places[..., 2:])
 
 
 def votes(ops: Ops, scores: Tensor) -> Tensor:
@@ -75,8 +77,8 @@ def distinct_faces(ops: Ops, cells: Cells, most: int) -> tuple[Tensor, Tensor, T
     return ops.take(scores, own, 0), ops.take(centres, own, 0), ops.take(sides, own, 0)
 
 
-def blend(ops: Ops, scores: Tensor, points: Tensor) -> Tensor:
-    """The mean over the cells that score nearly as high as the best."""
+def blend(ops: Ops, scores: Tensor, *parts: Tensor) -> list[Tensor]:
+    """Each part's mean over the cells that score nearly as high as the best."""
     weights = ops.maximum(scores - 0.8 * ops.max(scores), 0.0)
     weights = ops.complex(weights / ops.maximum(ops.sum(weights), np.float32(1e-30)))
-    return ops.sum(weights * ops.transpose(points), -1)
+    return [ops.sum(weights * ops.transpose(points), -1) for points in parts]

@@ -50,7 +50,8 @@ class Cropper:
 
             return crop_main_face(self.detector, self.size, read(photo))
         image = decoded(photo)
-        box, several_faces = (0, 0, *image.size), False
+        box: tuple[float, ...] = (0, 0, *image.size)
+        several_faces = False
         if self.uses_mtcnn:
             start_tensorflow()
             from lface_tf.faces.mtcnn import find_face

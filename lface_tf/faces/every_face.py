@@ -18,7 +18,8 @@ def every_face(finder: Finder, photo: Decoded) -> list[Sighting]:
     """The largest first. Each is seen in a search, and then confirmed in a view of its own."""
     middle, longer = finder.extent(photo)
     finest = min(_FINEST, _MULTIPLE * math.ceil(longer / _MULTIPLE))
-    coarse, candidates = SEARCHES[:-1], []
+    coarse = SEARCHES[:-1]
+    candidates: list[tuple[float, complex, float]] = []
     for side in [*coarse, finest] if finest > coarse[-1] else coarse:
         cells = finder.look(photo, middle, longer / side, side, side in coarse)
         candidates += zip(*distinct_faces(NUMPY, cells, _MAX_CELLS), strict=True)

@@ -104,7 +104,7 @@ class Finder:
         ops = self._ops
         scores = ops.where(ops.abs(cells.centres - centre) < 0.4 * side, cells.scores, 0.0)
         turn = ops.argmax(votes(ops, scores) + ops.take(_FAVOUR, ops.rows(scores), 0))
-        middle, size, landmarks = (blend(ops, scores[turn], part[turn]) for part in cells[1:])
+        middle, size, landmarks = blend(ops, scores[turn], *(part[turn] for part in cells[1:]))
         corner, score = middle - size / 2, ops.max(scores[turn])
         box = ops.stack([ops.real(corner), ops.imag(corner), ops.real(size), ops.imag(size)])
         return Sighting(score > MIN_SCORE, score, box, landmarks, np.False_)
@@ -156,5 +156,5 @@ class Finder:
         cells = read_cells(ops, self._network(ops.stack([seen, seen[:, ::-1]])), _FINE)
         mirrored = -ops.conj(ops.take(cells.landmarks[1], [1, 0, 2, 4, 3], 1))
         scores = ops.reshape(ops.where(ops.abs(cells.centres) < _FINE / 5, cells.scores, 0.0), [-1])
-        marks = blend(ops, scores, ops.concatenate([cells.landmarks[0], mirrored], 0))
+        (marks,) = blend(ops, scores, ops.concatenate([cells.landmarks[0], mirrored], 0))
         return ops.where(ops.max(scores) > MIN_SCORE, centre + step * marks, rough)

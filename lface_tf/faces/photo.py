@@ -48,10 +48,10 @@ def read(photo: Held) -> bytes | Image.Image:
     return images.read_file(photo) if isinstance(photo, Path) else photo
 
 
-def decoded(photo: Held, ratio: int = 1) -> Image.Image:
-    """Upright RGB. `ratio` is for a JPEG, which it reduces."""
+def decoded(photo: Held) -> Image.Image:
+    """Upright RGB, at its full size."""
     content = read(photo)
-    return images.decode_reduced(content, ratio) if isinstance(content, bytes) else content
+    return images.decode_reduced(content, lambda _: 1)[0] if isinstance(content, bytes) else content
 
 
 def whole_pixels(pixels: np.ndarray) -> np.ndarray:

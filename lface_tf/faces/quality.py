@@ -17,8 +17,10 @@ def measure(ops: Ops, crop: Tensor, step: Tensor) -> Tensor:
     brightest twentieth of the crop. Neither is the skin's own brightness, which would turn dark
     faces away.
     """
-    rows = ops.sum(ops.reshape(ops.floats(crop), (_SIDE, 2, -1)), 1)
-    grey = ops.sum(ops.reshape(rows, (_SIDE, _SIDE, 6)), 2) / 12
+    pixels = ops.floats(crop)
+    rows = pixels[::2] + pixels[1::2]
+    summed = rows[..., 0] + rows[..., 1] + rows[..., 2]
+    grey = (summed[:, ::2] + summed[:, 1::2]) / 12
     face = grey[16:50, 14:42]
     around = face[:-2, 1:-1] + face[2:, 1:-1] + face[1:-1, :-2] + face[1:-1, 2:]
     detail = ops.std(face[1:-1, 1:-1] - around / 4) / (ops.std(face) + 1e-3)

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from lface_tf.backbones.translation import translate_detector
 from lface_tf.faces import quality
-from lface_tf.faces.cells import joined
+from lface_tf.faces.cells import grid, joined
 from lface_tf.faces.decoding import decode_upright, kept_whole, try_decoding
 from lface_tf.faces.finder import Finder, search_ratio
 from lface_tf.faces.warping import Decoded
@@ -67,6 +67,9 @@ class GraphOps:
     def shared(self, look: Callable[..., Any]) -> Any:
         flag = tf.TensorSpec((), tf.bool)
         return kept_whole(Decoded(_PIXELS, _FLOAT), _POINT, _FLOAT, _INTEGER, flag)(look)
+
+    def grid(self, side: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return grid(self, side)
 
     def sides(self, pixels: tf.Tensor) -> list[tf.Tensor]:
         return tf.unstack(self.floats(tf.shape(pixels)))[1::-1]

@@ -17,7 +17,8 @@ Tensor = Any
 _MAX_SAMPLES, _MAX_SAMPLED = 4, 1280
 # A JPEG can be decoded at a half, a quarter or an eighth of its size, which is much faster.
 _RATIOS = np.array([2, 4, 8], "f4")
-_TARGET = ((TEMPLATE + 0.5 - 56) @ [1, 1j]).astype("c8")
+_TEMPLATE = ((TEMPLATE + 0.5 - 56) @ [1, 1j]).astype("c8")
+_MIDDLE, _SHAPE = _TEMPLATE.mean(), _TEMPLATE - _TEMPLATE.mean()
 
 
 class Decoded(NamedTuple):
@@ -58,6 +59,6 @@ def template_frame(ops: Ops, landmarks: Tensor) -> tuple[Tensor, Tensor]:
     """The centre and the step of the 112 px view that puts five points nearest the template."""
     mean = ops.mean(landmarks)
     spread = landmarks - mean
-    fit = ops.sum(ops.conj(spread) * (_TARGET - _TARGET.mean()))
+    fit = ops.sum(ops.conj(spread) * _SHAPE)
     step = ops.sum(ops.conj(spread) * spread) / fit
-    return mean - step * _TARGET.mean(), step
+    return mean - step * _MIDDLE, step

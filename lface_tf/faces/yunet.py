@@ -1,6 +1,7 @@
 """Crops of the faces that YuNet finds, offline."""
 
 import itertools
+from collections.abc import Callable
 
 import numpy as np
 from PIL import Image
@@ -10,22 +11,22 @@ from lface_tf.faces.crop import Crop
 from lface_tf.faces.every_face import every_face
 from lface_tf.faces.finder import Aligned, Finder, Sighting, search_ratio
 from lface_tf.faces.offline import NUMPY, finder_for, framed
-from lface_tf.faces.photo import decoded
 from lface_tf.faces.warping import Decoded
 from lface_tf.formats import images
 
 
 def find_main_face(finder: Finder, content: bytes | Image.Image) -> tuple[Sighting, Aligned]:
-    def decode(ratio: float) -> Image.Image:
-        return framed(decoded(content, int(ratio)))
+    def decode(ratio_for: Callable[[tuple[int, int]], float]) -> Decoded:
+        if isinstance(content, Image.Image):
+            return Decoded(framed(content), 1)
+        image, ratio = images.decode_reduced(content, ratio_for)
+        return Decoded(framed(image), ratio)
 
-    sides = images.jpeg_sides(content) if isinstance(content, bytes) else None
-    ratio = search_ratio(NUMPY, np.array(sides)) if sides else 1.0
-    photo = Decoded(decode(ratio), ratio)
+    photo = decode(lambda sides: search_ratio(NUMPY, np.array(sides)))
     face = finder.main_face(photo)
     if not face.found:
         raise images.NoFace("no face found")
-    return face, finder.aligned(photo, face, decode)
+    return face, finder.aligned(photo, face, lambda ratio: decode(lambda _: ratio).pixels)
 
 
 def crop_main_face(detector: bytes, size: int, content: bytes | Image.Image) -> Crop:

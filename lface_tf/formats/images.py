@@ -4,7 +4,7 @@ import contextlib
 import importlib.util
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -90,17 +90,18 @@ def decode(data: bytes) -> Decoded:
     return Decoded(rgb, plain)
 
 
-def decode_reduced(data: bytes, ratio: int = 1) -> Image.Image:
-    """`decode`'s image. A JPEG alone may be given a `ratio` of 2, 4 or 8, which reduces it."""
+def decode_reduced(
+    data: bytes, ratio_for: Callable[[tuple[int, int]], float]
+) -> tuple[Image.Image, int]:
+    """`decode`'s image, and its ratio: what `ratio_for` makes of a JPEG's sides, and otherwise 1.
+
+    A JPEG is decoded much faster when it is reduced by 2, 4 or 8.
+    """
     image = _open(data)
+    ratio = int(ratio_for(image.size)) if data.startswith(_JPEG_START) else 1
     if ratio > 1:
         image.draft(None, (image.width // ratio, image.height // ratio))
-    return upright_rgb(image)
-
-
-def jpeg_sides(data: bytes) -> tuple[int, int] | None:
-    """The sides that a JPEG declares, and None for any other file."""
-    return _open(data).size if data.startswith(_JPEG_START) else None
+    return upright_rgb(image), ratio
 
 
 def _open(data: bytes) -> Image.Image:
@@ -201,9 +202,11 @@ def _orientation(image: Image.Image) -> int:
     Pillow would also take it from XMP, and from ImageMagick's text in a PNG. It rights a TIFF
     as it loads it.
     """
+    if "exif" not in image.info:
+        return 1
     exif = Image.Exif()
     with contextlib.suppress(Exception):  # A damaged block says nothing, and spoils no pixel.
-        exif.load(image.info.get("exif", b""))
+        exif.load(image.info["exif"])
         return int(exif.get(ExifTags.Base.Orientation, 1))
     return 1
 

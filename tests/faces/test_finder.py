@@ -101,13 +101,13 @@ def test_only_a_view_in_doubt_is_turned_and_only_a_face_is_refined():
     assert views_of(drawn((1, 1))) == views_of(drawn((300, 2))) == [1, 3] * 3
 
 
-@pytest.mark.parametrize(("apart", "ratios"), [(150, [2]), (40, [2, 1])])
-def test_a_large_jpeg_is_decoded_only_as_finely_as_its_face_needs(monkeypatch, apart, ratios):
-    asked, decode = [], yunet.decoded
-    monkeypatch.setattr(yunet, "decoded", lambda *given: asked.append(given[1]) or decode(*given))
+@pytest.mark.parametrize(("apart", "widths"), [(150, [1001]), (40, [1001, 2001])])
+def test_a_large_jpeg_is_decoded_only_as_finely_as_its_face_needs(monkeypatch, apart, widths):
+    asked, frame = [], yunet.framed
+    monkeypatch.setattr(yunet, "framed", lambda image: asked.append(image.width) or frame(image))
     file = encoded(drawn((2001, 900), (700 + 300j, apart)), quality=100, subsampling=0)
     aligned = yunet.find_main_face(Finder(NUMPY, naive_network, 112), file)[1]
-    assert asked == ratios
+    assert asked == widths
     np.testing.assert_allclose(aligned.landmarks[:2], [(700, 300), (700 + apart, 300)], atol=1.5)
 
 
