@@ -25,7 +25,13 @@ def run(config: IdentifyConfig, *photos: str) -> None:
         if config.json:
             print(json.dumps({"photo": photo, **dataclasses.asdict(found)}))
         else:
-            print(printable(f"{photo}: {_answer(found)}"))
+            where = _place(found.box) if config.all and found.box else ""
+            print(printable(f"{photo}{where}: {_answer(found)}"))
+
+
+def _place(box: tuple[float, ...]) -> str:
+    x, y, width, height = map(round, box)
+    return f" at {x},{y} ({width}x{height})"
 
 
 def _answer(found: Identification) -> str:

@@ -11,6 +11,7 @@ from lface_tf.config.gallery import EnrollConfig, GalleryOptions, IdentifyConfig
 from lface_tf.config.options import PathLike
 from lface_tf.errors import LfaceError, some_of
 from lface_tf.formats.folder import list_folder, list_people
+from lface_tf.formats.status import NO_FACE
 from lface_tf.formats.subset import select_subset
 from lface_tf.gallery.gallery import Gallery
 from lface_tf.gallery.results import Enrolment, Identification
@@ -30,6 +31,7 @@ def enroll(*photos: str, **flags: Any) -> list[Enrolment]:
 
 
 def identify(*photos: str, **flags: Any) -> Iterator[tuple[str, Identification]]:
+    """With `all`, one answer for each face. A photo with none still gets one."""
     with running(IdentifyConfig, **flags) as config:
         if folder := config.images:
             photos += tuple(str(Path(folder, path)) for path in list_folder(Path(folder)).paths)
@@ -38,7 +40,9 @@ def identify(*photos: str, **flags: Any) -> Iterator[tuple[str, Identification]]
         check_exists(Path(config.gallery))
         gallery = _opened(config.gallery, config)
         for photo in photos:
-            yield photo, gallery.identify(photo)
+            answers = gallery.identify_all(photo) if config.all else [gallery.identify(photo)]
+            for answer in answers or [Identification(None, NO_FACE, gallery.threshold)]:
+                yield photo, answer
 
 
 def _opened(path: PathLike, config: GalleryOptions) -> Gallery:

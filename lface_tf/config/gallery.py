@@ -47,14 +47,15 @@ class IdentifyConfig(GalleryOptions):
     model: PathLike = reads(MODEL)
     gallery: PathLike = reads(_GALLERY, required=True)
     images: PathLike = reads("Identify every photo under this folder too.")
+    all: bool = option(False, "Identify every face in each photo, and give its box.")
     list: bool = option(False, "List the people who are enrolled. It needs no model.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not (self.model or self.list):
             raise LfaceError(f"`model` is required. {MODEL}")
-        if self.list and self.images:
-            raise LfaceError("`list` identifies nothing, so it takes no `images`.")
+        if self.list and (self.images or self.all):
+            raise LfaceError("`list` identifies nothing, so it takes neither `images` nor `all`.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

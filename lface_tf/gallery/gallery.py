@@ -16,6 +16,7 @@ import numpy as np
 from lface_tf.calibration import Calibration
 from lface_tf.errors import LfaceError, some_of
 from lface_tf.faces.photo import Photo
+from lface_tf.formats.images import BadImage
 from lface_tf.formats.status import OK, SEVERAL_FACES
 from lface_tf.gallery import store
 from lface_tf.gallery.enrolling import as_enrolled, checked_name, embed_applicants, judge, rows_of
@@ -152,6 +153,27 @@ class Gallery:
         if status != OK:
             return Identification(None, status, self.threshold)
         return dataclasses.replace(self.search(faces.templates), box=tuple(faces.boxes[0].tolist()))
+
+    def identify_all(self, photo: Photo) -> list[Identification]:
+        """Who each face in a photo is, with its box, the largest first.
+
+        A photo with no face gives none. One that cannot be read gives one, with its status.
+        """
+        model = self._loaded()
+        if self._header and self._header.alignment != "detect":
+            raise LfaceError("Finding every face needs a gallery with `align=detect`.")
+        try:
+            faces = model.find_faces(photo)
+        except BadImage as error:
+            return [Identification(None, error.status, self.threshold)]
+        answers = []
+        for face in faces:
+            if face.status == OK:
+                answer = self.search(face.template)
+            else:
+                answer = Identification(None, face.status, self.threshold)
+            answers.append(dataclasses.replace(answer, box=tuple(map(float, face.box))))
+        return answers
 
     def search(self, template: Templates) -> Identification:
         """`identify` for one template, such as a served `embed_photos` gives. It needs no model."""

@@ -15,6 +15,7 @@ from lface_tf.gallery.evidence import Evidence, Scale
 from lface_tf.gallery.index import Index
 from lface_tf.gallery.threshold import find_limits
 from lface_tf.metrics.templates import Templates, unit
+from lface_tf.recognition.results import Detection
 
 
 def test_members_are_named_and_strangers_are_not(gallery, own, caplog):
@@ -131,6 +132,22 @@ def test_nobody_is_named_or_enrolled_from_several_faces(gallery, own, monkeypatc
     assert (found.name, found.status, found.score) == (None, "several_faces", None)
     enrolled = gallery.enroll("new", own(11)[:3])
     assert enrolled.added == 2 and "several_faces" in enrolled.left_out[0]
+
+
+def test_every_face_is_identified_with_its_box(imported, model, own, desk, lface, monkeypatch):
+    gallery = lf.Gallery(desk, model)
+    gallery.enroll_all({f"p{person}": own(person)[:2] for person in range(6)})
+    assert [one.status for one in gallery.identify_all(b"junk")] == ["unreadable"]
+    faces = model.embed_photos([own(3)[5], own(12)[5], own(1)[5]])
+    group = [
+        Detection((50 * row, 0, 40, 40), status, "", None, faces.templates.take([row]))
+        for row, status in enumerate(["ok", "ok", "low_quality"])
+    ]
+    monkeypatch.setattr(lf.LoadedModel, "find_faces", lambda _, photo: group * (photo == "a.jpg"))
+    found = [(one.name, one.status, one.box[0]) for one in gallery.identify_all("a.jpg")]
+    assert found == [("p3", "ok", 0), (None, "ok", 50), (None, "low_quality", 100)]
+    said = lface("identify", f"--gallery={desk}", f"--model={imported}", "--all", "a.jpg", "b.jpg")
+    assert 'a.jpg at 0,0 (40x40): "p3"' in said and "b.jpg: no_face" in said
 
 
 def test_the_commands(imported, photos, own, lface, refused, tmp_path):
