@@ -13,6 +13,11 @@ os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")
 start_tensorflow()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["LFACE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture
 def lface(capfd):
     """Runs a command in this process, and returns what it printed."""

@@ -14,6 +14,7 @@ from lface_tf.config.import_model import SOURCE, ImportConfig
 from lface_tf.errors import LfaceError, some_of
 from lface_tf.formats.keras_archive import is_keras_archive
 from lface_tf.importing.convention import SCALINGS, Convention, Scaling
+from lface_tf.recognition.gate import GATE_FILE
 from lface_tf.recognition.imported import MANIFEST, Imported, is_imported
 from lface_tf.recognition.loading import load_model
 from lface_tf.recognition.model import LoadedModel
@@ -73,6 +74,7 @@ def import_model(config: ImportConfig) -> LoadedModel:
         if detector:
             (draft / DETECTOR_FILE).write_bytes(detector)
         (draft / MANIFEST).write_text(record.text(), encoding="utf-8")
+        load_model(draft).gate.save(draft / GATE_FILE, record.fingerprint)
     if record.obstacles:
         _log.warning(
             "It runs on ONNX Runtime alone: it can embed, be audited and be calibrated, but not "

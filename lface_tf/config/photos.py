@@ -22,7 +22,7 @@ PERSON_DEPTH = (
     "that is ambiguous."
 )
 CALIBRATION = "A file from `lface calibrate`."
-QUALITY_GATE = "Turn away a face that is too small, blurred or dark. Default: as the model has it."
+QUALITY_GATE = "Turn away a face that is too poor to recognise. Default: as the model has it."
 
 
 class _Deciding(Options):
@@ -47,13 +47,17 @@ class PhotoOptions(_Deciding):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._check_images()
         self._only_with(
-            "model", "images", "align", "landmarks", "detector", "appearance_from", "quality_gate"
+            "model", "align", "landmarks", "detector", "appearance_from", "quality_gate"
         )
         if self.detector and (self.landmarks or self.align == "none"):
             raise LfaceError("`detector` has no effect with `landmarks` or `align=none`.")
         if self.landmarks and self.align != "auto":
             raise LfaceError("Give `landmarks` or `align`, not both.")
+
+    def _check_images(self) -> None:
+        self._only_with("model", "images")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -65,7 +65,10 @@ def embed_faces(
 ) -> Embeddings:
     """`align` is "auto", "none" or "detect". Faces that carry landmarks are aligned by them."""
     has_landmarks = any(face.landmarks is not None for face in faces)
-    path = photo_embedder(model, "landmarks" if has_landmarks else model.alignment_for(align))
+    alignment = "landmarks" if has_landmarks else model.alignment_for(align)
+    # A data set that comes aligned is taken whole, so that every model is judged on the same faces.
+    gated = model if alignment == "detect" else model.with_settings(quality_gate=False)
+    path = photo_embedder(gated, alignment)
     outcomes = path.embed(crop_images(path.cropper, faces))
     names = [face.name for face in faces]
     failures = {name: why for name, why in zip(names, outcomes.failures, strict=True) if why}

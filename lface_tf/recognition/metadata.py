@@ -4,12 +4,14 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+from lface_tf.recognition.gate import GATE_FILE
 from lface_tf.runs.spec import DETECTOR_FILE, EmbedderSpec
 from lface_tf.storage import read_stamped, stamp, write_text
 
 METADATA = Path("assets.extra/lface.json")
 CALIBRATION = Path("assets.extra/calibration.npz")
 DETECTOR = Path("assets.extra", DETECTOR_FILE)
+GATE = Path("assets.extra", GATE_FILE)
 
 
 @dataclasses.dataclass(frozen=True)

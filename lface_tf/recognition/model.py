@@ -20,6 +20,8 @@ from lface_tf.formats.status import NO_MATCH, OK
 from lface_tf.hub import read_detector
 from lface_tf.metrics.templates import Templates
 from lface_tf.recognition.engine import Described, Engine
+from lface_tf.recognition.gate import Gate
+from lface_tf.recognition.gate_source import GateSource
 from lface_tf.recognition.metadata import ModelInfo
 from lface_tf.recognition.parts import Parts, read_parts
 from lface_tf.recognition.photos import Outcomes, PhotoEmbedder
@@ -46,6 +48,7 @@ class LoadedModel:
         embedder: what runs the network.
         detector: YuNet's graph, if that finds its faces.
         appearance: the second model, if the features come from one.
+        gate_source: where `gate` comes from.
     """
 
     info: ModelInfo
@@ -53,6 +56,7 @@ class LoadedModel:
     calibration: Calibration | None
     detector: bytes | None
     appearance: "LoadedModel | None"
+    gate_source: GateSource
 
     def __init__(
         self,
@@ -62,8 +66,9 @@ class LoadedModel:
         backbone: Any = None,  # It only holds its released place: the embedder has the backbone.
         detector: bytes | None = None,
         appearance: "LoadedModel | None" = None,
+        gate_source: GateSource | None = None,
     ) -> None:
-        values = (info, embedder, calibration, detector, appearance)
+        values = (info, embedder, calibration, detector, appearance, gate_source or GateSource())
         for field, value in zip(dataclasses.fields(self), values, strict=True):
             object.__setattr__(self, field.name, value)
 
@@ -82,6 +87,11 @@ class LoadedModel:
     def graph(self) -> Any:
         """The embedder as a TensorFlow module."""
         return self.embedder.graph
+
+    @property
+    def gate(self) -> Gate:
+        """What makes a face `low_quality` for this model. Finding it takes seconds, once."""
+        return self.gate_source.gate_of(self.info, self.embedder)
 
     @property
     def features_model(self) -> str:
@@ -280,7 +290,12 @@ class LoadedModel:
 def model_of(parts: Parts) -> LoadedModel:
     second = model_of(parts.appearance) if parts.appearance else None
     return LoadedModel(
-        parts.info, parts.embedder, parts.calibration, detector=parts.detector, appearance=second
+        parts.info,
+        parts.embedder,
+        parts.calibration,
+        detector=parts.detector,
+        appearance=second,
+        gate_source=parts.gate_source,
     )
 
 
@@ -295,9 +310,8 @@ def photo_embedder(model: LoadedModel, alignment: str) -> PhotoEmbedder:
             alignment,
         )
     cropper = Cropper(spec.image_size, alignment, model.detector)
-    return PhotoEmbedder(
-        cropper, model.embed_with_features, spec.embedding_size, model.info.quality_gate
-    )
+    gate = (lambda: model.gate) if model.info.quality_gate else None
+    return PhotoEmbedder(cropper, model.embed_with_features, spec.embedding_size, gate)
 
 
 def _second_model(path: str | Path) -> LoadedModel:

@@ -1,8 +1,10 @@
 """Reads the parts of a model from an imported model's folder, a run folder or an export."""
 
 import dataclasses
+import functools
 import hashlib
 import json
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +12,8 @@ from lface_tf.calibration import Calibration
 from lface_tf.errors import LfaceError
 from lface_tf.recognition import metadata
 from lface_tf.recognition.engine import Engine
+from lface_tf.recognition.gate import GATE_FILE
+from lface_tf.recognition.gate_source import GateSource
 from lface_tf.recognition.imported import Imported, OnnxEngine, is_imported
 from lface_tf.recognition.metadata import ModelInfo
 from lface_tf.runs.folder import RunFolder, RunRecord, read_progress
@@ -26,6 +30,7 @@ class Parts(NamedTuple):
     calibration: Calibration | None = None
     detector: bytes | None = None
     appearance: "Parts | None" = None
+    gate_source: GateSource | None = None
 
 
 def read_parts(path: Path) -> Parts:
@@ -54,21 +59,22 @@ def _detector(file: Path) -> bytes | None:
 def _read_imported(folder: Path) -> Parts:
     record = Imported.read(folder)
     info = ModelInfo(record.spec, record.fingerprint, folder.resolve().name)
-    detector = _detector(folder / DETECTOR_FILE)
+    detector, gate = _detector(folder / DETECTOR_FILE), GateSource([folder / GATE_FILE])
     if record.spec.backbone == "onnx":
-        return Parts(info, OnnxEngine(folder, record), detector=detector)
+        return Parts(info, OnnxEngine(folder, record), detector=detector, gate_source=gate)
     record.read_network(folder)
     start_tensorflow()
     from lface_tf.recognition.embedder import KerasEngine, new_backbone
 
     engine = KerasEngine(new_backbone(record.spec, folder), record.spec)
-    return Parts(info, engine, detector=detector)
+    return Parts(info, engine, detector=detector, gate_source=gate)
 
 
 def _read_run(run: RunFolder) -> Parts:
     record, checkpoint = run.read_record(), run.latest_checkpoint()
     start_tensorflow()
     from lface_tf.recognition import embedder
+    from lface_tf.recognition.own_crops import read_own_crops
 
     backbone = embedder.new_backbone(record.spec, run.path)
     embedder.load_backbone_weights(backbone, checkpoint)
@@ -86,7 +92,9 @@ def _read_run(run: RunFolder) -> Parts:
         threshold_pairs=int(last.get("val_impostors", 0)) or None,
     )
     engine = embedder.KerasEngine(backbone, record.spec)
-    return Parts(info, engine, detector=_detector(run.path / DETECTOR_FILE))
+    exported = [version / metadata.GATE for version in metadata.versions(run.exports)]
+    gate = GateSource(exported, functools.partial(read_own_crops, RunFolder(run.path.absolute())))
+    return Parts(info, engine, detector=_detector(run.path / DETECTOR_FILE), gate_source=gate)
 
 
 def _method(record: RunRecord) -> str:
@@ -112,4 +120,8 @@ def _read_export(version: Path) -> Parts:
         second = ModelInfo(spec, other["fingerprint"], "")
         appearance = Parts(second, SavedModelEngine(saved.appearance))
     calibration = Calibration.load(version / metadata.CALIBRATION) if info.calibration else None
-    return Parts(info, engine, calibration, _detector(version / metadata.DETECTOR), appearance)
+    # A run's export names its recipe, and holds none of its photos.
+    was_trained = re.fullmatch(r".+-[0-9a-f]{6}", info.method)
+    gate = GateSource([version / metadata.GATE], (lambda: None) if was_trained else None)
+    detector = _detector(version / metadata.DETECTOR)
+    return Parts(info, engine, calibration, detector, appearance, gate)

@@ -12,6 +12,7 @@ from lface_tf.faces.crop import Crop
 from lface_tf.faces.cropping import Cropper
 from lface_tf.formats.status import LOW_QUALITY, Failure
 from lface_tf.recognition.engine import Described
+from lface_tf.recognition.gate import Gate
 
 _log = logging.getLogger(__name__)
 _CHUNK = 64
@@ -38,7 +39,7 @@ class PhotoEmbedder:
     cropper: Cropper
     describe: Callable[[np.ndarray], Described]
     embedding_size: int
-    quality_gate: bool
+    gate: Callable[[], Gate] | None  # It is asked for only once there is a face to judge.
 
     def embed(self, results: Iterable[Crop | Failure]) -> Outcomes:
         """`results` is what `cropper` made of the photos. It is read a chunk at a time."""
@@ -63,11 +64,11 @@ class PhotoEmbedder:
 
     def _judge(self, crops: list[Crop], embeddings: np.ndarray) -> list[Failure | None]:
         """The quality gate: the one place where a face that was found is still turned away."""
+        if self.gate is None:
+            return [None] * len(crops)
         return [
-            Failure(LOW_QUALITY, f"no face good enough: {', '.join(crop.shortfalls)}")
-            if self.quality_gate and crop.shortfalls
-            else None
-            for crop in crops
+            Failure(LOW_QUALITY, f"no face good enough: {', '.join(faults)}") if faults else None
+            for faults in self.gate().faults(embeddings, [crop.shortfalls for crop in crops])
         ]
 
     def _joined(self, parts: list[Described]) -> Described:

@@ -8,10 +8,16 @@ import numpy as np
 import tensorflow as tf
 
 from lface_tf.errors import LfaceError
-from lface_tf.recognition.metadata import CALIBRATION, DETECTOR, ModelInfo, write_info
+from lface_tf.recognition.metadata import CALIBRATION, DETECTOR, GATE, ModelInfo, write_info
 from lface_tf.recognition.model import LoadedModel
 from lface_tf.runtime import exact_float32
-from lface_tf.serving.probes import check_agreement, check_photos, probe_face, probe_images
+from lface_tf.serving.probes import (
+    check_agreement,
+    check_photos,
+    probe_face,
+    probe_images,
+    real_face,
+)
 from lface_tf.serving.signatures import serving_module
 from lface_tf.serving.warmup import write_warmup
 from lface_tf.storage import next_version
@@ -40,6 +46,7 @@ def export_saved_model(model: LoadedModel, base: Path) -> Path:
             raise LfaceError(f"Cannot write {version}: {error.message}") from None
         write_warmup(draft, requests)
         write_info(draft, _described(model))
+        model.gate.save(draft / GATE, model.info.fingerprint)
         if model.calibration:
             model.calibration.save(draft / CALIBRATION)
         if model.detector:
@@ -69,6 +76,6 @@ def _check(loaded: Any, requests: dict[str, dict[str, Any]], model: LoadedModel)
         served = loaded.signatures[signature](**inputs)[output].numpy()
         check_agreement(f"{output} from {signature}", served, offline)
     if model.detector:
-        photos = requests["embed_photos"]["image_bytes"]
+        photos = [real_face(), *requests["embed_photos"]["image_bytes"][1:]]
         served = loaded.signatures["embed_photos"](image_bytes=tf.constant(photos))["embedding"]
         check_photos(served.numpy(), model.embed_photos(photos).embeddings)

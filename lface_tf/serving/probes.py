@@ -6,6 +6,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from lface_tf.errors import LfaceError
+from lface_tf.faces.bundled import bundled_faces
 from lface_tf.formats import images
 from lface_tf.runtime import TOLERANCE
 
@@ -30,7 +31,7 @@ def probe_images(size: int) -> tuple[list[bytes], np.ndarray]:
 
 
 def probe_face() -> bytes:
-    """A drawing that a detector takes for a face, so that a check and a warm-up go all the way."""
+    """A drawing that a detector takes for a face, so that a warm-up goes all the way."""
     image = Image.new("RGB", (200, 240), (90, 120, 150))
     draw = ImageDraw.Draw(image)
     for box, colour in (
@@ -48,6 +49,13 @@ def probe_face() -> bytes:
         draw.ellipse(box, colour)
     file = io.BytesIO()
     image.save(file, "JPEG")
+    return file.getvalue()
+
+
+def real_face() -> bytes:
+    """A bundled face for the check, since the gate refuses a drawing. No export holds it."""
+    file, padded = io.BytesIO(), np.pad(bundled_faces()[0, 0], ((24, 24), (24, 24), (0, 0)), "edge")
+    Image.fromarray(padded).save(file, "PNG")
     return file.getvalue()
 
 

@@ -6,10 +6,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from lface_tf.faces import quality
 from lface_tf.faces.decoding import decode_image
 from lface_tf.faces.resizing import resize
 from lface_tf.faces.served import served_finder
 from lface_tf.formats import status
+from lface_tf.recognition.gate import Gate
 from lface_tf.recognition.model import LoadedModel
 
 MAX_IMAGES = 4096
@@ -46,9 +48,8 @@ def serving_module(model: LoadedModel) -> tuple[tf.Module, dict[str, Any]]:
         "verify": _verifier(template, model.info.threshold),
     }
     if model.detector:
-        photos = _photo_embedder(
-            served_finder(model.detector, size), describe, model.info.quality_gate
-        )
+        gate = model.gate if model.info.quality_gate else None
+        photos = _photo_embedder(served_finder(model.detector, size), describe, gate)
         signatures["embed_photos"] = photos
         signatures["verify_photos"] = _verifier(photos, model.info.threshold)
     return module, signatures
@@ -115,7 +116,7 @@ def _template_maker(model: LoadedModel, module: tf.Module) -> Callable[[tf.Tenso
     return make
 
 
-def _photo_embedder(find: Any, describe: Any, quality_gate: bool) -> Any:
+def _photo_embedder(find: Any, describe: Any, gate: Gate | None) -> Any:
     gives = find.get_concrete_function().structured_outputs
     gives = tf.nest.map_structure(tf.TensorSpec.from_tensor, gives)
 
@@ -123,8 +124,10 @@ def _photo_embedder(find: Any, describe: Any, quality_gate: bool) -> Any:
     def embed_photos(image_bytes: tf.Tensor) -> Tensors:
         faces = _each(find, image_bytes, gives)
         made = describe(faces["crop"])
-        poor = tf.reduce_any(faces["shortfalls"], 1) & quality_gate
-        said = tf.where(poor, status.LOW_QUALITY, faces["status"])
+        said = faces["status"]
+        if gate:
+            poor = _is_refused(gate, made["embedding"], faces["shortfalls"])
+            said = tf.where(poor & (said == status.OK), status.LOW_QUALITY, said)
         ok = said == status.OK
         offsets = tf.where(ok, made.pop("offset"), status.NO_MATCH)
         made["box"] = faces["box"]
@@ -132,6 +135,13 @@ def _photo_embedder(find: Any, describe: Any, quality_gate: bool) -> Any:
         return kept | {"offset": offsets, "status": said, "several_faces": faces["several_faces"]}
 
     return embed_photos
+
+
+def _is_refused(gate: Gate, embeddings: tf.Tensor, shortfalls: tf.Tensor) -> tf.Tensor:
+    poor = tf.reduce_any(shortfalls & [fault not in gate.waived for fault in quality.LEAST], 1)
+    for place in gate.places.values():
+        poor |= place.holds(keras.ops, embeddings)
+    return poor
 
 
 def _verifier(template: Callable[[tf.Tensor], Tensors], threshold: float | None) -> Any:

@@ -13,6 +13,7 @@ FORMAT_VERSIONS = {
     "export": 2,
     "model": 1,
     "gallery": 2,
+    "gate": 1,
     "calibration": 4,
     "evaluation": 1,
     "comparison": 1,

@@ -1,0 +1,163 @@
+"""Finds a model's gate, by showing it the bundled faces as they are and ruined in many ways."""
+
+import dataclasses
+import functools
+import zlib
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from lface_tf.calibration.ops import NUMPY
+from lface_tf.faces import ruins
+from lface_tf.faces.bundled import PEOPLE, bundled_faces, resized
+from lface_tf.faces.ruins import Ruin
+from lface_tf.metrics.templates import unit
+from lface_tf.recognition.gate import Gate, Place
+
+_POOR_CAMERAS = (ruins.from_a_poor_camera, ruins.in_poor_light)
+_RUINS = (
+    ruins.blurred, ruins.shaken, ruins.shrunk, ruins.blocky, ruins.compressed, ruins.dark,
+    ruins.noisy, ruins.washed_out, ruins.inverted, ruins.drawing, ruins.clutter, *_POOR_CAMERAS,
+)  # fmt: skip
+# These move an embedding too little for one face to show which way, so each has one mean direction.
+_COVERS = (ruins.masked, ruins.in_sunglasses)
+_FACES_A_RUIN, _NEIGHBOURS, _FOLDS = 24, 5, 5
+# A face is refused this many deviations above the nearness of the clean bundled faces, and of the
+# faces that the model was trained on. They were chosen on the people of LFW's cohort.
+_UNRECOGNISABLE, _COVERED, _OWN = 2.7, 3.0, 3.5
+_DEVIATION_OVER_MAD = 1.4826
+# Below either of these, the bundled faces say nothing of the model, which then has no places: the
+# deviations between its genuine and impostor scores, and the share of ruined faces that are caught.
+_LEAST_SEPARATION, _LEAST_CAUGHT = 2.0, 0.5
+# A poor camera's faces are still recognised if their mean cosine to the clean ones is this high.
+_RECOGNISED = 0.3
+
+
+class Ruined(NamedTuple):
+    """Some ruined faces' embeddings, and each one's row among the clean faces."""
+
+    embeddings: np.ndarray
+    sources: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    """A model's embeddings of the bundled faces.
+
+    Attributes:
+        clean: it goes through the people twice.
+        ruined: empty for a model that does not tell the people apart.
+    """
+
+    clean: np.ndarray
+    ruined: dict[Ruin, Ruined]
+
+    @classmethod
+    def of(cls, embed: Callable[[np.ndarray], np.ndarray], size: int) -> "Survey":
+        clean = embed(resized(bundled_faces(), size))
+        ruined: dict[Ruin, Ruined] = {}
+        if _separation(clean) >= _LEAST_SEPARATION:
+            for ruin in (*_RUINS, *_COVERS):
+                crops, sources = _ruined_crops(ruin)
+                ruined[ruin] = Ruined(embed(resized(crops, size)), sources)
+        return cls(clean, ruined)
+
+    def without(self, left_out: Collection[Ruin]) -> "Survey":
+        return Survey(self.clean, {r: own for r, own in self.ruined.items() if r not in left_out})
+
+    def of_people(self, chosen: np.ndarray) -> "Survey":
+        """With the ruined faces of only those people for whom `chosen` is true."""
+        kept = {}
+        for ruin, (embeddings, sources) in self.ruined.items():
+            rows = chosen[sources % PEOPLE]
+            kept[ruin] = Ruined(embeddings[rows], sources[rows])
+        return Survey(self.clean, kept)
+
+    def shifts(self, kinds: Collection[Ruin]) -> list[np.ndarray]:
+        """For each kind, its faces' embeddings less what is left in them of the person."""
+        found = []
+        for embeddings, sources in (self.ruined[ruin] for ruin in kinds if ruin in self.ruined):
+            clean = self.clean[sources]
+            found.append(embeddings - np.sum(embeddings * clean, axis=1, keepdims=True) * clean)
+        return found
+
+
+def find_gate(survey: Survey) -> Gate:
+    if not survey.ruined or _share_caught(survey) < _LEAST_CAUGHT:
+        return Gate()
+    return Gate({
+        "unrecognisable": _with_limit(_unrecognisable, survey, _UNRECOGNISABLE),
+        "covered": _with_limit(_covered, survey, _COVERED),
+    })  # fmt: skip
+
+
+def admitting(gate: Gate, embeddings: np.ndarray) -> Gate:
+    """With its limits raised, where need be, so that faces like these pass."""
+    places = {}
+    for name, place in gate.places.items():
+        nearness = place.nearness(NUMPY, embeddings)
+        median = np.median(nearness)  # Robust, since a training set holds some junk.
+        deviation = _DEVIATION_OVER_MAD * np.median(np.abs(nearness - median))
+        places[name] = place._replace(limit=max(place.limit, float(median + _OWN * deviation)))
+    return dataclasses.replace(gate, places=places)
+
+
+def find_lenient_gate(survey: Survey) -> Gate:
+    """For a trained model whose photos are gone: it may be for any camera that it suits."""
+    centre, suited = survey.clean.mean(axis=0), {}
+    for ruin in set(_POOR_CAMERAS) & set(survey.ruined):
+        embeddings, sources = survey.ruined[ruin]
+        cosines = np.sum(unit(embeddings - centre) * unit(survey.clean[sources] - centre), axis=1)
+        if cosines.mean() >= _RECOGNISED:
+            suited[ruin] = embeddings
+    gate = find_gate(survey.without(suited))
+    return functools.reduce(admitting, suited.values(), gate)
+
+
+def _unrecognisable(survey: Survey) -> Place:
+    return Place(np.concatenate(survey.shifts(_RUINS)), survey.clean.mean(axis=0), _NEIGHBOURS)
+
+
+def _covered(survey: Survey) -> Place:
+    means = np.array([own.mean(axis=0) for own in survey.shifts(_COVERS)])
+    return Place(unit(means).astype(np.float32), survey.clean.mean(axis=0), 1)
+
+
+def _folds() -> list[np.ndarray]:
+    """The people in each. A face is judged by a place that was found from other people."""
+    return [np.arange(PEOPLE) % _FOLDS == fold for fold in range(_FOLDS)]
+
+
+def _with_limit(find: Callable[[Survey], Place], survey: Survey, deviations: float) -> Place:
+    nearness = [
+        find(survey.of_people(~fold)).nearness(NUMPY, survey.clean[np.tile(fold, 2)])
+        for fold in _folds()
+    ]
+    return find(survey)._replace(limit=float(np.mean(nearness) + deviations * np.std(nearness)))
+
+
+def _share_caught(survey: Survey) -> float:
+    limit, caught = _with_limit(_unrecognisable, survey, _UNRECOGNISABLE).limit, []
+    for fold in _folds():
+        place = _unrecognisable(survey.of_people(~fold))
+        for embeddings, _ in survey.without(_COVERS).of_people(fold).ruined.values():
+            caught.append(place.nearness(NUMPY, embeddings) > limit)
+    return float(np.concatenate(caught).mean())
+
+
+def _separation(clean: np.ndarray) -> float:
+    scores, same = clean[:PEOPLE] @ clean[PEOPLE:].T, np.eye(PEOPLE, dtype=bool)
+    spread = np.sqrt((scores[same].var() + scores[~same].var()) / 2)
+    return float((scores[same].mean() - scores[~same].mean()) / (spread + 1e-6))
+
+
+@functools.cache
+def _ruined_crops(ruin: Ruin) -> tuple[np.ndarray, np.ndarray]:
+    """The same in every run. Each is of another person, and comes with its row."""
+    random = np.random.default_rng(zlib.crc32(ruin.__name__.encode()))
+    people = random.permutation(PEOPLE)[: PEOPLE if ruin in _COVERS else _FACES_A_RUIN]
+    photos = random.integers(2, size=len(people))
+    crops = [ruin(Image.fromarray(crop), random) for crop in bundled_faces()[photos, people]]
+    return np.array(crops), photos * PEOPLE + people
