@@ -1,5 +1,7 @@
 """`lf.evaluate`: opens what the settings name, scores the pairs, assesses them, and saves."""
 
+import dataclasses
+import functools
 import hashlib
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,6 +13,7 @@ from lface_tf.config.options import PathLike
 from lface_tf.errors import LfaceError
 from lface_tf.evaluation.assess import assess, limits_of
 from lface_tf.evaluation.provenance import content_digest, provenance_of, shell_command
+from lface_tf.evaluation.result import Metrics
 from lface_tf.evaluation.selection import Selection
 from lface_tf.evaluation.subject import Subject
 from lface_tf.faces.source_image import SourceImage
@@ -19,6 +22,7 @@ from lface_tf.formats.insightface_bin import read_bin
 from lface_tf.formats.pairs import PairList, read_pairs
 from lface_tf.recognition.image_sets import ImageSet, face_set, photo_set, stored_set
 from lface_tf.recognition.loading import load_model
+from lface_tf.recognition.sheet import draw_sheet
 from lface_tf.reporting.evaluation import Evaluation
 
 
@@ -66,9 +70,20 @@ def evaluate(config: EvaluateConfig) -> Evaluation:
         photos_from=photos_from,
         labels=protocol.labels_digest,
     )
-    evaluation = Evaluation.of(assess(protocol, subject, config, provenance))
+    metrics = assess(protocol, subject, config, provenance)
+    evaluation = Evaluation.of(_with_faces(metrics, config) if config.show_faces else metrics)
     evaluation.save(config.output)
     return evaluation
+
+
+def _with_faces(metrics: Metrics, config: EvaluateConfig) -> Metrics:
+    if not metrics.lookalikes.groups:
+        return metrics
+    model = None
+    if config.model and not config.landmarks:
+        model = load_model(config.model).with_settings(detector=config.detector, quality_gate=False)
+    sheet = functools.partial(draw_sheet, _photos(config.images, config.pairs), model, config.align)
+    return dataclasses.replace(metrics, lookalikes=metrics.lookalikes.with_sheets(sheet))
 
 
 def _files_digest(origin: Path, paths: Iterable[str]) -> str:

@@ -1,6 +1,7 @@
 """The settings of `evaluate`, and those that `lf.audit` shares with it."""
 
 import dataclasses
+from pathlib import Path
 
 from lface_tf.config.options import Options, PathLike, option, reads, writes
 from lface_tf.config.photos import CALIBRATION, FaceOptions
@@ -23,7 +24,11 @@ class Criteria(Options):
         "Default: the model's or the calibration's own, else the one for `fmr`.",
     )
     max_group_fmr: float | None = option(
-        None, f"Require that no group's FMR is above this. {_STATUS}", above=0, below=1
+        None,
+        "Require that no group's FMR is above this. With no groups, it judges the look-alikes. "
+        + _STATUS,
+        above=0,
+        below=1,
     )
     max_fnmr: float | None = option(
         None, "Require that the overall FNMR is not above this.", above=0, below=1
@@ -40,7 +45,7 @@ class Criteria(Options):
     bootstrap: int = option(
         200, "Replicates for the intervals: 0 for none, else 20 or more.", at_least=0, at_most=10000
     )
-    seed: int = option(0, "Fixes the resampling, the cap and the clusters.", at_least=0)
+    seed: int = option(0, "Fixes the resampling, the cap and the neighbourhoods.", at_least=0)
     name: str = option(
         "", "The model's name. `lface compare` takes equal names as seeds of one method."
     )
@@ -75,9 +80,21 @@ class EvaluateConfig(Criteria, FaceOptions):
     skip_missing: bool = option(
         False, "List pairs whose image is missing or unreadable, and go on without them."
     )
+    show_faces: bool = option(
+        False,
+        "Put a sheet of each found group's faces on the page. It needs `images`.",
+    )
     output: PathLike = writes(
         "The folder for report.html and metrics.json.", default="runs/evaluation", kind="evaluation"
     )
+
+    def _check_images(self) -> None:
+        if not self.show_faces:
+            super()._check_images()
+        elif self.scores or (self.embeddings and not self.images):
+            raise LfaceError("`show_faces` needs the photos: give `images`, and not `scores`.")
+        elif self.embeddings and not Path(self.images).is_dir():
+            raise LfaceError(f"`images`: {self.images} is not a folder.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -92,6 +109,6 @@ class EvaluateConfig(Criteria, FaceOptions):
         for name in ("pairs", "calibration", "max_per_person", "enrolled"):
             if self.scores and getattr(self, name):
                 raise LfaceError(f"`{name}` needs `model` or `embeddings`, not `scores`.")
-        for name in ("max_group_fmr", "max_group_fnmr", "max_group_ratio"):
+        for name in ("max_group_fnmr", "max_group_ratio"):
             if getattr(self, name) and not (self.attributes or self.pairs or self.scores):
                 raise LfaceError(f"`{name}` needs groups to judge: give `attributes`.")

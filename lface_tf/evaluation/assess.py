@@ -1,9 +1,11 @@
 """From scored pairs to every figure of an evaluation."""
 
+import dataclasses
 import functools
 import itertools
 
 from lface_tf.config.evaluate import Criteria
+from lface_tf.evaluation.lookalikes import Neighbourhoods, draw_neighbourhoods
 from lface_tf.evaluation.protocol import Protocol, ScoredPhotos
 from lface_tf.evaluation.provenance import Provenance
 from lface_tf.evaluation.result import Metrics
@@ -11,12 +13,14 @@ from lface_tf.evaluation.roster import digest_of
 from lface_tf.evaluation.sections.calibration import CalibrationUsed, Scored, Uncalibrated
 from lface_tf.evaluation.sections.duplicates import Duplicates
 from lface_tf.evaluation.sections.identification import Identification
+from lface_tf.evaluation.sections.lookalikes import Lookalikes
 from lface_tf.evaluation.sections.people import Individuals, PerPerson
 from lface_tf.evaluation.sections.requirement import Requirement
 from lface_tf.evaluation.sections.training import Training
 from lface_tf.evaluation.subject import Subject
 from lface_tf.evaluation.verdict import Limits
 from lface_tf.metrics import audit as auditing
+from lface_tf.metrics.neighbourhoods import Population
 from lface_tf.metrics.result import Audit, Role
 from lface_tf.metrics.trials import Trials
 
@@ -45,14 +49,18 @@ def assess(
         lost=protocol.lost,
     )
     scored = _with_people(protocol.trials, audit, protocol.people)
+    drawn = _neighbourhoods(protocol, criteria.seed)
 
     requirement = calibration = uncalibrated = duplicates = identification = None
     if any(limits := limits_of(criteria)):
         # At the threshold that would be deployed: the user's, the subject's, or the target's.
         role, threshold = next(iter(deployed.items()), ("target", float(audit.threshold)))
         of_people = protocol.coverage.resampled == "people"
+        first, *others = protocol.samples
+        if not first.judged:
+            first = dataclasses.replace(first, lookalikes=drawn)
         requirement = Requirement.measure(
-            protocol.samples, limits, threshold, role, audit, of_people
+            [first, *others], limits, threshold, role, audit, of_people
         )
     if photos := protocol.photos:
         duplicates = _duplicates(protocol, photos)
@@ -80,6 +88,7 @@ def assess(
         model=subject.fingerprint or None,
         verdict=requirement.verdict if requirement else None,
         requirement=requirement,
+        lookalikes=_lookalikes(protocol, drawn, audit),
         calibration=calibration,
         uncalibrated=uncalibrated,
         coverage=protocol.coverage,
@@ -108,6 +117,27 @@ def _deployed(subject: Subject, criteria: Criteria, distances: bool) -> dict[Rol
 
 def _with_people(trials: Trials, audit: Audit, names: list[str]) -> Scored:
     return Scored(audit, Individuals.measure(trials, audit), PerPerson.measure(names, audit))
+
+
+def _neighbourhoods(protocol: Protocol, seed: int) -> Neighbourhoods | str:
+    """Over all pairs of the photos, even where a protocol lists only some."""
+    if (photos := protocol.photos) is None:
+        return "scores do not say what anyone looks like"
+    if protocol.coverage.resampled != "people":
+        return "these pairs do not say who is who"
+    population, embedded = Population(photos.templates, photos.people), photos.embedded
+    copies = photos.copies.of_own | photos.copies.of_others
+    return draw_neighbourhoods(population, embedded.vectors, embedded.features, copies, seed)
+
+
+def _lookalikes(protocol: Protocol, drawn: Neighbourhoods | str, audit: Audit) -> Lookalikes:
+    if isinstance(drawn, str) or protocol.photos is None:
+        return Lookalikes.unknown(str(drawn))
+    photos = protocol.photos
+    # The rows of an array have no paths, and go by their numbers.
+    numbers = [str(row) for row in range(len(photos.people))]
+    paths = photos.embedded.paths if len(protocol.roster.images) else numbers
+    return Lookalikes.measure(drawn, audit, protocol.trials.genuine, paths, photos.groups)
 
 
 def _duplicates(protocol: Protocol, photos: ScoredPhotos) -> Duplicates:

@@ -14,6 +14,7 @@ from lface_tf.evaluation.sections.calibration import CalibrationUsed, Uncalibrat
 from lface_tf.evaluation.sections.coverage import Coverage
 from lface_tf.evaluation.sections.duplicates import Duplicates
 from lface_tf.evaluation.sections.identification import Identification
+from lface_tf.evaluation.sections.lookalikes import Lookalikes
 from lface_tf.evaluation.sections.people import Individuals, PerPerson
 from lface_tf.evaluation.sections.requirement import Requirement
 from lface_tf.evaluation.sections.training import Training
@@ -45,6 +46,7 @@ class Metrics(Audit):
     verdict: Verdict | None = None
     # The sections, in the order of the page.
     requirement: Requirement | None = None
+    lookalikes: Lookalikes
     calibration: CalibrationUsed | None = None
     uncalibrated: Uncalibrated | None = None
     coverage: Coverage = dataclasses.field(metadata=INLINE)

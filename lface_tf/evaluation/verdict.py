@@ -9,9 +9,11 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from lface_tf.evaluation.lookalikes import Neighbourhoods
 from lface_tf.metrics import catalogue
 from lface_tf.metrics.bounds import Evidence, RatioEvidence
 from lface_tf.metrics.catalogue import RATES, Figure, Rate
+from lface_tf.metrics.neighbourhoods import LookalikeEvidence, Tail, high_percentile
 from lface_tf.metrics.tallies import Errors, tally_errors
 from lface_tf.metrics.trials import Trials
 
@@ -23,6 +25,8 @@ _FIGURES: dict[Checked, Figure] = {
     "fmr_ratio": catalogue.FMR_RATIO,
     "fnmr_ratio": catalogue.FNMR_RATIO,
 }
+# What stands for the groups where there are no attributes.
+LOOKALIKES = "lookalikes"
 
 
 class Limits(NamedTuple):
@@ -38,8 +42,8 @@ class Limits(NamedTuple):
 
     @property
     def of_groups(self) -> list[str]:
-        """The names of those that are set, and need groups."""
-        return [name for name, limit in self._asdict().items() if limit and "group" in name]
+        """The names of those that are set, and need labelled groups."""
+        return [name for name in ("max_group_fnmr", "max_group_ratio") if getattr(self, name)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,12 +55,14 @@ class Sample:
         judged: the values that the limits apply to. Two columns may have the same members.
         lost: each person's genuine pairs that a missed face left unscored, by value. None is
             everyone. They are refusals.
+        lookalikes: where no value is judged, the neighbourhoods that are, or why there are none.
     """
 
     trials: Trials
     columns: Mapping[str, Mapping[str, np.ndarray]] = dataclasses.field(default_factory=dict)
     judged: Sequence[str] = ()
     lost: Mapping[str | None, np.ndarray] = dataclasses.field(default_factory=dict)
+    lookalikes: Neighbourhoods | str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,11 +86,15 @@ class Check:
 
     @classmethod
     def of(
-        cls, rate: Checked, group: str | None, evidence: Evidence | RatioEvidence, limit: float
+        cls,
+        rate: Checked,
+        group: str | None,
+        evidence: Evidence | RatioEvidence | LookalikeEvidence,
+        limit: float,
     ) -> "Check":
         interval = evidence.interval()
         verdict = against_limit(*interval, limit)
-        own = evidence.group if isinstance(evidence, RatioEvidence) else evidence
+        own = evidence if isinstance(evidence, Evidence) else evidence.group
         return cls(
             rate=rate,
             group=group,
@@ -128,6 +138,27 @@ class LimitedRate:
         return Check.of(self.rate, self.group, evidence, self.limit)
 
 
+@dataclasses.dataclass(frozen=True)
+class LimitedLookalikes:
+    """As `LimitedRate`, for the look-alikes' FMR. With no `tails` it is undecided."""
+
+    limit: float
+    tails: list[Tail]
+    thresholds: np.ndarray
+    rate: Checked = "fmr"
+    group: str = LOOKALIKES
+
+    def values(self) -> np.ndarray:
+        """Far above the limit, they are too low, though still above it."""
+        if not self.tails:
+            return np.full(len(self.thresholds), math.nan)
+        return high_percentile(np.array([tail.fmrs(self.thresholds) for tail in self.tails]))
+
+    def check(self) -> Check:
+        evidence = LookalikeEvidence.of(self.tails, self.thresholds[0])
+        return Check.of(self.rate, self.group, evidence, self.limit)
+
+
 def against_limit(low: float, high: float, limit: float) -> Verdict:
     return "meets" if high <= limit else "fails" if low > limit else "undecided"
 
@@ -155,7 +186,9 @@ def judge_strictly(
     return met[0]
 
 
-def limited_rates(sample: Sample, limits: Limits, thresholds: np.ndarray) -> Iterator[LimitedRate]:
+def limited_rates(
+    sample: Sample, limits: Limits, thresholds: np.ndarray
+) -> Iterator[LimitedRate | LimitedLookalikes]:
     masks = {name: mask for values in sample.columns.values() for name, mask in values.items()}
 
     @functools.cache
@@ -172,6 +205,10 @@ def limited_rates(sample: Sample, limits: Limits, thresholds: np.ndarray) -> Ite
     if limits.max_group_fmr:
         for group in (None, *sample.judged):
             yield LimitedRate("fmr", group, limits.max_group_fmr, errors_of(group)["fmr"])
+        if (drawn := sample.lookalikes) is not None:
+            limit = limits.max_group_fmr
+            tails = [] if isinstance(drawn, str) else drawn.tails(thresholds[0], limit)
+            yield LimitedLookalikes(limit, tails, thresholds)
     if limits.max_group_fnmr:
         for name in sample.judged:
             yield LimitedRate("fnmr", name, limits.max_group_fnmr, errors_of(name)["fnmr"])
@@ -190,11 +227,15 @@ def subject_of(rate: str, group: str | None) -> str:
     """Such as "the overall FNMR"."""
     if group is None:
         return f"the overall {_short_name(rate)}"
+    if group == LOOKALIKES:
+        return f"the look-alikes' {_short_name(rate)}"
     return f"the {_short_name(rate)} of “{group}”"
 
 
 def label_of(rate: str, group: str | None) -> str:
     """For a row of a table."""
+    if group == LOOKALIKES:
+        return f"{_short_name(rate)}, look-alikes"
     return f"{_short_name(rate)}, everyone" if group is None else f"{_short_name(rate)}, “{group}”"
 
 

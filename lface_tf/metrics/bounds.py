@@ -91,7 +91,7 @@ class Evidence:
 
     def people_needed(self, limit: float) -> int | None:
         """About how many more would put the interval on one side of `limit`; None if too many."""
-        return _more_people(self.interval, self.people, limit) if self.pairs else None
+        return count_more_people(self.interval, self.people, limit) if self.pairs else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,7 +127,7 @@ class RatioEvidence:
         """How many more of the group, if the rest grow in proportion."""
         if math.isnan(self.rate):
             return None
-        return _more_people(self.interval, self.group.people, limit)
+        return count_more_people(self.interval, self.group.people, limit)
 
 
 def fewest_people(own_pairs: np.ndarray, limit: float, between_people: bool) -> int:
@@ -166,7 +166,7 @@ def _lowest_quotient(top: float, top_low: float, bottom: float, bottom_high: flo
     return reach / (product + root)
 
 
-def _more_people(
+def count_more_people(
     interval: Callable[[float], tuple[float, float]], people: int, limit: float
 ) -> int | None:
     for growth in _GROWTHS:

@@ -7,10 +7,12 @@ would be mostly noise.
 
 import dataclasses
 import functools
+import math
+from collections.abc import Sequence
 
 import numpy as np
 
-from lface_tf.metrics.bounds import Evidence
+from lface_tf.metrics.bounds import Evidence, count_more_people
 from lface_tf.metrics.curve import allowed_errors
 from lface_tf.metrics.templates import Templates
 from lface_tf.metrics.trials import Pairs, join
@@ -18,6 +20,8 @@ from lface_tf.metrics.trials import Pairs, join
 COUNT = 200
 SHARE = 0.05
 PERCENTILE = 95
+# Two standard errors, in percent, of the share of the neighbourhoods below the percentile.
+_DRAWING_ERROR = 2 * math.sqrt(PERCENTILE * (100 - PERCENTILE) / COUNT)
 _BLOCK_ROWS = 512
 # A replicate reweights the pairs, so its threshold can lie this many times as far down the tail.
 _TAIL_DEPTH = 8
@@ -89,7 +93,7 @@ class Population:
     def tail(self, members: np.ndarray, threshold: float, fmr: float) -> "Tail":
         """What gives the members' FMR at `threshold`, and their threshold for `fmr`."""
         photos = self.photos(members)
-        depth = _TAIL_DEPTH * (allowed_errors(fmr, impostor_pairs(photos)) + 1)
+        depth = _TAIL_DEPTH * (allowed_errors(fmr, int(impostor_pairs(photos))) + 1)
         scores, a, b = self.highest_impostors(members, threshold, depth)
         return Tail(Pairs(scores, self.people[a], self.people[b]), photos)
 
@@ -121,6 +125,12 @@ class Tail:
         own_matches = matched.per_person(len(self.photos))
         return Evidence.of(len(matched.scores), self.impostors, own_matches, own_pairs)
 
+    def fmrs(self, thresholds: np.ndarray) -> np.ndarray:
+        """At each of `thresholds`. Below the tail's end, the FMR is at least what this gives."""
+        rising = self.pairs.scores[::-1]
+        above = len(rising) - np.searchsorted(rising, thresholds.astype(np.float32), side="right")
+        return above / (self.impostors or math.nan)
+
     def threshold(self, fmr: float) -> float:
         """The lowest that holds these faces to `fmr`. NaN where they are all one person's."""
         if not self.impostors:
@@ -139,3 +149,80 @@ class Tail:
         accepted = np.cumsum(copies[a] * copies[b], axis=0)
         ranks = np.count_nonzero(accepted <= fmr * impostors * (1 + 1e-12), axis=0)
         return scores[np.minimum(ranks, len(scores) - 1)].astype(np.float64)
+
+
+@dataclasses.dataclass(frozen=True)
+class Refusals:
+    """The genuine pairs that each face is in, and how many of them a threshold refuses."""
+
+    people: np.ndarray
+    pairs: np.ndarray
+    refused: np.ndarray
+
+    @classmethod
+    def of(cls, population: Population, measured: np.ndarray, threshold: float) -> "Refusals":
+        people, rows = population.people, np.flatnonzero(measured)
+        rows = rows[np.argsort(people[rows], kind="stable")]
+        pairs, refused = np.zeros((2, len(people)), np.int64)
+        for gap in range(1, population.photos(measured).max()):
+            same = people[rows[gap:]] == people[rows[:-gap]]
+            ends = rows[gap:][same], rows[:-gap][same]
+            is_refused = population.templates.pair_scores(*ends) <= np.float32(threshold)
+            for end in ends:
+                pairs[end] += 1
+                refused[end] += is_refused
+        return cls(people, pairs, refused)
+
+    def evidence(self, members: np.ndarray) -> Evidence:
+        """A pair counts for each of its faces that is a member.
+
+        Asking for both would leave out the pairs that look least alike, which are the refused ones.
+        """
+        people, size = self.people[members], self.people.max() + 1
+        refused = np.bincount(people, self.refused[members], size).astype(np.int64)
+        pairs = np.bincount(people, self.pairs[members], size).astype(np.int64)
+        return Evidence.of(int(refused.sum()), int(pairs.sum()), refused, pairs)
+
+
+@dataclasses.dataclass(frozen=True)
+class LookalikeEvidence:
+    """One rate's high percentile over the neighbourhoods.
+
+    The ends of its interval are percentiles of their own ends, a lower and a higher one, since
+    other neighbourhoods might have been drawn. A bootstrap would add noise to every
+    neighbourhood, and so lift both ends.
+    """
+
+    each: Sequence[Evidence]
+
+    @classmethod
+    def of(cls, tails: Sequence[Tail], threshold: float) -> "LookalikeEvidence":
+        return cls([tail.evidence(threshold) for tail in tails])
+
+    @functools.cached_property
+    def _measured(self) -> list[Evidence]:
+        return [own for own in self.each if own.pairs]
+
+    @property
+    def rate(self) -> float:
+        rates = np.array([own.rate for own in self._measured])
+        return float(high_percentile(rates)) if self._measured else math.nan
+
+    @property
+    def group(self) -> Evidence:
+        """That of the neighbourhood whose rate is nearest to the percentile."""
+        rate, nobody = self.rate, Evidence.of(0, 0, np.zeros(1), np.zeros(1))
+        return min(self._measured, key=lambda own: abs(own.rate - rate), default=nobody)
+
+    def interval(self, growth: float = 1) -> tuple[float, float]:
+        if not self._measured:
+            return 0.0, 1.0
+        lows, highs = np.array([own.interval(growth) for own in self._measured]).T
+        low, high = PERCENTILE - _DRAWING_ERROR, PERCENTILE + _DRAWING_ERROR
+        return float(np.percentile(lows, low)), float(np.percentile(highs, high))
+
+    def people_needed(self, limit: float) -> int | None:
+        """How many more in a neighbourhood, if everyone else grows in proportion."""
+        return (
+            count_more_people(self.interval, self.group.people, limit) if self._measured else None
+        )

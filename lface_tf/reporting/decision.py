@@ -58,9 +58,24 @@ def cards(metrics: Metrics) -> list[Card]:
         Card("Genuine users refused", one_in(point.fnmr), text),
     ]
     if not metrics.groups:
-        text = "There are no attributes, so no labelled group was measured."
-        return [*found, Card("Worst-served group", "Unknown", text)]
-    return [*found, *(worst_card(metrics, point, rate) for rate in RATES)]
+        return [*found, _lookalikes_card(metrics)]
+    found += [worst_card(metrics, point, rate) for rate in RATES]
+    return [*found, _lookalikes_card(metrics)] if metrics.lookalikes.groups else found
+
+
+def _lookalikes_card(metrics: Metrics) -> Card:
+    """Groups are sought at the target's threshold, which it names, as the others' may differ."""
+    own, title = metrics.lookalikes, "Worst group found without labels"
+    if not own.fmr.known:
+        text = f"There are no attributes, and no look-alikes were measured: {own.fmr.reason}."
+        return Card("Worst-served group", "Unknown", text)
+    where = f"At {describe_role(metrics, 'target')}"
+    if not own.groups:
+        text = f"{where}, look-alikes are at {own.over_target.text} the target; about 10× is usual."
+        return Card(title, "None found", f"{text} A milder or smaller group can be missed.")
+    worst = own.groups[0]
+    text = f"{where}, {one_in(worst.fmr)} strangers are accepted among {people(worst.people)} who "
+    return Card(title, f"{worst.over_target.text} the target", f"{text}look alike.")
 
 
 def _threshold_card(metrics: Metrics, point: OperatingPoint) -> Card:
@@ -74,6 +89,8 @@ def _threshold_card(metrics: Metrics, point: OperatingPoint) -> Card:
         text = f"It holds strangers accepted to {target} in each group. {safe_setters(metrics)}"
     else:
         text = f"It holds strangers accepted to {target} overall, and may not in every group."
+        if metrics.lookalikes.threshold.known:
+            text += f" To hold look-alikes to that takes {metrics.lookalikes.threshold.text}."
     return Card(title, f"{point.threshold:.4f}", text.strip())
 
 

@@ -1,5 +1,6 @@
 """A page is one file, with no script and nothing to fetch."""
 
+import base64
 import functools
 import re
 from typing import Any
@@ -24,6 +25,8 @@ TERMS = {
     "refused.",
     "EER": "Equal error rate: the FMR at the threshold where it equals the FNMR.",
     "safe threshold": "The lowest at which the overall FMR and every group's are within target.",
+    "neighbourhood": "The 5% of the photos whose broad appearance, to the network, is most like "
+    "that of one photo. Its people are look-alikes.",
     "interval": "The range that holds the true rate 95 times in 100, for people and photos like "
     "these. It says nothing of other kinds of people or photos.",
     "calibration": "A correction of the scores, fitted to other people without their attributes.",
@@ -73,7 +76,7 @@ def _pages() -> jinja2.Environment:
         extensions=["jinja2.ext.do"],
     )
     pages.filters.update(prose=prose, anchor=_anchor, round_percent=round_percent)
-    pages.filters.update(percent=FMR.format)
+    pages.filters.update(percent=FMR.format, base64=lambda data: base64.b64encode(data).decode())
     pages.globals.update(cell=cell, changed=changed, meaning=meaning, LogScale=LogScale)
     pages.globals.update(words=words, terms=TERMS)
     return pages

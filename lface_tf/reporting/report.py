@@ -7,6 +7,7 @@ from lface_tf.reporting import decision, plots
 from lface_tf.reporting.cautions import cautions
 from lface_tf.reporting.det import DetPlots
 from lface_tf.reporting.findings import group_findings
+from lface_tf.reporting.lookalike_map import lookalike_maps
 from lface_tf.reporting.pages import render_page
 
 
@@ -22,6 +23,7 @@ def render_report(metrics: Metrics) -> str:
         det=DetPlots.of(metrics) if metrics.eer.known else None,
         decision=decision,
         plots=plots,
+        lookalike_maps=lookalike_maps,
         verdict=verdict,
         few_people=MIN_PEOPLE,
     )

@@ -117,7 +117,7 @@ def test_every_spelling_of_the_groups_gives_the_same():
         ({"paths": ["a.jpg"] * 240}, "a.jpg is there 240 times"),
         ({"fpir": 0.1}, "without `enrolled`"),
         ({"fmr": 2}, "^`fmr` must be above 0"),
-        ({"max_group_fmr": 0.1}, "^`max_group_fmr` needs groups"),
+        ({"max_group_fnmr": 0.1}, "^`max_group_fnmr` needs groups"),
         ({"calibration": "absent.npz"}, "absent.npz"),
         (
             {"people": pd.Series(PEOPLE), "groups": pd.DataFrame(GROUPS)[::-1]},

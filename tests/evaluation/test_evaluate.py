@@ -131,7 +131,7 @@ def test_users_text_stays_text(evaluate, lface, tmp_path):
         (["--groups=Male"], "no effect without --attributes"),
         (["--fpir=.1"], "no effect without --enrolled"),
         (["--distances"], "no effect without --scores"),
-        (["--max_group_fmr=.1"], "give --attributes"),
+        (["--max_group_fnmr=.1"], "give --attributes"),
         (["--enrolled=e.txt", "--pairs=p.txt"], "applies to all pairs"),
         (["--fmr=1"], "above 0 and below 1"),
         (["--pairs=absent.txt"], "absent.txt: No such file"),

@@ -7,7 +7,7 @@ import pytest
 
 from lface_tf.metrics import neighbourhoods
 from lface_tf.metrics.found_groups import find_groups
-from lface_tf.metrics.neighbourhoods import Population
+from lface_tf.metrics.neighbourhoods import Population, Refusals
 from lface_tf.metrics.templates import Templates, unit
 
 
@@ -45,12 +45,26 @@ def test_a_tail_gives_the_rate_and_the_thresholds_of_all_the_pairs(seed, monkeyp
     faces, people = np.flatnonzero(members), population.people
     scores, tail = impostor_scores(population, faces, people), population.tail(members, 0.3, 0.03)
     assert tail.evidence(0.3).rate == pytest.approx(np.mean(np.array(scores) > 0.3))
+    assert tail.fmrs(np.array([0.5]))[0] == pytest.approx(np.mean(np.array(scores) > 0.5))
     assert tail.threshold(0.03) == pytest.approx(scores[int(0.03 * len(scores))], abs=1e-6)
 
     copies = generator.poisson(1, (population.num_people, 3))
     for column, found in zip(copies.T, tail.resampled_thresholds(0.03, copies), strict=True):
         scores = impostor_scores(population, np.repeat(faces, column[people[faces]]), people)
         assert found == pytest.approx(scores[int(0.03 * len(scores))], abs=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_genuine_pair_counts_for_each_of_its_faces_that_is_inside(seed):
+    population, members, generator = small(seed)
+    measured, (vectors, offsets) = generator.random(60) < 0.9, population.templates
+    refused = [
+        vectors[a] @ vectors[b] - (offsets[a] + offsets[b]) / 2 <= 0.1
+        for a, b in itertools.permutations(np.flatnonzero(measured), 2)
+        if members[a] and population.people[a] == population.people[b]
+    ]
+    evidence = Refusals.of(population, measured, 0.1).evidence(members)
+    assert (evidence.errors, evidence.pairs) == (sum(refused), len(refused))
 
 
 def planted(seed, share):

@@ -8,6 +8,7 @@ from typing import Protocol, TypeVar
 from lface_tf.evaluation.section import Section
 from lface_tf.evaluation.threshold_range import Need, ThresholdRange, find_threshold_range
 from lface_tf.evaluation.verdict import (
+    LOOKALIKES,
     Check,
     Limits,
     Sample,
@@ -35,6 +36,7 @@ class Requirement(Section):
         threshold, role: the one that was judged, and what it is.
         meeting_range: advice on other thresholds, where a rate is outside its limit at this one.
         of_people: whether the intervals are over people, and not over pairs or linked images.
+        no_lookalikes: why the look-alikes could not stand in for groups, if they could not.
     """
 
     limits: Limits = dataclasses.field(metadata=INLINE)
@@ -44,6 +46,7 @@ class Requirement(Section):
     checks: list[Check]
     meeting_range: ThresholdRange | None
     of_people: bool = dataclasses.field(metadata=UNSTORED)
+    no_lookalikes: str = dataclasses.field(default="", metadata=UNSTORED)
 
     @classmethod
     def measure(
@@ -64,7 +67,8 @@ class Requirement(Section):
             verdict = "undecided"
         outside = any(check.value > check.limit for check in checks)
         advice = find_threshold_range(sample, limits) if outside else None
-        return cls(limits, verdict, threshold, role, checks, advice, of_people)
+        no_lookalikes = sample.lookalikes if isinstance(sample.lookalikes, str) else ""
+        return cls(limits, verdict, threshold, role, checks, advice, of_people, no_lookalikes)
 
     @property
     def heading(self) -> str:
@@ -76,6 +80,12 @@ class Requirement(Section):
             return ["There is no impostor pair to set a threshold on."]
         asked = f"Required: {'; '.join(self._limits())}. "
         asked += f"It is judged at {self.threshold:.4f}, {threshold_name}."
+        if any(check.group == LOOKALIKES for check in self.checks):
+            asked += (
+                " There are no attributes, so the look-alikes stand in for the groups. That is a "
+                "strict test, which `lface calibrate --threshold_for=lookalikes` sets a threshold "
+                "for."
+            )
         if self.verdict == "meets":
             asked += " Every rate's 95% interval is within its limit."
         if audit.counting_missed and any("fnmr" in check.rate for check in self.checks):
@@ -100,6 +110,8 @@ class Requirement(Section):
 
     def _reason(self, check: Check) -> str:
         subject = capitalised(subject_of(check.rate, check.group))
+        if self.no_lookalikes and check.group == LOOKALIKES:
+            return f"{subject} cannot be measured: {self.no_lookalikes}."
         if not check.pairs:
             kind = "two distinct photos of one person" if "fnmr" in check.rate else "two people"
             return f"{subject} cannot be measured without {kind}."

@@ -1,0 +1,148 @@
+"""How well an audit finds the groups that nobody labelled, at an FMR of 0.1%.
+
+    python benchmarks/found_groups.py JOB FILE[+FEATURES] SUBSET [ATTRIBUTES COLUMN ...]
+
+FILE is what `lface embed` wrote, and FEATURES a second such file to take the features from. The
+person is a photo's folder. The jobs:
+
+found     The worst found group of 20 seeds, and the share of its photos that have any COLUMN.
+shuffled  The runs of 20 with a finding, when each person takes another's mean look. All are false.
+planted   How often a group of random people is found, by its size and its FMR.
+cost      The time and the memory that the look-alikes add, on SUBSET and on ten times as many.
+"""
+
+import csv
+import dataclasses
+import resource
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+from scipy.optimize import brentq
+
+import lface_tf as lf
+from lface_tf.evaluation.lookalikes import draw_neighbourhoods
+from lface_tf.evaluation.sections.lookalikes import Lookalikes
+from lface_tf.formats.embeddings import read_embeddings
+from lface_tf.metrics.found_groups import find_groups
+from lface_tf.metrics.neighbourhoods import LookalikeEvidence, Population
+from lface_tf.metrics.templates import Templates, unit
+from lface_tf.metrics.trials import AllPairs
+from lface_tf.reporting.lookalike_map import lookalike_maps
+
+FMR, RUNS, PLANTINGS = 1e-3, 20, 5
+
+
+class Photos:
+    def __init__(self, files, subset):
+        scored, *others = (read_embeddings(Path(file)) for file in files.split("+"))
+        described = (others or [scored])[0].only(Path(subset).read_text().split())
+        scored = scored.only(described.paths)
+        self.paths, self.features = scored.paths, described.features
+        self.vectors = unit(scored.vectors)
+        folders = [path.rpartition("/")[0] for path in self.paths]
+        self.people = np.unique(folders, return_inverse=True)[1]
+        everyone = np.ones(len(self.people), bool)
+        population = Population(Templates.of(self.vectors), self.people)
+        self.threshold = population.tail(everyone, np.inf, FMR).threshold(FMR)
+
+    def draw(self, seed, vectors=None, features=None):
+        vectors = self.vectors if vectors is None else vectors
+        features = self.features if features is None else features
+        population = Population(Templates.of(vectors), self.people)
+        no_copies = np.zeros(len(vectors), bool)
+        return draw_neighbourhoods(population, vectors, features, no_copies, seed)
+
+    def groups(self, drawn, seed, looks=None):
+        looks = drawn.looks if looks is None else looks
+        return find_groups(drawn.population, looks, drawn.measured, self.threshold, seed)
+
+
+def spread(values):
+    return f"{np.median(values):.3g} ({min(values):.3g} to {max(values):.3g})" if values else "none"
+
+
+def found(photos, attributes=None, *columns):
+    rows = csv.DictReader(Path(attributes).read_text().splitlines()) if attributes else []
+    marked = {row["path"] for row in rows if any(row[column] == "1" for column in columns)}
+    labelled = np.array([path in marked for path in photos.paths])
+    lookalikes, ratios, sizes, shares = [], [], [], []
+    for seed in range(RUNS):
+        drawn = photos.draw(seed)
+        evidence = LookalikeEvidence.of(drawn.tails(photos.threshold, FMR), photos.threshold)
+        lookalikes.append(evidence.rate / FMR)
+        for worst in photos.groups(drawn, seed)[:1]:
+            ratios.append(worst.evidence.rate / FMR)
+            sizes.append(100 * worst.members.mean())
+            shares.append(100 * labelled[drawn.rows][worst.members].mean())
+    print(f"Look-alikes over target: {spread(lookalikes)}. Found in {len(ratios)} of {RUNS}.")
+    print(f"The worst group: {spread(ratios)} times the target, {spread(sizes)}% of the photos.")
+    if columns:
+        print(f"Labelled: {spread(shares)}%, over half in {sum(share > 50 for share in shares)}.")
+
+
+def shuffled(photos):
+    findings = 0
+    for seed in range(RUNS):
+        drawn = photos.draw(seed)
+        people = drawn.population.people
+        means = np.zeros((people.max() + 1, drawn.looks.shape[1]))
+        np.add.at(means, people, drawn.looks)
+        looks = unit(np.random.default_rng(seed).permutation(means))[people]
+        findings += bool(photos.groups(drawn, seed, looks))
+    print(f"A finding in {findings} of {RUNS} runs.")
+
+
+def plant(photos, share, over_target, seed):
+    """Random people's features all move by the difference of two photos' features, and their
+    embeddings towards one direction, until their FMR is `over_target` times the target."""
+    generator, count = np.random.default_rng(seed), photos.people.max() + 1
+    inside = np.isin(photos.people, generator.choice(count, round(share * count), replace=False))
+    direction = unit(generator.normal(size=(1, photos.vectors.shape[1])))
+    strangers = photos.people[inside, None] < photos.people[inside]
+
+    def excess(pull):
+        own = unit(photos.vectors[inside] + pull * direction)
+        return np.mean((own @ own.T)[strangers] > photos.threshold) - over_target * FMR
+
+    vectors = photos.vectors + brentq(excess, 0, 3, xtol=1e-3) * np.outer(inside, direction)
+    first, second = generator.choice(photos.features, 2)
+    drawn = photos.draw(seed, vectors, photos.features + np.outer(inside, first - second))
+    return any(inside[drawn.rows][own.members].mean() > 0.5 for own in photos.groups(drawn, seed))
+
+
+def planted(photos):
+    for share in (0.005, 0.01, 0.02, 0.05):
+        for over_target in (30, 60, 120):
+            hits = sum(plant(photos, share, over_target, seed) for seed in range(PLANTINGS))
+            print(
+                f"{share:.1%} of people at {over_target} times: {hits} of {PLANTINGS}", flush=True
+            )
+
+
+def cost(photos):
+    """The larger set is the photos turned ten ways. Both borrow the smaller audit's threshold."""
+    audit, generator = lf.audit(photos.vectors, photos.people), np.random.default_rng(0)
+    count, size = audit.bootstrap.drawn, photos.vectors.shape[1]
+    for times in (1, 10):
+        turns = [np.linalg.qr(generator.normal(size=(size, size)))[0] for _ in range(times)]
+        vectors = np.vstack([photos.vectors @ turn for turn in turns])
+        people = np.concatenate([photos.people + count * turn for turn in range(times)])
+        features = np.tile(photos.features, (times, 1))
+        bootstrap = dataclasses.replace(audit.bootstrap, drawn=count * times)
+        population = Population(Templates.of(vectors), people)
+        genuine = AllPairs(population.templates, people, count * times).genuine
+        began = time.process_time()
+        drawn = draw_neighbourhoods(population, vectors, features, np.zeros(len(people), bool), 0)
+        larger = dataclasses.replace(audit, bootstrap=bootstrap)
+        section = Lookalikes.measure(drawn, larger, genuine, [""] * len(people), {})
+        lookalike_maps(section, FMR)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+        print(f"{len(people):,} photos: {time.process_time() - began:.1f} s of CPU, {peak:.2f} GB")
+
+
+if __name__ == "__main__":
+    job, files, subset, *rest = sys.argv[1:]
+    jobs = {"found": found, "shuffled": shuffled, "planted": planted, "cost": cost}
+    jobs[job](Photos(files, subset), *rest)
