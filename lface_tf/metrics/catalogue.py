@@ -89,7 +89,7 @@ TARS = [
 SAFE_THRESHOLD = Figure("safe.threshold", "Safe threshold", "The lowest at which the overall FMR and every group's are within the target", "plain", "")
 SAFE_FNMR = Figure("safe.fnmr", "Safe FNMR", "The overall FNMR at the safe threshold: what fairness costs the users", compared_as="safe_fnmr")
 SAFE_FMR = Figure("safe.fmr", "Safe FMR", "The overall FMR at the safe threshold")
-WORST_OVER_TARGET = Figure("safe.worst_over_target", "Worst group over target", "The highest group FMR at the shared threshold, over the target, among the groups that can set the safe one", "ratio", compared_as="worst_over_target")
+WORST_OVER_TARGET = Figure("safe.worst_over_target", "Worst group over target (FMR)", "The highest group FMR at the shared threshold, over the target, among the groups that can set the safe one", "ratio", compared_as="worst_over_target")
 EER_RATIO, FMR_RATIO, FNMR_RATIO = (
     Figure(f"groups.<name>.{rate.path}_ratio", f"{rate.name} over everyone's", f"A group's {rate.name} over the overall one", "ratio")
     for rate in (EER, FMR, FNMR)

@@ -57,9 +57,11 @@ class Comparison:
         from lface_tf.reporting import plots  # Matplotlib is slow to load.
 
         plotted = [COMPARED[metric] for metric in _PLOTTED if metric in self._main][:4]
+        headings, *rows = self._main_table(list(self.entries))
+        headings = [name.removesuffix(" (FMR)") for name in headings]  # As programs read them.
         with replacing_files(Path(folder), "comparison") as draft:
             write_text(draft / "comparison.svg", plots.entries(self.compared.entries, plotted))
-            write_text(draft / "comparison.csv", csv_text(self._main_table(list(self.entries))))
+            write_text(draft / "comparison.csv", csv_text([headings, *rows]))
             write_text(draft / PAGE, self._repr_html_())
             write_text(draft / "comparison.json", stamp("comparison", self.to_dict()))
         return Path(folder, PAGE)
