@@ -2,10 +2,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo install test lint wheel-check
+.PHONY: demo study install test lint wheel-check
 
 demo: install
 	$(BIN)/python train.py --flagfile=configs/demo.flags
+
+study: install
+	$(BIN)/python examples/demo_study.py
 
 install: .venv/.installed
 

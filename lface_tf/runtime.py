@@ -4,6 +4,8 @@ import contextlib
 import logging
 import os
 import sys
+import threading
+import time
 from collections.abc import Iterator
 
 import numpy as np
@@ -100,3 +102,15 @@ def native_log_hidden() -> Iterator[None]:
         os.dup2(saved, 2)
         os.close(saved)
         os.close(null)
+
+
+def end_with(parent: int) -> None:
+    """A worker would otherwise outlive a command that is killed."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(1)
+        os._exit(1)
+
+    if os.getppid() == parent:  # Not so where a launcher stands between them, as on Windows.
+        threading.Thread(target=watch, daemon=True).start()

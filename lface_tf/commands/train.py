@@ -3,6 +3,8 @@
 import dataclasses
 import os
 import signal
+from collections.abc import Sequence
+from typing import Any
 
 from lface_tf.commands.plugins import import_plugins
 from lface_tf.commands.running import command
@@ -14,6 +16,8 @@ from lface_tf.runtime import start_tensorflow
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Arguments(TrainConfig):
+    callbacks: Sequence[Any] | None = None
+
     def __post_init__(self) -> None:
         if isinstance(self.plugins, str | os.PathLike):  # Any other type is refused below.
             import_plugins(os.fspath(self.plugins))
@@ -26,6 +30,9 @@ def train(config: _Arguments) -> Outcome:
 
     It takes `lface train`'s flags. Calling it again with the same `run_dir` continues the run.
 
+    It also takes `callbacks`, a list of Keras callbacks. Their `on_epoch_end` gets the figures of
+    `history.csv`. A `FavoritismCallback` among them takes the place of ours.
+
     >>> settings = dict(data="prepared", run_dir="runs/mine", batch_size=16, epochs=1, xla=False)
     >>> lf.train(**settings, stop_at_step=2).finished
     False
@@ -36,7 +43,8 @@ def train(config: _Arguments) -> Outcome:
     start_tensorflow(config.threads)
     from lface_tf.training import run
 
-    outcome = run.train(config)
+    settings = {name: value for name, value in vars(config).items() if name != "callbacks"}
+    outcome = run.train(TrainConfig(**settings), config.callbacks)
     if outcome.signal and not on_command_line.get():
         signal.raise_signal(outcome.signal)  # It only waited for the save.
     return outcome

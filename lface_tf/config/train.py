@@ -176,7 +176,7 @@ class TrainConfig(HeadOptions, _Start):
         """Whether `rebalance` reads the class weights then. Random ones must first learn."""
         if not self.rebalance or epochs_done == self.epochs:
             return False
-        first = 0 if self.class_weights == "means" else math.ceil(self.epochs / 4)
+        first = 0 if self.class_weights == "means" else math.ceil(self.epochs / 2)
         return epochs_done in (first, first + 1)
 
     def recipe(self) -> dict[str, Any]:

@@ -2,8 +2,6 @@
 
 import functools
 import os
-import threading
-import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
@@ -15,7 +13,7 @@ from lface_tf.faces.cropping import Cropper, attempt
 from lface_tf.faces.source_image import SourceImage
 from lface_tf.formats.status import Failure
 from lface_tf.progress import progress_bar
-from lface_tf.runtime import start_tensorflow
+from lface_tf.runtime import end_with, start_tensorflow
 from lface_tf.threads import become_worker, map_ahead
 
 Result = TypeVar("Result")
@@ -61,17 +59,9 @@ def _crop(cropper: Cropper, face: SourceImage) -> Crop:
 
 @functools.cache
 def _start_worker(parent: int) -> None:
-    """A worker would otherwise outlive a command that is killed."""
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(1)
-        os._exit(1)
-
+    end_with(parent)
     become_worker()
     warnings.filterwarnings("ignore", module="PIL")
-    if os.getppid() == parent:  # Not so where a launcher stands between them, as on Windows.
-        threading.Thread(target=watch, daemon=True).start()
 
 
 def _attempt_all(

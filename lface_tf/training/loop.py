@@ -28,6 +28,7 @@ from lface_tf.training.plan import Plan
 from lface_tf.training.rebalancing import Rebalancer
 from lface_tf.training.strategy import Replicas
 from lface_tf.training.supervisor import Supervisor
+from lface_tf.training.user_callbacks import Relay, UserCallbacks
 from lface_tf.training.validation import Validation
 
 _log = logging.getLogger(__name__)
@@ -36,7 +37,14 @@ _log = logging.getLogger(__name__)
 class Loop:
     """One `fit` call an epoch, since each epoch has its own order and may begin part-way."""
 
-    def __init__(self, plan: Plan, run: RunFolder, replicas: Replicas, model: Trained) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        run: RunFolder,
+        replicas: Replicas,
+        model: Trained,
+        callbacks: UserCallbacks,
+    ) -> None:
         self._plan, self._run, self._replicas, self._model = plan, run, replicas, model
         config, part = plan.config, plan.training
         self._batches = Batches(
@@ -47,7 +55,10 @@ class Loop:
             config.seed,
             config.augment,
         )
-        self._callback = FavoritismCallback(*config.response())
+        self._callback = callbacks.favoritism or FavoritismCallback(*config.response())
+        self._relay = Relay(
+            callbacks.others, model, epochs=config.epochs, steps=plan.steps_per_epoch
+        )
         self.rebalancer = Rebalancer(config, model, len(part.names))
 
     def start(self) -> None:
@@ -71,6 +82,7 @@ class Loop:
             if self._replicas.is_chief:
                 journal = Journal(self._run, plan.training.names, progress)
                 stack.callback(journal.close)
+            self._relay.begin_run()
             for epoch in range(progress.step // plan.steps_per_epoch, plan.config.epochs):
                 with supervisor.epoch(epoch):
                     figures = self._fit(epoch, progress.step % plan.steps_per_epoch, supervisor)
@@ -85,9 +97,16 @@ class Loop:
                     progress.history.append({"epoch": epoch + 1, "step": progress.step, **figures})
                     journal.record(summary, table)
                     _log.info(_epoch_line(epoch + 1, plan.config.epochs, figures))
+                self._relay.end_epoch(epoch, figures)
                 supervisor.save_or_pause(due=True)
+                if self._replicas.from_all(int(self._relay.stop_requested)).any():
+                    break
+            if self._relay.callbacks:
+                self._relay.end_run(figures)
+                checkpoints.save(progress)  # EarlyStopping may have restored the best weights.
 
     def _fit(self, epoch: int, first_step: int, supervisor: Supervisor) -> dict[str, float]:
+        self._relay.begin_epoch(epoch, first_step)
         steps, start = self._plan.steps_per_epoch - first_step, time.monotonic()
         weights = self.rebalancer.weights()
         dataset = self._replicas.strategy.distribute_datasets_from_function(
@@ -105,7 +124,7 @@ class Loop:
                 steps_per_epoch=steps,
                 shuffle=False,
                 verbose=0,
-                callbacks=[supervisor],
+                callbacks=[self._relay, supervisor],
             ).history
         return {
             "loss": logs["loss"][0],

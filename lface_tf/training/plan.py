@@ -52,7 +52,8 @@ class Plan:
         return self.steps_per_epoch * self.config.epochs
 
 
-def make_plan(config: TrainConfig, run: RunFolder) -> Plan:
+def make_plan(config: TrainConfig, run: RunFolder, rule: str = "") -> Plan:
+    """`rule` names a user's own map from f_c to d_c, which is part of the recipe."""
     origin, network = None, None
     if config.init_from and run.saved_checkpoints():
         network = run.read_record().spec
@@ -60,6 +61,8 @@ def make_plan(config: TrainConfig, run: RunFolder) -> Plan:
         origin = open_origin(Path(config.init_from))
         network = origin.spec
     config = _with_defaults(config, network)
+    if config.rebalance and not any(map(config.rebalances_after, range(config.epochs))):
+        raise LfaceError("`rebalance` needs two `epochs`: the class weights must first learn.")
     backbone = network.backbone if network else config.backbone
     assert backbone and config.image_size and config.embedding_size
     # An outside network keeps its way of aligning faces, even where it is given crops.
@@ -98,7 +101,8 @@ def make_plan(config: TrainConfig, run: RunFolder) -> Plan:
         "content": manifest.digest[:16],
         "names": hashlib.sha256(ascii(manifest.classes).encode()).hexdigest()[:16],
     }
-    record = RunRecord(spec, config.recipe(), described)
+    recipe = config.recipe() | ({"rule": rule} if rule else {})
+    record = RunRecord(spec, recipe, described)
     return Plan(config, record, origin, training, validation, known)
 
 
@@ -149,8 +153,9 @@ def _with_defaults(config: TrainConfig, network: EmbedderSpec | None) -> TrainCo
 def check_resumable(plan: Plan, run: RunFolder) -> None:
     """Refuses a run whose data or settings differ. More epochs are allowed."""
     stored, changes = run.read_record(), []
-    for name, was in (IMPLIED | stored.recipe).items():
-        now = (IMPLIED | plan.record.recipe)[name]
+    implied = IMPLIED | {"rule": "the published one"}
+    for name, was in (implied | stored.recipe).items():
+        now = (implied | plan.record.recipe)[name]
         if name == "gamma" and not plan.config.takes("gamma"):
             continue  # Version 0.2 recorded the γ that it was given, not the 0 that it used.
         if now != was and not (name == "epochs" and now > was):

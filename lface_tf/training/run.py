@@ -6,7 +6,7 @@ import functools
 import logging
 import shutil
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import filelock
@@ -31,11 +31,14 @@ from lface_tf.training.loop import Loop
 from lface_tf.training.plan import Plan, check_resumable, make_plan
 from lface_tf.training.strategy import Replicas, worker_place
 from lface_tf.training.supervisor import Paused
+from lface_tf.training.user_callbacks import UserCallbacks, sort_callbacks
 
 _log = logging.getLogger(__name__)
 
 
-def train(config: TrainConfig) -> Outcome:
+def train(config: TrainConfig, callbacks: Sequence[object] | None = None) -> Outcome:
+    theirs = sort_callbacks(callbacks)
+    config = theirs.applied_to(config)
     run = RunFolder(Path(config.run_dir))
     rank, workers = worker_place(config.strategy)
     _check_folders(config, run, rank, workers)
@@ -50,7 +53,7 @@ def train(config: TrainConfig) -> Outcome:
             _log.warning("%s", warning)
         if unseen := unseen_gpu():
             _log.warning("%s %s", unseen, GPU_REMEDY)
-        plan = make_plan(config, run)
+        plan = make_plan(config, run, theirs.rule)
         if config.shard_classes and len(plan.training.names) < 2 * replicas.count:
             raise LfaceError("`shard_classes` needs at least two people for each replica.")
         progress = _starting_point(plan, run, replicas)
@@ -58,7 +61,7 @@ def train(config: TrainConfig) -> Outcome:
             _log.info("%s has already finished its %d epochs.", run.path, config.epochs)
         else:
             try:
-                _train_from(progress, plan, run, replicas)
+                _train_from(progress, plan, run, replicas, theirs)
             except Paused as paused:
                 return Outcome(
                     run.path, progress.step, False, progress.history, paused.signal_number
@@ -125,7 +128,9 @@ def _starting_point(plan: Plan, run: RunFolder, replicas: Replicas) -> Progress:
     return progress
 
 
-def _train_from(progress: Progress, plan: Plan, run: RunFolder, replicas: Replicas) -> None:
+def _train_from(
+    progress: Progress, plan: Plan, run: RunFolder, replicas: Replicas, callbacks: UserCallbacks
+) -> None:
     """`progress` follows the training."""
     config, origin, names = plan.config, plan.origin, plan.training.names
     if replicas.is_chief:
@@ -145,7 +150,7 @@ def _train_from(progress: Progress, plan: Plan, run: RunFolder, replicas: Replic
     try:
         network = functools.partial(new_backbone, plan.record.spec, run.path)
         model = assemble(config, network, len(names), plan.steps_per_epoch, replicas)
-        loop = Loop(plan, run, replicas, model)
+        loop = Loop(plan, run, replicas, model, callbacks)
         checkpoints = Checkpoints(run, model, replicas, loop.rebalancer.variables)
         if progress.step:
             checkpoints.restore(run.checkpoint_at(progress.step))

@@ -7,6 +7,7 @@ from manual import PAGE, flags_page
 from samples import ROOT, python, save_embeddings, synthetic_faces, write
 
 import lface_tf as lf
+from lface_tf.cli import COMMANDS
 from lface_tf.commands.flags import parse
 from lface_tf.config.train import TrainConfig
 from lface_tf.errors import LfaceError
@@ -73,8 +74,11 @@ def test_written_flags_read_back(tmp_path):
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.flags")), ids=lambda p: p.name)
 def test_shipped_configs_parse_and_open_with_their_command(path):
-    assert parse(TrainConfig, [f"--flagfile={path}"])[0].run_dir.startswith("runs/")
-    assert path.read_text().startswith(f"# python train.py --flagfile=configs/{path.name}")
+    first_line = path.read_text().partition("\n")[0].replace("python train.py", "lface train")
+    _, _, command, *flags = first_line.split()
+    assert flags[0] == f"--flagfile=configs/{path.name}"
+    config, _ = parse(COMMANDS[command][0], [f"--flagfile={path}", *flags[1:]])
+    assert (config.run_dir if command == "train" else config.output).startswith("runs/")
 
 
 def test_help_shows_only_the_commands_own_flags(lface):

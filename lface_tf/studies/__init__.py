@@ -1,0 +1,1 @@
+"""`lf.study`: several methods through `train`, `calibrate`, `evaluate` and `compare`."""

@@ -1,0 +1,39 @@
+"""Finishes a study's runs: in this process, or side by side in several."""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import as_completed
+
+import joblib
+from joblib.externals.loky import ProcessPoolExecutor
+
+from lface_tf.runtime import THREAD_VARIABLES, end_with
+from lface_tf.studies.run import Run
+
+_log = logging.getLogger(__name__)
+
+
+def finish_runs(runs: Sequence[Run], jobs: int) -> None:
+    left = [run for run in runs if not run.is_finished()]
+    done, jobs = len(runs) - len(left), min(jobs, len(left))
+    finishing = _side_by_side(left, jobs) if jobs > 1 else ((run, run.finish()) for run in left)
+    for run, cautions in finishing:
+        done += 1
+        _log.info("Finished %s: %d of %d runs.", run, done, len(runs))
+        if run is left[0]:  # They are mostly about the test set, which every run shares.
+            for caution in dict.fromkeys(cautions):
+                _log.warning("%s", caution)
+
+
+def _side_by_side(runs: Sequence[Run], jobs: int) -> Iterator[tuple[Run, list[str]]]:
+    """A failure ends the other runs too, which resume from their last checkpoints."""
+    threads = str(max(1, joblib.cpu_count() // jobs))
+    environment = {name: os.environ.get(name, threads) for name in THREAD_VARIABLES}
+    pool = ProcessPoolExecutor(jobs, initializer=end_with, initargs=(os.getpid(),), env=environment)
+    try:
+        futures = {pool.submit(run.finish): run for run in runs}
+        for future in as_completed(futures):
+            yield futures[future], future.result()
+    finally:
+        pool.shutdown(kill_workers=True)
