@@ -36,6 +36,7 @@ _MODULES = {
     "export": "commands.export",
     "import_model": "commands.import_model",
     "load_model": "recognition.loading",
+    "monitor": "commands.monitor",
     "prepare": "commands.prepare",
     "register_head": "config.heads",
     "train": "commands.train",
@@ -51,6 +52,7 @@ if TYPE_CHECKING:  # For editors and mypy. A test keeps it equal to the table.
     from lface_tf.commands.evaluate import evaluate as evaluate
     from lface_tf.commands.export import export as export
     from lface_tf.commands.import_model import import_model as import_model
+    from lface_tf.commands.monitor import monitor as monitor
     from lface_tf.commands.prepare import prepare as prepare
     from lface_tf.commands.train import train as train
     from lface_tf.config.heads import register_head as register_head

@@ -100,3 +100,20 @@ def finish(process, status=0):
 
 def python(*arguments, **environment):
     return finish(start(*arguments, **environment))
+
+
+def visitors(count, most_photos, seed=0, noise=0.6, crowding=0):
+    """Embeddings, people and features. Person n has `most_photos` less n % `most_photos` photos.
+
+    Every tenth person is of a group that the features show, and that `crowding` packs closer.
+    """
+    generator = np.random.default_rng(seed)
+    people = np.repeat(np.arange(count), most_photos - np.arange(count) % most_photos)
+    embeddings, features = (
+        generator.normal(size=(count, size))[people]
+        + generator.normal(0, noise, (len(people), size))
+        for size in (128, 16)
+    )
+    embeddings[people % 10 == 0, 0] += crowding
+    features[people % 10 == 0, :4] += 4
+    return embeddings, people, features

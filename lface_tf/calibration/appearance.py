@@ -89,6 +89,11 @@ class Appearance(Formula):
     def feature_size(self) -> int:
         return len(self.centre)
 
+    def likenesses(
+        self, embeddings: np.ndarray, features: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        return looks_of(NUMPY, features, self.centre, self.projection), self.looks
+
     def apply(
         self, ops: Ops, arrays: Mapping[str, Tensor], embeddings: Tensor, features: Tensor
     ) -> tuple[Tensor, Tensor]:

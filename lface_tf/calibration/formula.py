@@ -83,6 +83,12 @@ class Formula(abc.ABC):
         """What the method chose for this cohort and why, if it had a choice."""
         return ""
 
+    def likenesses(
+        self, embeddings: np.ndarray, features: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Unit vectors by which it finds like faces: those of these faces, and the cohort's."""
+        return embeddings, self.embeddings
+
     def templates(self, embeddings: np.ndarray, features: np.ndarray | None = None) -> Templates:
         vectors, offsets = unit(embeddings), np.zeros(len(embeddings))
         for rows in chunks(len(vectors)):

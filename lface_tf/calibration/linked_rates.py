@@ -1,10 +1,12 @@
 """The FMR among photos that were linked into people, and how far the links can be trusted."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
-from lface_tf.metrics.bounds import Evidence
+from lface_tf.metrics.neighbourhoods import Population, draw, high_percentile, impostor_pairs
+from lface_tf.metrics.resampling import interval, person_weights
 from lface_tf.metrics.tallies import tally_errors
 from lface_tf.metrics.templates import Templates
 from lface_tf.metrics.trials import AllPairs, first_of_each
@@ -13,6 +15,9 @@ from lface_tf.metrics.trials import AllPairs, first_of_each
 MOST_PHOTOS = 20
 # The highest ratio of the FMR with strict links to that with loose ones that is trusted.
 _MOST_SPREAD = 1.6
+# So many false matches can be due where none is seen.
+_UNSEEN = 3
+_REPLICATES = 200
 
 
 class Rate(NamedTuple):
@@ -31,9 +36,38 @@ def kept_photos(people: np.ndarray) -> np.ndarray:
 
 def everyones_fmr(templates: Templates, people: np.ndarray, threshold: float) -> Rate:
     tally = tally_errors(AllPairs(templates, people, people.max() + 1), [threshold])
-    own, matches = tally.per_person, int(tally.false_matches[0])
-    evidence = Evidence.of(matches, tally.impostor, own.false_matches, own.impostor)
+    evidence = tally.errors("fmr").evidence()
     return Rate(evidence.rate, *evidence.interval())
+
+
+def lookalikes_fmr(
+    templates: Templates, people: np.ndarray, looks: np.ndarray, threshold: float
+) -> Rate:
+    """Noise in the neighbourhoods' rates raises their percentile, so the two ends differ in kind.
+
+    The lower is the percentile of their lower ends. The upper is from resampling the people.
+    """
+    population, generator = Population(templates, people), np.random.default_rng(0)
+    copies = np.stack(list(person_weights(population.num_people, _REPLICATES, seed=0)), axis=1)
+    rates, lows, resampled, sizes = [], [], [], []
+    for members in draw(looks, generator):
+        tail = population.tail(members, threshold, fmr=0)
+        if not tail.impostors:
+            continue
+        evidence = tail.evidence(threshold)
+        matched = tail.pairs.where(tail.pairs.scores > np.float32(threshold))
+        present = tail.photos > 0
+        pairs = impostor_pairs(tail.photos[present, None] * copies[present])
+        resampled.append((copies[matched.a] * copies[matched.b]).sum(axis=0) / np.maximum(pairs, 1))
+        rates.append(evidence.rate)
+        lows.append(evidence.interval()[0])
+        sizes.append(tail.impostors)
+    if not rates:
+        return Rate(math.nan, 0.0, 1.0)
+    rate, low = (float(high_percentile(np.array(values))) for values in (rates, lows))
+    replicates = high_percentile(np.array(resampled))
+    high = rate + interval(replicates)[1] - np.median(replicates)
+    return Rate(rate, low, min(1.0, float(max(high, rate + _UNSEEN / np.median(sizes)))))
 
 
 def disagreement(strict_fmr: float, loose_fmr: float) -> str:

@@ -30,6 +30,7 @@ _FOLDERS: dict[str, dict[str, bytes]] = {
         "found_groups.csv": rb"\Apath,group",
         "replicates.npz": rb"keys\.npy",
     },
+    "monitoring": {"metrics.json": _stamped("monitoring"), "report.html": _PAGE},
     "comparison": {
         "comparison.json": _stamped("comparison"),
         "comparison.html": _PAGE,

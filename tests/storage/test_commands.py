@@ -27,6 +27,7 @@ JOBS = {
     "evaluate": (["--embeddings=in/faces.npz", "--attributes=in/people.csv"], ["--bootstrap=0"]),
     "compare": (["in/old", "in/new"], []),
     "calibrate": (["--embeddings=in/faces.npz"], ["--fmr=.05"]),
+    "monitor": (["--embeddings=in/faces.npz", "--calibration=in/cohort.npz"], []),
     "export": (["--model=in/model"], []),
     "embed": (["--model=in/model", "--images=in/photos"], ["--align=none"]),
     "enroll": (["--model=in/model", "--images=in/photos"], ["--align=none"]),
@@ -75,6 +76,7 @@ def inputs(tmp_path_factory, prepared, undrawn):
     for seed, name in enumerate(("old", "new")):
         faces = save_embeddings(folder / "faces.npz", *synthetic_faces(seed=seed))
         lf.evaluate(embeddings=faces, bootstrap=0, output=folder / name)
+    lf.calibrate(embeddings=faces, fmr=0.05, output=folder / "cohort.npz")
     return folder
 
 

@@ -49,6 +49,11 @@ class Chosen(Formula):
     ) -> tuple[Tensor, Tensor]:
         return self.formula.apply(ops, arrays, embeddings, features)
 
+    def likenesses(
+        self, embeddings: np.ndarray, features: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        return self.formula.likenesses(embeddings, features)
+
     def refit(self, faces: CohortSample) -> Formula:
         fewer = MOST_FACES - MOST_FACES // FOLDS
         return self.formula.refit(faces if self.feature_size else faces.sample(fewer))
