@@ -7,7 +7,7 @@ face's direction among those discriminants is called its look.
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import scipy.linalg
@@ -23,7 +23,6 @@ _DISCRIMINANTS, _RIDGE, _NEAR_SHARE = 32, 0.2, 0.03
 # Floors, so that the rounding of something that hardly varies is never magnified into an offset:
 # a channel's deviation over the mean one, isolation's, and crowding's over that of the cosines.
 _DEAD_CHANNEL, _FLAT, _EVEN = 0.05, 0.02, 0.1
-_ARRAYS = ("embeddings", "centre", "projection", "looks")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +68,8 @@ class AppearanceMethod:
 class Appearance(Formula):
     """The cohort's embeddings and looks, and what turns features into a look."""
 
+    ARRAYS: ClassVar = ("embeddings", "centre", "projection", "looks")
+
     method: AppearanceMethod
     embeddings: np.ndarray
     centre: np.ndarray
@@ -77,10 +78,10 @@ class Appearance(Formula):
 
     @classmethod
     def load(cls, settings: Mapping[str, Any], arrays: Arrays) -> "Appearance":
-        return cls(AppearanceMethod(**settings), *(arrays[name] for name in _ARRAYS))
+        return cls(AppearanceMethod(**settings), *(arrays[name] for name in cls.ARRAYS))
 
     def arrays(self) -> dict[str, np.ndarray]:
-        return {name: getattr(self, name) for name in _ARRAYS}
+        return {name: getattr(self, name) for name in self.ARRAYS}
 
     def refit(self, faces: CohortSample) -> "Appearance":
         return self.method.fit(faces)

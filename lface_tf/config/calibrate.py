@@ -20,12 +20,14 @@ METHODS = {
     for name, does in {
         "auto": "chooses from the cohort alone, and says what it chose",
         "appearance": "finds small groups in the network's last feature map",
+        "combined": "adds an offset for one kind of face that a good model crowds, such as infants",
         "isolation": "suits models whose embeddings still show broad appearance, such as dlib's",
         "local": "recentres each embedding on its neighbours",
         "offset": "evens out how often each face matches",
         "none": "only sets a threshold",
     }.items()
 }
+_WITH_FEATURES = ("auto", "appearance", "combined")
 THRESHOLD_FOR = ("everyone", "lookalikes")
 
 
@@ -57,6 +59,6 @@ class CalibrateConfig(FaceOptions):
         self._exactly_one("model", "embeddings")
         if self.nameless and self.person_depth:
             raise LfaceError("`person_depth` has no effect with `nameless`.")
-        uses_looks = self.method in ("auto", "appearance") or self.threshold_for == "lookalikes"
+        uses_looks = self.method in _WITH_FEATURES or self.threshold_for == "lookalikes"
         if self.appearance_from and not uses_looks:
             raise LfaceError(f"`appearance_from` has no effect with `method={self.method}`.")

@@ -9,6 +9,8 @@ import lface_tf as lf
 from lface_tf import Calibration, LfaceError
 from lface_tf.calibration.appearance import AppearanceMethod, discriminants
 from lface_tf.calibration.formula import MOST_FACES, CohortSample
+from lface_tf.calibration.methods import appearance, combined, none
+from lface_tf.calibration.trial import refusals
 from lface_tf.metrics.templates import unit
 
 
@@ -137,6 +139,44 @@ def test_auto_takes_isolation_where_the_embeddings_show_the_groups(people):
     assert same == (auto.threshold == named.threshold) == (people == 1000)
 
 
+def test_combined_adds_what_a_faces_nearest_are_above_the_knee():
+    cohort, people = unit(EMBEDDINGS[:200]), PEOPLE[:200]
+    sample, faces = CohortSample(cohort, people, FEATURES[:200]), unit(EMBEDDINGS[200:240])
+
+    def near(face, others):
+        return np.mean(sorted(face @ other for other in others)[-4:])
+
+    own = [near(face, cohort[people != p]) for face, p in zip(cohort, people, strict=True)]
+    knee = np.median(own) + (np.median(own) - np.percentile(own, 15.87))
+    both, plain = (
+        method.fit(sample).templates(faces, FEATURES[200:240]) for method in (combined, appearance)
+    )
+    expected = [max(near(face, cohort) - knee, 0) for face in faces]
+    assert 0 < np.count_nonzero(expected) < 20
+    np.testing.assert_allclose(both.offsets - plain.offsets, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("refused", "choice"),
+    [([0.2, 0.1], "combined"), ([0.1, 0.1], "isolation"), (None, "isolation")],
+)
+def test_where_both_show_groups_auto_takes_what_refuses_fewer(
+    refused, choice, monkeypatch, tmp_path
+):
+    embeddings, who, features = modern(300)
+    monkeypatch.setattr("lface_tf.calibration.methods.auto.refusals", lambda *_: refused)
+    faces = np.hstack([embeddings, features])
+    Calibration.fit(faces, who, features=features, method="auto").save(tmp_path / "c.npz")
+    assert chosen(Calibration.load(tmp_path / "c.npz")) == choice
+
+
+def test_a_trial_prefers_the_method_that_corrects_the_group():
+    faces = CohortSample(unit(EMBEDDINGS[:600]), PEOPLE[:600], FEATURES[:600])
+    plain, corrected = refusals([none.fit, combined.fit], faces)
+    assert 0 < corrected < 0.9 * plain
+    assert refusals([none.fit], faces.take(slice(None, None, 2))) is None
+
+
 def test_a_large_cohort_is_sampled_by_person():
     people = np.arange(15_000) // 3
     kept = CohortSample(np.arange(15_000)[:, None], people).sample(MOST_FACES)
@@ -144,7 +184,7 @@ def test_a_large_cohort_is_sampled_by_person():
     assert set(np.bincount(kept.people)) == {0, 2} and 2300 < kept.people.mean() < 2700
 
 
-@pytest.mark.parametrize("method", ["auto", "appearance"])
+@pytest.mark.parametrize("method", ["auto", "appearance", "combined"])
 def test_it_survives_saving_and_needs_its_own_features(method, tmp_path):
     calibration = fit(method)
     calibration.save(tmp_path / "c.npz")
@@ -158,11 +198,12 @@ def test_it_survives_saving_and_needs_its_own_features(method, tmp_path):
         loaded.templates(EMBEDDINGS, EMBEDDINGS)
 
 
-@pytest.mark.parametrize("faces", [20, 32, 1200])
-def test_float32_agrees_on_a_tiny_cohort_and_with_dead_channels(faces):
+@pytest.mark.parametrize("method", ["appearance", "combined"])
+@pytest.mark.parametrize("faces", [20, 32, 400])
+def test_float32_agrees_on_a_tiny_cohort_and_with_dead_channels(faces, method):
     features = FEATURES.copy()
     features[:, -2:] = [0, 5] + 1e-7 * EMBEDDINGS[:, :2]
-    formula = fit("appearance", features, slice(faces), fmr=0.2).cohort
+    formula = fit(method, features, slice(faces), fmr=0.2).cohort
     probes = unit(EMBEDDINGS[-50:]), features[-50:] + 1e-6
     arrays = {name: keras.ops.array(values) for name, values in formula.arrays().items()}
     served = formula.apply(keras.ops, arrays, *(keras.ops.array(x, "float32") for x in probes))[1]

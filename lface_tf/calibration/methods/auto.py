@@ -10,9 +10,10 @@ import numpy as np
 from lface_tf.calibration.appearance import MAX_FEATURES, AppearanceMethod
 from lface_tf.calibration.evidence import FEWEST_PEOPLE, RELIABLE_EMBEDDINGS, weigh
 from lface_tf.calibration.formula import FOLDS, MOST_FACES, CohortSample, Formula
-from lface_tf.calibration.methods import appearance, isolation, none
+from lface_tf.calibration.methods import appearance, combined, isolation, none
 from lface_tf.calibration.neighbours import Method
 from lface_tf.calibration.ops import Ops, Tensor
+from lface_tf.calibration.trial import refusals
 from lface_tf.storage import Arrays
 
 # The reliability that features need, and that gives them full strength.
@@ -74,25 +75,40 @@ def fit(faces: CohortSample) -> Chosen:
     own = weigh(faces, by_features=False).reliability
     why = f"a face's isolation has a reliability of {own:.2f} in the embeddings"
     why += f" ({RELIABLE_EMBEDDINGS} needed)"
-    if own >= RELIABLE_EMBEDDINGS:
-        return _isolation(faces, people, why)
-    if faces.features is None or faces.features.shape[1] > MAX_FEATURES:
-        return _none(faces, f"{why}, and there are no features to use")
-    found = weigh(faces, by_features=True)
-    # Three standard errors of a correlation that is really 0.
-    needed = max(_FEATURES, 3 / math.sqrt(people))
-    why += f" and of {found.reliability:.2f} in the features ({needed:.2g} needed)"
-    if found.reliability < needed:
-        return _none(faces, why)
-    if found.excess < _EXCESS:
-        return _none(faces, f"{why}, but faces with like features hardly match more than others")
-    return _appearance(faces, min(1, found.reliability / _FULL), why)
+    trust, about_features = _trust_in_features(faces, people)
+    if own < RELIABLE_EMBEDDINGS:
+        why += about_features
+        return _appearance(faces, trust, why) if trust else _none(faces, why)
+    isolating, how = _isolation(people)
+    tried = refusals([isolating.fit, combined.fit], faces) if trust else None
+    if tried and tried[1] < tried[0]:
+        outcome = f"It refuses {tried[1]:.1%} of the cohort's genuine pairs where look-alikes are "
+        outcome += f"held, and isolation {tried[0]:.1%}."
+        reason = f"Chose combined: {why}{about_features}. {outcome}"
+        return Chosen.of("combined", combined.fit(faces), reason)
+    formula = isolating.fit(faces.sample(MOST_FACES))
+    return Chosen.of("isolation", formula, f"Chose isolation, {how}: {why}.")
 
 
 def load(settings: Mapping[str, Any], arrays: Arrays) -> Chosen:
-    module = appearance if settings["chosen"] == "appearance" else none
+    module = {"appearance": appearance, "combined": combined}.get(settings["chosen"], none)
     formula = module.load(settings["settings"], arrays)
     return Chosen.of(settings["chosen"], formula, settings["reason"])
+
+
+def _trust_in_features(faces: CohortSample, people: int) -> tuple[float, str]:
+    """From 0 to 1, and the end of a sentence that says why."""
+    if faces.features is None or faces.features.shape[1] > MAX_FEATURES:
+        return 0, ", and there are no features to use"
+    found = weigh(faces, by_features=True)
+    # Three standard errors of a correlation that is really 0.
+    needed = max(_FEATURES, 3 / math.sqrt(people))
+    why = f" and of {found.reliability:.2f} in the features ({needed:.2g} needed)"
+    if found.reliability < needed:
+        return 0, why
+    if found.excess < _EXCESS:
+        return 0, f"{why}, but faces with like features hardly match more than others"
+    return min(1, found.reliability / _FULL), why
 
 
 def _appearance(faces: CohortSample, trust: float, why: str) -> Chosen:
@@ -103,15 +119,14 @@ def _appearance(faces: CohortSample, trust: float, why: str) -> Chosen:
     return Chosen.of("appearance", method.fit(faces), f"Chose appearance, at {strength}: {why}.")
 
 
-def _isolation(faces: CohortSample, people: int, why: str) -> Chosen:
+def _isolation(people: int) -> tuple[Method, str]:
     """In a small cohort, weight moves from the neighbours' mean cosine to the isolation."""
     full, share = isolation.METHOD, min(1, people / _MANY_PEOPLE)
     method = dataclasses.replace(
         full, offset=share * full.offset, isolation=full.isolation + 0.3 * (1 - share)
     )
     how = "at full strength" if share == 1 else f"weighted for a cohort of {people} people"
-    formula = method.fit(faces.sample(MOST_FACES))
-    return Chosen.of("isolation", formula, f"Chose isolation, {how}: {why}.")
+    return method, how
 
 
 def _none(faces: CohortSample, why: str) -> Chosen:
