@@ -123,7 +123,8 @@ class Calibration:
         if features is not None:
             features = checked_rows("features", features, len(ids))
 
-        fitted = fit_cohort(fit, CohortSample(unit(embeddings), ids, features), names, fmr)
+        cohort = CohortSample(unit(embeddings), ids, features)
+        fitted = fit_cohort(fit, cohort, names, fmr, strictly=threshold_for == "lookalikes")
         formula, everyone = fitted.formula, fitted.measured
         threshold = everyone.threshold
         if threshold_for == "lookalikes":

@@ -21,6 +21,7 @@ _UNCLEAR = (
     "hardly any are clearly of one person. Either nobody came twice, and all is well, or the "
     "model is too weak to show who did"
 )
+Method = Callable[[CohortSample], Formula]
 _log = logging.getLogger(__name__)
 
 
@@ -83,9 +84,12 @@ class Fitted:
 
 
 def fit_cohort(
-    method: Callable[[CohortSample], Formula], cohort: CohortSample, names: np.ndarray, fmr: float
+    method: Method, cohort: CohortSample, names: np.ndarray, fmr: float, strictly: bool = False
 ) -> Fitted:
-    """`names` are those of the first of `cohort.people`. Each further one is a nameless photo."""
+    """`names` are those of the first of `cohort.people`. Each further one is a nameless photo.
+
+    `strictly` makes only the surest links, for a threshold that rests on the closest strangers.
+    """
     count = int(cohort.people.max()) + 1
     nameless = count - len(names)
     merged = merge_names(cohort.embeddings, cohort.people) if len(names) else cohort.people
@@ -97,18 +101,19 @@ def fit_cohort(
             some_of([" = ".join(map(repr, own[:4])) + " = ..." * (len(own) > 4) for own in sets]),
         )
     if nameless + repeats > _UNRELIABLE_NAMES * count:
-        return _fit_log(method, cohort, nameless, fmr)
+        return _fit_log(method, cohort, nameless, fmr, strictly)
     linking = Linking.of(cohort.people, merged, nameless) if nameless or repeats else None
     return _fit(method, _renamed(cohort, merged), fmr, linking)
 
 
 def _fit_log(
-    method: Callable[[CohortSample], Formula], cohort: CohortSample, nameless: int, fmr: float
+    method: Method, cohort: CohortSample, nameless: int, fmr: float, strictly: bool
 ) -> Fitted:
     links = link(cohort.embeddings, cohort.people)
     rows = kept_photos(links.usual)
-    linking = Linking.of(cohort.people, links.usual, nameless)
-    fitted = _fit(method, _renamed(cohort, links.usual).take(rows), fmr, linking)
+    linked = links.strict if strictly else links.usual
+    linking = Linking.of(cohort.people, linked, nameless)
+    fitted = _fit(method, _renamed(cohort, linked).take(rows), fmr, linking)
 
     checked = np.random.default_rng(0).permutation(len(rows))[:_CHECKED_PHOTOS]
     templates, threshold = fitted.templates.take(checked), fitted.measured.threshold
@@ -137,7 +142,7 @@ def _renamed(cohort: CohortSample, people: np.ndarray) -> CohortSample:
 
 
 def _fit(
-    method: Callable[[CohortSample], Formula],
+    method: Method,
     cohort: CohortSample,
     fmr: float,
     linking: Linking | None,

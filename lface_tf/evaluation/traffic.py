@@ -41,7 +41,7 @@ class TrafficMetrics:
         everyones_fmr: the same as `fmr`, unless that is the look-alikes'.
         cannot_tell: why `fmr` may be far from what true names would give, or "".
         photos: how many were given. `sampled` of them were looked at.
-        people: how many the faces were linked into.
+        people: how many the faces were linked into. `most_photos` are of one of them.
         failures: how many of the sampled photos gave no face, by their status.
         unlike_cohort: None where there are too few people to say.
         other_model: whether the embeddings seem to be another model's than the cohort's.
@@ -58,6 +58,7 @@ class TrafficMetrics:
     photos: int
     sampled: int
     people: int
+    most_photos: int
     failures: dict[str, int]
     unlike_cohort: Novelty | None
     other_model: bool
@@ -109,6 +110,7 @@ def assess_traffic(calibration: Calibration, traffic: Embeddings, photos: int) -
         photos=photos,
         sampled=len(traffic.paths) + len(traffic.failures),
         people=len(np.unique(links.usual)),
+        most_photos=int(np.bincount(links.usual).max()),
         failures=dict(collections.Counter(why.status for why in traffic.failures.values())),
         unlike_cohort=_novelty(calibration, faces, links, cohort_links),
         other_model=calibration.looks_foreign(traffic.vectors),

@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+from lface_tf.calibration.linked_rates import MOST_PHOTOS
 from lface_tf.evaluation import words
 from lface_tf.evaluation.provenance import Provenance
 from lface_tf.evaluation.stored import METRICS, REPORT
@@ -16,6 +17,7 @@ from lface_tf.storage import replacing_files, stamp, write_text
 
 # Shares that are pointed out: of people unlike the cohort's, and of photos that gave no face.
 _MANY_UNLIKE, _MANY_FAILED = 0.05, 0.05
+_ONE_VISITOR = 0.05
 _FAR_UNDER = 3
 
 
@@ -68,6 +70,11 @@ class Monitoring(TrafficMetrics):
             found.append(f"Without names, it cannot tell the FMR closely: {self.cannot_tell}.")
         if self.other_model:
             found.append("These embeddings lie unlike the cohort's, as another model's would.")
+        if self.most_photos > max(MOST_PHOTOS, _ONE_VISITOR * self.sampled):
+            found.append(
+                f"{self.most_photos:,} photos were taken for one person. If nobody came that "
+                "often, the model cannot tell some people apart, and the FMR leaves them out."
+            )
         if (failed := sum(self.failures.values()) / self.sampled) > _MANY_FAILED:
             found.append(f"{failed:.0%} of the photos gave no face. Check the camera and light.")
         return found

@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 import pytest
-from samples import synthetic_faces
+from samples import synthetic_faces, visitors
 
 import lface_tf as lf
 from lface_tf import Calibration, LfaceError
@@ -163,18 +163,18 @@ def test_combined_adds_what_a_faces_nearest_are_above_the_knee():
 def test_where_both_show_groups_auto_takes_what_refuses_fewer(
     refused, choice, monkeypatch, tmp_path
 ):
-    embeddings, who, features = modern(300)
+    _, who, faces = modern(300)
     monkeypatch.setattr("lface_tf.calibration.methods.auto.refusals", lambda *_: refused)
-    faces = np.hstack([embeddings, features])
-    Calibration.fit(faces, who, features=features, method="auto").save(tmp_path / "c.npz")
+    Calibration.fit(faces, who, features=faces, method="auto").save(tmp_path / "c.npz")
     assert chosen(Calibration.load(tmp_path / "c.npz")) == choice
 
 
 def test_a_trial_prefers_the_method_that_corrects_the_group():
-    faces = CohortSample(unit(EMBEDDINGS[:600]), PEOPLE[:600], FEATURES[:600])
+    embeddings, people, features = visitors(400, most_photos=2, noise=0.9, crowding=7)
+    faces = CohortSample(unit(embeddings), people, features)
     plain, corrected = refusals([none.fit, combined.fit], faces)
     assert 0 < corrected < 0.9 * plain
-    assert refusals([none.fit], faces.take(slice(None, None, 2))) is None
+    assert refusals([none.fit], faces.take(slice(300))) is None
 
 
 def test_a_large_cohort_is_sampled_by_person():

@@ -98,6 +98,11 @@ def test_repeat_visitors_whom_a_weak_model_cannot_link_are_no_failure():
     assert result.fmr > result.limit and result.cannot_tell and result.verdict == "undecided"
 
 
+def test_a_group_so_crowded_that_it_passes_for_one_visitor_is_pointed_out():
+    result = monitor(visitors(300, most_photos=2, crowding=14, seed=1)[0])
+    assert result.most_photos == 60 and any("60 photos" in text for text in result.cautions)
+
+
 def test_much_traffic_is_sampled_and_another_model_refused(monkeypatch):
     monkeypatch.setattr(traffic, "MAX_PHOTOS", 100)
     faces = visitors(150, most_photos=1)[0]
