@@ -39,6 +39,7 @@ _MODULES = {
     "monitor": "commands.monitor",
     "prepare": "commands.prepare",
     "register_head": "config.heads",
+    "study": "studies.command",
     "train": "commands.train",
 }
 
@@ -73,6 +74,7 @@ if TYPE_CHECKING:  # For editors and mypy. A test keeps it equal to the table.
     from lface_tf.metrics.templates import Templates as Templates
     from lface_tf.recognition.loading import load_model as load_model
     from lface_tf.recognition.model import LoadedModel as LoadedModel
+    from lface_tf.studies.command import study as study
 else:
     __all__ = list(_MODULES)
 

@@ -19,8 +19,8 @@ from lface_tf.reporting.text import printable
 # In the order of the help. Each has a module here with SETTINGS, run and, if it takes arguments
 # beside its flags, TAKES. None of them may import a framework before it runs.
 _NAMES = (
-    "import", "prepare", "train", "evaluate", "compare", "calibrate", "monitor", "export", "embed",
-    "verify", "enroll", "identify", "unenroll", "doctor",
+    "import", "prepare", "train", "evaluate", "compare", "study", "calibrate", "monitor", "export",
+    "embed", "verify", "enroll", "identify", "unenroll", "doctor",
 )  # fmt: skip
 _HELP = {"-h", "--help", "--helpfull", "--helpshort"}
 

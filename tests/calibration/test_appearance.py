@@ -170,7 +170,7 @@ def test_where_both_show_groups_auto_takes_what_refuses_fewer(
 
 
 def test_a_trial_prefers_the_method_that_corrects_the_group():
-    embeddings, people, features = visitors(400, most_photos=2, noise=0.9, crowding=7)
+    embeddings, people, features = visitors(400, most_photos=2, noise=1.1, crowding=7)
     faces = CohortSample(unit(embeddings), people, features)
     plain, corrected = refusals([none.fit, combined.fit], faces)
     assert 0 < corrected < 0.9 * plain
