@@ -1,6 +1,6 @@
-"""How many copies of each kind `evaluate` tells by their embeddings: MODEL PHOTOS [COUNT].
+"""How many copies of each kind `evaluate` tells: MODEL PHOTOS [COUNT].
 
-It takes the first photo of COUNT people. The distance is a share of the mean one between photos.
+It takes the first photo of COUNT people.
 """
 
 import io
@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 import lface_tf as lf
+from lface_tf.evaluation.thumbnails import thumbnail
 from lface_tf.metrics.copies import find_copies
 
 # The scale of each kind of copy, and its JPEG quality.
@@ -27,18 +28,17 @@ def main(model_folder: str, photos: str, count: str = "100") -> None:
     model = lf.load_model(model_folder)
     firsts = {path.parent: path for path in sorted(Path(photos).glob("*/*.jpg"), reverse=True)}
     paths = sorted(firsts.values())[: int(count)]
-    originals = model.embed_photos(paths)
+    files = [path.read_bytes() for path in paths]
+    originals = model.embed_photos(files)
     for kind, options in KINDS.items():
-        copies = model.embed_photos([copy_of(path, *options) for path in paths])
+        copied = [copy_of(path, *options) for path in paths]
+        copies = model.embed_photos(copied)
         both = originals.ok & copies.ok
         first, second = originals.embeddings[both], copies.embeddings[both]
-        found = find_copies(np.vstack([first, second]), np.tile(np.arange(both.sum()), 2))
-        distances = (1 - np.sum(first * second, axis=1)) / (1 - np.sum(first.mean(axis=0) ** 2))
-        print(
-            f"{kind}: {found.of_own.sum()} of {both.sum()} found; distance at 50%, 90% and most:",
-            np.quantile(distances, (0.5, 0.9, 1)).round(3),
-            flush=True,
-        )
+        vectors, people = np.vstack([first, second]), np.tile(np.arange(both.sum()), 2)
+        pictures = np.array([thumbnail(data) for data in (*files, *copied)])[np.tile(both, 2)]
+        alone, helped = (find_copies(vectors, people, own).of_own.sum() for own in (None, pictures))
+        print(f"{kind}: of {both.sum()}, {alone} by embeddings, {helped} with pixels", flush=True)
 
 
 if __name__ == "__main__":

@@ -35,6 +35,7 @@ def audit(
     paths: ArrayLike | None = None,
     name: str = "",
     threshold: float | None = None,
+    max_fmr: float | None = None,
     max_group_fnmr: float | None = None,
     max_group_ratio: float | None = None,
     show_names: bool = False,
@@ -63,6 +64,7 @@ def audit(
     settings = {"fmr": fmr, "fpir": fpir, "bootstrap": bootstrap, "seed": seed, "name": name}
     limits = {
         "max_group_fmr": max_group_fmr,
+        "max_fmr": max_fmr,
         "max_fnmr": max_fnmr,
         "max_group_fnmr": max_group_fnmr,
         "max_group_ratio": max_group_ratio,

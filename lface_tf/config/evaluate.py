@@ -30,6 +30,9 @@ class Criteria(Options):
         above=0,
         below=1,
     )
+    max_fmr: float | None = option(
+        None, "Require that the overall FMR is not above this, at `threshold`.", above=0, below=1
+    )
     max_fnmr: float | None = option(
         None, "Require that the overall FNMR is not above this.", above=0, below=1
     )

@@ -94,11 +94,13 @@ def all_pairs(
     calibration: Calibration | None = None,
     seed: int = 0,
     enrolled: np.ndarray | None = None,
+    thumbnails: np.ndarray | None = None,
 ) -> Protocol:
-    """`embedded` is in the order of `images`, and `enrolled` is a mask over them."""
+    """`embedded` and `thumbnails` are in the order of `images`. `enrolled` is a mask over them."""
     present, asked = _attendance(images, embedded.failures)
     names, ids = _people_of_folders(images, asked)
-    photos, size = _scored_photos(images, present, ids, embedded, calibration), len(names)
+    photos = _scored_photos(images, present, ids, embedded, calibration, thumbnails)
+    size = len(names)
     trials = AllPairs(photos.templates, photos.people, size)
 
     def lost(groups: Masks, kept: np.ndarray, people: np.ndarray) -> Lost:
@@ -168,6 +170,7 @@ def listed_pairs(
     source: Embeddings | np.ndarray,
     calibration: Calibration | None = None,
     seed: int = 0,
+    thumbnails: np.ndarray | None = None,
 ) -> Protocol:
     """`source` has the images' embeddings, in their order, or each pair's score."""
     present, asked = _attendance(images, source.failures if isinstance(source, Embeddings) else {})
@@ -177,7 +180,7 @@ def listed_pairs(
     names, ids, by_folder = _people_of_pairs(images, asked, listed, wanted)
     photos, plain, clusters = None, None, {}
     if isinstance(source, Embeddings):
-        photos = _scored_photos(images, present, ids, source, calibration)
+        photos = _scored_photos(images, present, ids, source, calibration, thumbnails)
         rows = (np.cumsum(present) - 1)[listed.ends[:, scored]]
         scores = photos.templates.pair_scores(*rows)
         plain = Templates.of(source.vectors).pair_scores(*rows) if calibration else None
@@ -283,6 +286,7 @@ def _scored_photos(
     ids: np.ndarray,
     embedded: Embeddings,
     calibration: Calibration | None,
+    thumbnails: np.ndarray | None,
 ) -> ScoredPhotos:
     vectors, features = embedded.vectors, embedded.features
     if calibration:
@@ -296,7 +300,7 @@ def _scored_photos(
         if calibration
         else Templates.of(vectors),
         groups={name: mask[present] for name, mask in images.groups.items()},
-        copies=find_copies(vectors, ids[present]),
+        copies=find_copies(vectors, ids[present], thumbnails),
         recurring=find_recurring(vectors, ids[present], ids.max() + 1, calibration),
         calibration=calibration,
     )

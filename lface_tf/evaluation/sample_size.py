@@ -35,6 +35,7 @@ def check_sample_size(limits: Limits, images: Images, listed: Listed | None = No
     sizes = {f"“{name}”": _own_pairs(people, mask, listed) for name, mask in masks.items()}
     overall = {"everyone": _own_pairs(people, everyone, listed)}
     _warn_if_too_few("max_group_fmr", limits.max_group_fmr, "fmr", overall | sizes)
+    _warn_if_too_few("max_fmr", limits.max_fmr, "fmr", overall)
     _warn_if_too_few("max_fnmr", limits.max_fnmr, "fnmr", overall)
     _warn_if_too_few("max_group_fnmr", limits.max_group_fnmr, "fnmr", overall | sizes)
 

@@ -15,6 +15,7 @@ from lface_tf.evaluation.images import Images, Listed
 from lface_tf.evaluation.protocol import Protocol, all_pairs, listed_pairs, unnamed_pairs
 from lface_tf.evaluation.sample_size import check_sample_size, require_groups
 from lface_tf.evaluation.sections.coverage import REFUSED
+from lface_tf.evaluation.thumbnails import read_thumbnails
 from lface_tf.evaluation.verdict import Limits
 from lface_tf.formats.attributes import read_attributes
 from lface_tf.formats.pairs import PairList, default_folds, read_scores
@@ -66,7 +67,8 @@ class Selection:
         embedded = faces.embed(wanted)
         if not embedded.paths:
             raise LfaceError(f"{faces.origin} has no embedding of any chosen image.")
-        return all_pairs(images, embedded, calibration, self.seed, gallery)
+        thumbnails = _thumbnails(faces, embedded.paths)
+        return all_pairs(images, embedded, calibration, self.seed, gallery, thumbnails)
 
     def listed(
         self, faces: ImageSet, pairs: PairList, calibration: Calibration | None, skip_missing: bool
@@ -80,7 +82,8 @@ class Selection:
             failures = embedded.failures.items()
             unread = {path: why.reason for path, why in failures if why.status not in REFUSED}
             _require(pairs, listed, images.paths, unread, faces.origin)
-        return listed_pairs(images, listed, embedded, calibration, self.seed)
+        thumbnails = _thumbnails(faces, embedded.paths)
+        return listed_pairs(images, listed, embedded, calibration, self.seed, thumbnails)
 
     def given(self, file: Path, column: str, distances: bool) -> Protocol:
         """The scores of a scores file as they are, or with a minus sign if they are distances."""
@@ -161,6 +164,10 @@ class Selection:
                 f"{some_of(pairs.groups, 30) or 'none, so pass `attributes`'}."
             )
         return {names[key]: pairs.groups[names[key]] for key in chosen or names}
+
+
+def _thumbnails(faces: ImageSet, paths: list[str]) -> np.ndarray | None:
+    return read_thumbnails(faces.origin, paths) if faces.origin.is_dir() else None
 
 
 def _enrolled(wanted: list[str], file: Path, known: list[str]) -> np.ndarray:

@@ -34,6 +34,11 @@ class Limits(NamedTuple):
     max_fnmr: float | None = None
     max_group_fnmr: float | None = None
     max_group_ratio: float | None = None
+    max_fmr: float | None = None
+
+    @property
+    def overall_fmr(self) -> float | None:
+        return min(filter(None, (self.max_fmr, self.max_group_fmr)), default=None)
 
     @property
     def overall_fnmr(self) -> float | None:
@@ -202,9 +207,11 @@ def limited_rates(
 
     if limits.overall_fnmr:
         yield LimitedRate("fnmr", None, limits.overall_fnmr, errors_of(None)["fnmr"])
+    if limits.overall_fmr:
+        yield LimitedRate("fmr", None, limits.overall_fmr, errors_of(None)["fmr"])
     if limits.max_group_fmr:
-        for group in (None, *sample.judged):
-            yield LimitedRate("fmr", group, limits.max_group_fmr, errors_of(group)["fmr"])
+        for name in sample.judged:
+            yield LimitedRate("fmr", name, limits.max_group_fmr, errors_of(name)["fmr"])
         if (drawn := sample.lookalikes) is not None:
             limit = limits.max_group_fmr
             tails = [] if isinstance(drawn, str) else drawn.tails(thresholds[0], limit)

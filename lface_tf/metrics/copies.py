@@ -1,4 +1,4 @@
-"""Photos that are copies or near copies of others, told by their embeddings.
+"""Photos that are copies or near copies of others, told by their embeddings and their pixels.
 
 A re-saved or resized photo lands far nearer to its original than a second photo of the person
 does. Models differ in how widely they spread faces, so nearness is a share of that spread.
@@ -14,6 +14,8 @@ from lface_tf.metrics.templates import unit
 NEAR = 0.06
 # A weak model fills fewer directions than this, and puts different photos close by chance.
 _ROOMY = 32
+# Shrinking a small photo moves its embedding as far as another photo would, but not its thumbnail.
+_SAME_PIXELS, _DRIFT = 0.997, 0.5
 _BLOCK = 4_000_000
 
 
@@ -24,8 +26,13 @@ class Copies(NamedTuple):
     of_others: np.ndarray
 
 
-def find_copies(embeddings: np.ndarray, people: np.ndarray) -> Copies:
-    """Those that copy another photo of the same person, and else one of another person."""
+def find_copies(
+    embeddings: np.ndarray, people: np.ndarray, thumbnails: np.ndarray | None = None
+) -> Copies:
+    """Those that copy another photo of the same person, and else one of another person.
+
+    The dot product of two `thumbnails` is the correlation of their pixels.
+    """
     vectors = unit(embeddings)
     copies = Copies(np.zeros(len(vectors), bool), np.zeros(len(vectors), bool))
     spread = 1 - np.sum(vectors.mean(axis=0) ** 2)
@@ -38,11 +45,14 @@ def find_copies(embeddings: np.ndarray, people: np.ndarray) -> Copies:
     covariance = points.T @ points / len(points)
     directions = np.trace(covariance) ** 2 / np.sum(covariance**2)
     reach = NEAR * min(1, directions / _ROOMY) ** 2
+    pictures = None if thumbnails is None else thumbnails[order]
     step = max(64, _BLOCK // len(points))
     for start in range(0, len(points), step):
         end = min(start + step, len(points))
-        closeness = points[start:end] @ points[:end].T - halves[:end]
-        near = closeness > halves[start:end, None] - reach
+        distances = halves[start:end, None] + halves[:end] - points[start:end] @ points[:end].T
+        near = distances < reach
+        if pictures is not None:
+            near |= (pictures[start:end] @ pictures[:end].T > _SAME_PIXELS) & (distances < _DRIFT)
         near[:, start:] &= np.tri(end - start, k=-1, dtype=bool)
         own = (near & (people[start:end, None] == people[:end])).any(axis=1)
         copies.of_own[order[start:end]] = own

@@ -52,7 +52,7 @@ def cards(metrics: Metrics) -> list[Card]:
     if point.fnmr == 0 and not metrics.requirement:
         text += f" These people leave room for an FNMR of {percent(metrics.unseen['fnmr'])}."
     if metrics.counting_missed:
-        text += " Photos that gave no face come on top of this."
+        text += f" {_missed_faces(metrics)}"
     found = [
         _threshold_card(metrics, point),
         Card("Genuine users refused", one_in(point.fnmr), text),
@@ -76,6 +76,13 @@ def _lookalikes_card(metrics: Metrics) -> Card:
     worst = own.groups[0]
     text = f"{where}, {one_in(worst.fmr)} strangers are accepted among {people(worst.people)} who "
     return Card(title, f"{worst.over_target.text} the target", f"{text}look alike.")
+
+
+def _missed_faces(metrics: Metrics) -> str:
+    for check in metrics.requirement.checks if metrics.requirement else ():
+        if (check.rate, check.group) == ("fnmr", None):
+            return f"With the photos that gave no face, as in the verdict: {one_in(check.value)}."
+    return "Photos that gave no face come on top of this."
 
 
 def _threshold_card(metrics: Metrics, point: OperatingPoint) -> Card:
@@ -118,7 +125,17 @@ def worst_card(metrics: Metrics, point: OperatingPoint, rate: Rate) -> Card:
         value, text = "None detected", "No group is detectably worse than everyone."
     else:
         value, text = "Unknown", unjudged(metrics, rate)
-    return Card(title, value, f"{text} {may_be_worse(point, rate, worst)}".strip())
+    said = [text, may_be_worse(point, rate, worst), _failing_elsewhere(metrics, point, rate)]
+    return Card(title, value, " ".join(filter(None, said)))
+
+
+def _failing_elsewhere(metrics: Metrics, point: OperatingPoint, rate: Rate) -> str:
+    """A verdict also counts missed faces, and judges the noes of a column. A card does not."""
+    checks = metrics.requirement.checks if metrics.requirement else []
+    failing = [own.group for own in checks if own.verdict == "fails" and own.rate.startswith(rate)]
+    if point.surely_worst(rate) or not (names := [*dict.fromkeys(filter(None, failing))]):
+        return ""
+    return f"The verdict still fails {quoted(names, 3)}."
 
 
 def unjudged(metrics: Metrics, rate: Rate) -> str:
@@ -143,7 +160,7 @@ def purpose(metrics: Metrics, point: OperatingPoint) -> str:
     names: dict[Role, str] = {"target": "your target", "given": "given"}
     names["stored"] = describe_role(metrics, "stored").removesuffix(" threshold")
     if metrics.safe.worst_group:
-        names["safe"] = "safe"
+        names["safe"] = "safe for the target, not for the limits" if metrics.requirement else "safe"
     return ", ".join(names[role] for role in point.roles if role in names)
 
 

@@ -70,8 +70,6 @@ def _pages() -> jinja2.Environment:
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("lface_tf.reporting"),
         autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
         undefined=jinja2.StrictUndefined,  # So that a misspelt figure is an error here too.
         extensions=["jinja2.ext.do"],
     )

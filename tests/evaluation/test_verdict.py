@@ -1,19 +1,23 @@
 """A requirement's verdict: its exit status, its caution, and how often it passes a bad model."""
 
 import itertools
+import re
 import runpy
 
 import naive
 import numpy as np
 import pytest
 from audits import crowd, save_missing
-from samples import ROOT, read_metrics, save_embeddings, synthetic_faces, write
+from PIL import Image
+from samples import ROOT, read_metrics, save_embeddings, synthetic_faces, write, write_people
 from scipy import stats
 
 import lface_tf as lf
 from lface_tf.cli import main
 from lface_tf.evaluation import selection
+from lface_tf.formats.embeddings import Embeddings
 from lface_tf.metrics.bounds import Evidence, RatioEvidence
+from lface_tf.reporting.decision import cards
 
 QUICK = {"fmr": 0.05, "bootstrap": 0}
 BENCHMARK = runpy.run_path(ROOT / "benchmarks/verdict_rates.py")
@@ -116,6 +120,7 @@ def test_the_verdict_alone_judges_those_who_are_not_one():
     result = lf.audit(vectors, people, {"male": groups["sparse"]}, max_group_fmr=0.1, **QUICK)
     both = lf.audit(vectors, people, groups, max_group_fmr=0.1, **QUICK)
     assert (result.verdict, list(result.groups)) == ("fails", ["male"])
+    assert "“not male”" in cards(result)[2].text
     assert checks(result)["fmr", "not male"].value == both.groups["crowded"].fmr
     assert [group for _, group in checks(both)] == [None, "crowded", "sparse"]
 
@@ -195,6 +200,27 @@ def test_copies_are_counted_and_are_no_evidence(noise):
     assert "300 photos are copies" in result._repr_html_()
 
 
+def test_a_shrunk_copy_is_told_by_its_pixels_when_its_embedding_has_drifted(tmp_path):
+    write_people(tmp_path, people=10, size=64)
+    for first in tmp_path.glob("p00[0-3]/*1.jpg"):
+        Image.open(first).resize((40, 40)).save(str(first).replace("1.jpg", "2.jpg"))
+    paths, vectors = synthetic_faces(10, images=2, noise=0.5, size=64)
+    faces = selection.ImageSet(tmp_path, paths, lambda _: Embeddings(paths, vectors))
+    protocol = selection.Selection().every_pair(faces, None, 0, "")
+    assert protocol.photos.people[protocol.photos.copies.of_own].tolist() == [0, 1, 2, 3]
+    assert len(protocol.samples[0].trials.genuine.scores) == 6
+
+
+@pytest.mark.parametrize("copied", [True, False])
+def test_more_names_for_the_same_people_are_no_evidence(copied):
+    photos = synthetic_faces(40, images=8, noise=0.5, size=128)[1].reshape(40, 4, 2, 128)
+    photos = photos[:, [0, 0]] if copied else photos[:, :2]
+    options = {"threshold": 0.5, "max_fnmr": 0.06, **QUICK}
+    result = lf.audit(photos.reshape(160, 128), np.arange(160) // 2, **options)
+    assert (result.people, result.fnmr.high < 0.06) == (80, True)
+    assert (result.verdict, checks(result)["fnmr", None].people) == ("undecided", 40)
+
+
 def test_a_list_keeps_its_pairs_but_cannot_pass_on_copies(tmp_path):
     paths, vectors = synthetic_faces(100, images=2, noise=0.5, size=64)
     rows = [f"{paths[i]},{paths[i + step]}" for i in range(0, 198, 2) for step in (1, 2)]
@@ -221,6 +247,25 @@ def test_two_names_and_a_face_in_the_cohort_are_pointed_out_and_the_page_names_n
     assert "alias" in said(result) and "name01" in said(result)
     page = result._repr_html_()
     assert "more than one name" in page and "alias" not in page and "name0" not in page
+
+
+@pytest.mark.parametrize(
+    ("standard", "limits"),
+    [
+        ("63a", {("fmr", 1e-4), ("fnmr", 0.01), ("fmr_ratio", 1.25), ("fnmr_ratio", 1.25)}),
+        ("63b", {("fmr", 1e-4), ("fnmr", 0.05)}),
+    ],
+)
+def test_a_standards_flagfile_has_its_limits_and_certifies_nothing(tmp_path, standard, limits):
+    file = ROOT / f"configs/nist_800_{standard}.flags"
+    scores = write(tmp_path / "s.csv", "score,same,group\n" + ".9,0,a\n.1,0,b\n" * 9)
+    flags = f"--scores={scores}", "--threshold=.5", f"--output={tmp_path}/o"
+    assert main(["evaluate", f"--flagfile={file}", *flags]) == 3
+    found = read_metrics(tmp_path / "o")["requirement"]["checks"]
+    assert {(check["rate"], check["limit"]) for check in found} == limits
+    assert ("a" in [own["group"] for own in found if own["rate"] == "fmr"]) == (standard == "63b")
+    assert not re.search("certif|complian", (tmp_path / "o/report.html").read_text())
+    assert "second-hand" in file.read_text() and "liveness" in file.read_text()
 
 
 def test_independent_pairs_get_the_textbooks_intervals():

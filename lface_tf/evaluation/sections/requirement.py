@@ -96,6 +96,7 @@ class Requirement(Section):
     def _limits(self) -> Iterator[str]:
         limits = self.limits
         for limit, errors, where, name in (
+            (limits.max_fmr, ERRORS["fmr"], "overall", "FMR"),
             (limits.max_group_fmr, ERRORS["fmr"], "in every group", "FMR"),
             (limits.max_fnmr, ERRORS["fnmr"], "overall", "FNMR"),
             (limits.max_group_fnmr, ERRORS["fnmr"], "in every group", "FNMR"),
@@ -151,7 +152,7 @@ class Requirement(Section):
         there = f"At {example.threshold:.4f} the FMR is {FMR.format(example.fmr)} and the FNMR "
         there += FNMR.format(example.fnmr)
         if example.verdict != "meets":
-            there += ", and these people are too few to be sure of it"
+            there += f", and the verdict on these people would be {example.verdict}"
         yield (
             f"At thresholds{lowest}{highest}, every measured rate is within its limit. {there}. "
             "That range was chosen on these same people, so it is advice and no verdict: judge it "
