@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo study install test lint wheel-check
+.PHONY: demo study install test test-pages lint wheel-check
 
 demo: install
 	$(BIN)/python train.py --flagfile=configs/demo.flags
@@ -14,6 +14,10 @@ install: .venv/.installed
 
 test: .venv/.installed-dev
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+
+# It needs Chromium, and leaves its pictures in runs/pages.
+test-pages: .venv/.installed-dev
+	$(BIN)/python -m pytest -q --noconftest tests/pages
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -12,7 +12,7 @@ import pypdf
 import pytest
 from audits import crowd, save_missing
 from playwright.sync_api import sync_playwright
-from samples import ROOT, synthetic_faces, write
+from samples import ROOT, synthetic_faces, write, write_people
 
 import lface_tf as lf
 
@@ -46,6 +46,8 @@ FAULTS = """() => {
       if (outside || box(text).height < 7) fault("unreadable label", text);
     }
   }
+  for (const image of all("img"))
+    if (!image.naturalWidth || !image.alt) fault("no image", image);
   for (const link of all("a")) if (!document.querySelector(link.hash)) fault("dead link", link);
   for (const cell of matchMedia("print").matches ? [] : all("td")) {
     cell.scrollIntoView({block: "center"});
@@ -61,6 +63,25 @@ FAULTS = """() => {
 
 def many_groups(people):
     return {f"Group {chr(65 + n)}": (people + n) % 26 < 12 for n in range(26)}
+
+
+def found_group(folder):
+    """With no attributes, and a sheet of the faces of 66 people who are crowded together."""
+    generator, people = np.random.default_rng(0), np.arange(1200) // 2
+    vectors, features = (
+        generator.normal(size=(600, size))[people] + generator.normal(0, noise, (1200, size))
+        for size, noise in ((32, 0.8), (16, 0.4))
+    )
+    vectors[people < 66, 0] += 5
+    features[people < 66, :4] += 6
+    paths = synthetic_faces(600, images=2)[0]
+    np.savez(folder / "found.npz", paths=paths, embeddings=vectors, features=features)
+    result = lf.evaluate(
+        embeddings=folder / "found.npz", images=write_people(folder / "photos", people=600),
+        show_faces=True, fmr=0.01, bootstrap=0, max_group_fmr=0.05, output=folder / "e",
+    )  # fmt: skip
+    assert result.lookalikes.groups[0].sheet
+    return result
 
 
 @pytest.fixture(scope="module")
@@ -89,6 +110,7 @@ def pages(tmp_path_factory):
     results = {
         "everything": everything,
         "no attributes": lf.audit(vectors, people, **QUICK),
+        "found group": found_group(folder),
         "five people": five[0],
         "26 groups": many[0],
         "awkward names": old,
@@ -122,7 +144,7 @@ def show(pages):
 
 
 KINDS = (
-    "everything", "no attributes", "five people", "26 groups", "awkward names", "compare",
+    "everything", "no attributes", "found group", "five people", "26 groups", "awkward names", "compare",
     "compare awkward names", "compare five people",
 )  # fmt: skip
 
