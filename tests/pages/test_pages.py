@@ -12,7 +12,7 @@ import pypdf
 import pytest
 from audits import crowd, save_missing
 from playwright.sync_api import sync_playwright
-from samples import ROOT, synthetic_faces, write, write_people
+from samples import ROOT, save_embeddings, synthetic_faces, write, write_people
 
 import lface_tf as lf
 
@@ -107,6 +107,7 @@ def pages(tmp_path_factory):
     )
     five = [lf.audit(*crowd(5, noise=noise), fmr=0.1, bootstrap=20) for noise in (0.4, 0.5)]
     many = [lf.audit(*crowd(seed=seed)[:2], many_groups(people), **QUICK) for seed in (0, 1)]
+    traffic = save_embeddings(folder / "week.npz", *synthetic_faces(300, images=1))
     results = {
         "everything": everything,
         "no attributes": lf.audit(vectors, people, **QUICK),
@@ -117,6 +118,9 @@ def pages(tmp_path_factory):
         "compare": lf.compare({"old": many[0], "new": many[1]}, output=folder / "c"),
         "compare awkward names": lf.compare(old, new, tolerance=0.05, output=folder / "c"),
         "compare five people": lf.compare(*five, output=folder / "c"),
+        "monitor": lf.monitor(
+            calibration=folder / "c.npz", embeddings=traffic, output=folder / "m"
+        ),
     }
     return {name: result._repr_html_() for name, result in results.items()}
 
@@ -144,8 +148,8 @@ def show(pages):
 
 
 KINDS = (
-    "everything", "no attributes", "found group", "five people", "26 groups", "awkward names", "compare",
-    "compare awkward names", "compare five people",
+    "everything", "no attributes", "found group", "five people", "26 groups", "awkward names",
+    "compare", "compare awkward names", "compare five people", "monitor",
 )  # fmt: skip
 
 
