@@ -1,4 +1,6 @@
-"""Prints the tables of docs/calibration.md: python benchmarks/calibration TABLE LISTS MODEL...
+"""Prints the tables of docs/results/calibration.md:
+
+    python benchmarks/calibration TABLE LISTS MODEL...
 
 LISTS holds audit_test.txt, audit_cohort.txt and attributes_26.csv. A MODEL is NAME=FILE, with a
 file from `lface embed`. FILE+OTHER takes the features from OTHER, and FILE+ uses none.
@@ -18,7 +20,7 @@ from judging import FMR, Sample, search, verify
 from peers import adaptive_s_norm, faircal, labelled_offsets
 
 import lface_tf as lf
-from lface_tf.config.calibrate import METHODS
+from lface_tf.config.calibrate import METHODS, WITH_FEATURES
 from lface_tf.metrics.templates import Templates
 
 SIZES, DRAWS = (100, 200, 400, 1000), 3
@@ -37,7 +39,7 @@ def chosen(calibration: lf.Calibration) -> str:
 
 
 def methods(sample: Sample) -> list[str]:
-    return [name for name in METHODS if name != "appearance" or sample.features is not None]
+    return [name for name in METHODS if name not in WITH_FEATURES or sample.features is not None]
 
 
 def scorings(cohort: Sample, test: Sample):

@@ -20,5 +20,8 @@ def run(config: VerifyConfig, *photos: str) -> None:
     if found.threshold is None:
         print("threshold: none; pass --calibration or --threshold\ndecision:  none")
         return
-    print(f"threshold: {found.threshold:.4f}" + (f" (set for an FMR of {fmr:g})" if fmr else ""))
+    for_lookalikes = model.calibration and model.calibration.threshold_for == "lookalikes"
+    among = " among look-alikes" if for_lookalikes else ""
+    purpose = f" (set for an FMR of {fmr:g}{among})" if fmr else ""
+    print(f"threshold: {found.threshold:.4f}{purpose}")
     print(f"decision:  {'same person' if found.match else 'different people'}")

@@ -27,7 +27,7 @@ METHODS = {
         "none": "only sets a threshold",
     }.items()
 }
-_WITH_FEATURES = ("auto", "appearance", "combined")
+WITH_FEATURES = ("appearance", "combined")
 THRESHOLD_FOR = ("everyone", "lookalikes")
 
 
@@ -59,6 +59,6 @@ class CalibrateConfig(FaceOptions):
         self._exactly_one("model", "embeddings")
         if self.nameless and self.person_depth:
             raise LfaceError("`person_depth` has no effect with `nameless`.")
-        uses_looks = self.method in _WITH_FEATURES or self.threshold_for == "lookalikes"
-        if self.appearance_from and not uses_looks:
+        uses_looks = self.method in ("auto", *WITH_FEATURES)
+        if self.appearance_from and not uses_looks and self.threshold_for == "everyone":
             raise LfaceError(f"`appearance_from` has no effect with `method={self.method}`.")
