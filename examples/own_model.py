@@ -1,29 +1,37 @@
-"""LabellessFace on a keras.applications backbone: own_model.py PHOTOS OUTPUT.keras EPOCHS."""
+"""own_model.py PHOTOS BACKBONE OUTPUT EPOCHS, where BACKBONE is a KerasHub preset or a .keras."""
 
 import sys
+from importlib import import_module
 
 import keras
 
-from lface_tf import FairClassMargin, FavoritismCallback
+import lface_tf as lf
 
-photos, output, epochs = sys.argv[1], sys.argv[2], int(sys.argv[3])
-faces = keras.utils.image_dataset_from_directory(photos, image_size=(96, 96), batch_size=32)
-
-pixels = keras.Input((96, 96, 3))
-labels = keras.Input((), dtype="int32")
-backbone = keras.applications.MobileNet((96, 96, 3), 0.25, include_top=False, weights=None)
-features = backbone(keras.layers.Rescaling(1 / 127.5, -1)(pixels))
-embeddings = keras.layers.Dense(128, name="embedding")(keras.layers.Flatten()(features))
-head = FairClassMargin(len(faces.class_names), scale=32.0, margin=0.3)
-
-model = keras.Model([pixels, labels], head(embeddings, labels))
-model.compile("adamw", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-model.fit(
-    faces.map(lambda x, y: ((x, y), y)),  # The labels are an input as well as the target.
-    epochs=epochs,
-    callbacks=[FavoritismCallback(gamma=10.0, h=1.0)],
+SIDE = 64
+photos, source, output, epochs = sys.argv[1:]
+faces, mine = f"{output}/faces", f"{output}/model"
+kept = {"test_share": 0.2, "write_crops": True}  # A fifth of the people are for the audit alone.
+prepared = lf.prepare(source=photos, output=faces, detector="yunet", image_size=SIDE, **kept)
+people = prepared.manifest.classes
+crops = keras.utils.image_dataset_from_directory(
+    f"{faces}/crops", class_names=people, image_size=(SIDE, SIDE)
 )
-print(f"d_c from {head.d_c.numpy().min():.3f} to {head.d_c.numpy().max():.3f}")
 
-# What you deploy needs neither the head nor the labels.
-keras.Model(pixels, embeddings).save(output)
+if source.endswith(".keras"):
+    backbone = keras.saving.load_model(source)
+else:
+    backbone = import_module("keras_hub").models.Backbone.from_preset(source)
+pixels = keras.Input((SIDE, SIDE, 3))
+scaled = keras.layers.Rescaling([1 / 58.4, 1 / 57.1, 1 / 57.4], [-2.118, -2.036, -1.804])(pixels)
+features = backbone(scaled, training=False)  # BatchNorm keeps ImageNet's statistics.
+embedder = keras.Model(pixels, keras.layers.Dense(128)(keras.layers.Flatten()(features)))
+
+model = lf.FaceModel(embedder, lf.FairClassMargin(len(people), scale=32))
+for trainable, rate in ((False, 1e-3), (True, 1e-4)):
+    backbone.trainable = trainable
+    model.compile(keras.optimizers.AdamW(rate))
+    model.fit(crops, epochs=int(epochs), shuffle=False)
+
+lf.import_model(model, output=mine, detector="yunet")
+lf.evaluate(model=mine, images=photos, subset=f"{faces}/test.txt", output=f"{output}/audit")
+lf.export(model=mine, output=f"{output}/export")

@@ -1,10 +1,19 @@
 """The layer in other people's models: replicas, other back ends, and the example."""
 
 import importlib.util
+import runpy
+import sys
+from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
-from samples import ROOT, python
+import tensorflow as tf
+from graphs import write_detector
+from samples import ROOT, python, read_rows
+
+import lface_tf as lf
+from lface_tf import hub
 
 pytestmark = pytest.mark.slow
 PROGRAM = ROOT / "tests/programs/own_model.py"
@@ -46,8 +55,22 @@ def test_other_back_ends_give_the_same_numbers(backend, alone, tmp_path):
     assert_same(trained_with(tmp_path / "out.npz", KERAS_BACKEND=backend), alone)
 
 
-def test_the_keras_applications_example(photos, tmp_path):
-    output = python(ROOT / "examples/own_model.py", photos, tmp_path / "model.keras", 1)
-    low, high = map(float, output.split("d_c from ")[1].split()[0:3:2])
-    assert low <= 1 <= high
-    assert (tmp_path / "model.keras").is_file()
+def test_the_example_goes_from_photos_to_an_audit_and_an_export(photos, tmp_path, monkeypatch):
+    example, detector = ROOT / "examples/own_model.py", write_detector(tmp_path / "d.onnx")
+    assert len(example.read_text().splitlines()) < 40
+    monkeypatch.setattr(hub, "locate", lambda name, _: detector if name == "yunet" else Path(name))
+    layers = [keras.layers.AveragePooling2D(16), keras.layers.Conv2D(4, 1)]
+    keras.Sequential([keras.Input((64, 64, 3)), *layers]).save(tmp_path / "backbone.keras")
+    arguments = (example, photos, tmp_path / "backbone.keras", tmp_path, 1)
+    monkeypatch.setattr(sys, "argv", list(map(str, arguments)))
+    names = runpy.run_path(str(example))
+    assert np.ptp(names["model"].head.d_c.numpy()) > 0
+    audited = {row["person"] for row in read_rows(tmp_path / "audit/people.csv")}
+    assert len(audited) == 3 and not audited & set(names["crops"].class_names)
+    photo = next(photos.glob("*/*"))
+    served = tf.saved_model.load(tmp_path / "export/1").signatures["embed_photos"]
+    np.testing.assert_allclose(
+        served(image_bytes=tf.constant([photo.read_bytes()]))["embedding"],
+        lf.load_model(tmp_path / "model").embed_photos([photo]).embeddings,
+        atol=0.02,
+    )

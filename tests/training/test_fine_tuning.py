@@ -92,16 +92,31 @@ def test_a_verdict_needs_the_whole_interval(low, high, verdict):
     assert Change(0.3, 0.3, Difference(0, low, high, 1)).verdict == verdict
 
 
+def test_a_change_with_no_interval_says_that_the_people_are_too_few():
+    change = Change(0.3, 0.3, Difference(0, np.nan, np.nan, np.nan))
+    assert change.verdict == "undecided"
+    assert "too few people" in str(change) and "nan" not in str(change)
+
+
+@pytest.mark.slow
 def test_our_own_run_keeps_its_defaults_and_gives_its_weights(trained, lface, refused, tmp_path):
     others = write_people(tmp_path / "others", people=4, images=4, size=48, first=50)
+    earlier = (trained / "classes.txt").read_text().split()
+    (others / "p051").rename(others / earlier[5])
     tune = ("train", f"--data={others}", f"--run_dir={tmp_path}/run", f"--init_from={trained}")
     assert "does not fit" in refused(*tune, "--backbone=iresnet18")
-    lface(*tune, "--batch_size=8", "--freeze_trunk=0.5", "--noxla", "--stop_at_step=1")
+    said = lface(*tune, "--batch_size=8", "--freeze_trunk=0.5", "--noxla", "--stop_at_step=1")
+    assert "1 of the 4 people" in said
     settings = resolved(tmp_path / "run")
     names = ("learning_rate", "freeze_batch_norm", "class_weights", "relative_rate")
     assert [settings[name] for name in names] == ["0.004", "false", "random", "false"]
     before, after = last_checkpoint(trained), last_checkpoint(tmp_path / "run")
     assert after["head/class_weights"].shape == (4, 16)
+    np.testing.assert_allclose(
+        after["head/class_weights"][0], before["head/class_weights"][5], atol=3e-3
+    )
+    assert after["head/d_c"].tolist() == [before["head/d_c"][5], 1, 1, 1] != [1] * 4
+    assert after["head/images_seen"].sum() == 8
     for name in ("stem/kernel", "stage2_down/kernel", "stage2_down_norm/moving_mean"):
         np.testing.assert_array_equal(after[f"backbone/{name}"], before[f"backbone/{name}"])
     moved = np.abs(after["backbone/stage2_conv/kernel"] - before["backbone/stage2_conv/kernel"])

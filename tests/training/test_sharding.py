@@ -1,0 +1,48 @@
+"""Sharded classes, on one replica. `test_resume.py` has them on several."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from samples import last_checkpoint
+
+from lface_tf.config.train import TrainConfig
+from lface_tf.training.assembly import assemble
+from lface_tf.training.known_people import keep_known_people
+from lface_tf.training.strategy import Replicas
+
+pytestmark = pytest.mark.slow
+
+
+def sharded(**settings):
+    def backbone():
+        trunk = keras.Sequential([keras.Input((3,)), keras.layers.Dense(16)], name="trunk")
+        return keras.Sequential([keras.Input((3,)), trunk])
+
+    config = TrainConfig(
+        data="-", run_dir="-", learning_rate=0.1, weight_decay=0.1, batch_size=4, xla=False,
+        shard_classes=True, **settings,
+    )  # fmt: skip
+    return config, assemble(config, backbone, 4, 10, Replicas())
+
+
+def test_one_infinite_embedding_in_float16_skips_the_step():
+    _, model = sharded(precision="mixed_float16")
+    before, x = model.head.class_values("class_weights"), np.ones((4, 3), "f4")
+    x[1] = 1e9
+    model.make_train_function()
+    assert np.isfinite(model.train_function([(tf.constant(x), tf.range(4))])["loss"])
+    np.testing.assert_array_equal(model.head.class_values("class_weights"), before)
+    assert model.head.class_values("images_seen").tolist() == [1, 0, 1, 1]
+
+
+@pytest.mark.parametrize("settings", [{}, {"head": "arcface"}, {"gamma": 0}])
+def test_known_people_keep_their_margins_only_under_the_same_rule(trained, settings):
+    (config, model), stored = sharded(**settings), last_checkpoint(trained)
+    earlier = (trained / "classes.txt").read_text().split()
+    names = ["new", earlier[7], "newer", earlier[2]]
+    keep_known_people(max(trained.glob("checkpoints/step-*")), model.head, names, config)
+    weights = model.head.class_values("class_weights")
+    np.testing.assert_array_equal(weights[[1, 3]], stored["head/class_weights"][[7, 2]])
+    kept = [1, stored["head/d_c"][7], 1, stored["head/d_c"][2]]
+    assert model.head.class_values("d_c").tolist() == ([1] * 4 if settings else kept)
