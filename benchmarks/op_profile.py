@@ -21,4 +21,8 @@ def print_profile(step: Callable[[], object]) -> None:
             name = plane.event_metadata[event.metadata_id].name
             if name.count(":") == 1 and " " not in name:
                 times[name.partition(":")[2]] += event.duration_ps
-    print("  ", ", ".join(f"{op} {t / times.total():.0%}" for op, t in times.most_common(8)))
+    largest = (
+        f"{op} {picoseconds / times.total():.0%} ({picoseconds / 1e9:.1f} ms)"
+        for op, picoseconds in times.most_common(12)
+    )
+    print("  ", ", ".join(largest))

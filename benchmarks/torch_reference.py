@@ -100,19 +100,28 @@ class Imported(nn.Module):
 
 
 def step_for(
-    backbone: nn.Module, inputs: torch.Tensor, classes: int, embedding_size: int
+    backbone: nn.Module,
+    inputs: torch.Tensor,
+    classes: int,
+    embedding_size: int,
+    compile_head: bool = False,
 ) -> Callable[[], float]:
     weights = nn.Parameter(0.01 * torch.randn(classes, embedding_size))
     optimizer = torch.optim.SGD([weights, *backbone.parameters()], 1e-5, 0.9, weight_decay=5e-4)
     rows, labels = torch.arange(len(inputs)), torch.randint(classes, (len(inputs),))
 
-    def step() -> float:
-        cosines = functional.normalize(backbone(inputs)) @ functional.normalize(weights).T
+    def head(embeddings: torch.Tensor) -> torch.Tensor:
+        cosines = functional.normalize(embeddings) @ functional.normalize(weights).T
         target = cosines[rows, labels].clamp(-1 + 1e-7, 1 - 1e-7)
         margined = torch.cos(torch.acos(target) + 0.3)
         guarded = target - 0.3 * math.sin(0.3)
         cosines[rows, labels] = torch.where(target > math.cos(math.pi - 0.3), margined, guarded)
-        loss = functional.cross_entropy(64 * cosines, labels)
+        return functional.cross_entropy(64 * cosines, labels)
+
+    loss_of = torch.compile(head) if compile_head else head
+
+    def step() -> float:
+        loss = loss_of(backbone(inputs))
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

@@ -1,7 +1,8 @@
 """The training step beside PyTorch's: train_speed.py small iresnet34 head favoritism million MODEL
 
 MODEL is the folder of an imported model to fine-tune. `compiled` adds torch.compile as a contender,
-and `direct` our own step with oneDNN's convolutions. Needs: pip install torch
+of the backbone or in `head` of the loss, and `direct` our own step with oneDNN's convolutions.
+Needs: pip install torch
 """
 
 import functools
@@ -118,8 +119,10 @@ def head() -> None:
     import torch_reference
 
     embeddings = torch.randn(256, 512, requires_grad=True)
-    theirs = torch_reference.step_for(torch.nn.Identity(), embeddings, 28_000, 512)
-    steps = {"lface": head_step(28_000), "PyTorch": theirs}
+    theirs = functools.partial(torch_reference.step_for, torch.nn.Identity(), embeddings, 28_000)
+    steps = {"lface": head_step(28_000), "PyTorch": theirs(512)}
+    if "compiled" in sys.argv:
+        steps["torch.compile"] = theirs(512, compile_head=True)
     report("head, 28,000 classes", interleaved(steps, 12, 2), 256)
 
 
