@@ -128,6 +128,7 @@ class FairClassMargin(MarginHead):
 
     def update_favoritism(self, gamma: float = 10.0, h: float = 1.0) -> Favoritism:
         """`end_epoch`, which gives only the favoritism."""
+        MarginRule(gamma, h)  # It refuses them before the sums are emptied.
         update = super().end_epoch(gamma=gamma, h=h).favoritism
         assert update is not None
         return update

@@ -58,7 +58,7 @@ class MarginHead(LookalikeShorthand):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         head = super().__new__(cls, *args, **kwargs)
-        names = list(inspect.signature(cls.__init__).parameters)[1:]
+        names = inspect.getfullargspec(cls.__init__).args[1:]
         # Past Keras's tracking, which would take an argument's variables for the head's own.
         vars(head)["_arguments"] = dict(zip(names, args, strict=False)) | kwargs
         return head
@@ -262,6 +262,8 @@ class MarginHead(LookalikeShorthand):
         if count < 0 or count != int(count):
             raise ValueError(f"Expected an integer of 0 or more. Received: {count=}")
         config = self._own_arguments() | self.get_config()
+        if self.penalties:  # As they are, so that they need not be registered with Keras.
+            config["penalties"] = self.penalties
         grown = self.from_config(config | {"num_classes": self.num_classes + count})
         if self.built:
             grown.build((None, self.class_weights.shape[1]))
@@ -315,7 +317,10 @@ class MarginHead(LookalikeShorthand):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         if "penalties" in config:
-            penalties = keras.saving.deserialize_keras_object(config["penalties"])
+            penalties = [
+                keras.saving.deserialize_keras_object(one) if isinstance(one, dict) else one
+                for one in config["penalties"]
+            ]
             config = {**config, "penalties": penalties}
         return super().from_config(config)
 

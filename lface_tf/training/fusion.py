@@ -132,12 +132,12 @@ def _softmax_forward(
 def _softmax_backward(
     upstream: Tensors, products: tf.Tensor, saved: Tensors, columns: tf.Tensor, scale: float
 ) -> Tensors:
-    (d_target, d_rivals), (inverse, rivals) = upstream, saved
-    softmax = tf.exp(scale * inverse * products - rivals[:, None])
+    (d_target, d_negatives), (inverse, negative_logsumexp) = upstream, saved
+    softmax = tf.exp(scale * inverse * products - negative_logsumexp[:, None])
     d_products = inverse * tf.where(
         geometry.target_mask(products, columns),
         d_target[:, None],
-        softmax * (scale * d_rivals[:, None]),
+        softmax * (scale * d_negatives[:, None]),
     )
     return d_products, tf.reduce_sum(d_products * products, 0) * tf.square(inverse)
 
@@ -155,15 +155,17 @@ def softmax_kernel(
     @tf.custom_gradient
     def run(directions: tf.Tensor, weights: tf.Tensor) -> tuple[Tensors, Callable[..., Tensors]]:
         products = tf.matmul(directions, weights, transpose_b=True)
-        inverse, target, rivals, best = _softmax_forward(products, weights, columns, scale)
+        inverse, target, negative_logsumexp, best = _softmax_forward(
+            products, weights, columns, scale
+        )
 
-        def gradient(d_target: tf.Tensor, d_rivals: tf.Tensor, _: tf.Tensor) -> Tensors:
+        def gradient(d_target: tf.Tensor, d_negatives: tf.Tensor, _: tf.Tensor) -> Tensors:
             d_products, radial = _softmax_backward(
-                (d_target, d_rivals), products, (inverse, rivals), columns, scale
+                (d_target, d_negatives), products, (inverse, negative_logsumexp), columns, scale
             )
             d_weights = tf.matmul(d_products, directions, transpose_a=True)
             return tf.matmul(d_products, weights), _along_the_sphere(d_weights, weights, radial)
 
-        return (target, rivals, best), gradient
+        return (target, negative_logsumexp, best), gradient
 
     return run(directions, tf.convert_to_tensor(weights))

@@ -63,6 +63,7 @@ class Subclassed(keras.Model):
 
 
 @pytest.mark.parametrize("kind", [FairClassMargin, CosFace])
+@pytest.mark.slow
 def test_the_callback_scores_held_out_data_in_any_form_and_learns_nothing_from_it(kind):
     x, labels, _ = photos()
     data, model = ({"x": x, "y": labels}, labels), Subclassed(kind(6, scale=4))

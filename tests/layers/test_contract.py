@@ -100,10 +100,21 @@ def test_what_a_subclass_of_the_release_overrides_is_still_called_once():
     assert callback.latest[0].images.tolist() == [3, 3, 3, 0]
 
 
+class Passing(lf.ArcFace):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+
+
+class Unregistered(lf.Penalty):
+    def __call__(self, head, batch):
+        return batch.target
+
+
 @pytest.mark.parametrize(
     "head",
     [
         Earlier(4, 2, lookalike=0.1),
+        Passing(4, 8.0, penalties=[Unregistered()]),
         Distant(4, rate=0.1, sample_rate=0.5),
         lf.AdaFace(4, penalties=[lf.LookalikePenalty(0.3)]),
     ],
@@ -115,7 +126,7 @@ def test_more_classes_keep_the_old_ones_rows_and_state(head):
     grown = head.with_more_classes(2)
     assert grown.get_config() == head.get_config() | {"num_classes": 6}
     np.testing.assert_allclose(np.array(grown(X, Y))[:, :4], head(X, Y), atol=1e-4)
-    fresh = grown.from_config(grown.get_config())
+    fresh = grown.from_config(grown.get_config() | {"penalties": grown.penalties})
     fresh.build((None, 5))
     for old, new, start in list(zip(head.weights, grown.weights, fresh.weights, strict=True))[1:]:
         expected = np.concatenate([old.numpy(), start.numpy()[4:]]) if old.ndim else old.numpy()

@@ -29,6 +29,7 @@ def around(head, optimizer="sgd", **compiling):
 
 
 @pytest.mark.parametrize("reading", ["margin", "plain", "base"])
+@pytest.mark.slow
 def test_f_c_and_d_c_match_the_naive_update_over_epochs(reading):
     x, labels, w = data()
     head = FairClassMargin(6, scale=8, margin=0.4, confidence=reading)
@@ -76,6 +77,7 @@ def test_only_the_published_reading_runs_away_on_a_frozen_model(reading):
     assert spreads[-1] > 1.9 if reading == "margin" else spreads[-1] == spreads[0]
 
 
+@pytest.mark.slow
 def test_gamma_zero_is_arcface():
     x, labels, w = data()
     fair, plain = FairClassMargin(6, margin=0.3), ArcFace(6, margin=0.3)
@@ -128,6 +130,7 @@ def test_a_label_out_of_range_is_an_error(label):
 
 
 @pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.slow
 def test_a_label_out_of_range_stops_fit(jit_compile):
     x, labels, _ = data()
     model = around(FairClassMargin(6), jit_compile=jit_compile)
@@ -143,6 +146,7 @@ def test_labels_may_be_a_float_column_but_not_one_hot():
         head(x, np.eye(6)[labels])
 
 
+@pytest.mark.slow
 def test_two_heads_nested_in_a_subclassed_model_are_both_updated():
     class Wrapper(keras.layers.Layer):
         def build(self, _):
@@ -176,6 +180,7 @@ def test_a_custom_loop_sees_the_update_in_its_traced_step():
     assert not np.allclose(step(), before)
 
 
+@pytest.mark.slow
 def test_the_callback_without_the_layer_says_so():
     x, labels, _ = data()
     with pytest.raises(ValueError, match="no FairClassMargin"):
@@ -207,6 +212,7 @@ def test_a_margin_that_can_widen_no_further_is_saturated(confidences, share):
     assert head.update_favoritism().saturated == share
 
 
+@pytest.mark.slow
 def test_saturation_is_warned_of_once(caplog):
     x, labels, w = data()
     head = FairClassMargin(6, scale=8)
@@ -217,6 +223,7 @@ def test_saturation_is_warned_of_once(caplog):
         assert caplog.text.count("saturated") == warnings
 
 
+@pytest.mark.slow
 def test_a_keras_file_reloads_in_a_new_process(tmp_path):
     x, labels, _ = data()
     head = FairClassMargin(6, scale=4, confidence="plain", name="head")

@@ -43,7 +43,9 @@ def logits_loss(head, x, labels, bias):
     return tf.reduce_mean(each) + sum(head.losses)
 
 
-@pytest.mark.parametrize("path", ["logits", "training_loss", "fused"])
+@pytest.mark.parametrize(
+    "path", ["logits", "training_loss", pytest.param("fused", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("kind", HEADS)
 def test_loss_and_gradients_match_the_naive_head(kind, seed, path):
@@ -95,6 +97,7 @@ def test_training_without_labels_is_refused(kind):
 
 
 @pytest.mark.parametrize("kind", HEADS)
+@pytest.mark.slow
 def test_trains_in_mixed_precision_and_reloads(kind, tmp_path):
     x, _, labels = problem(1)
     keras.config.set_dtype_policy("mixed_bfloat16")
@@ -163,6 +166,7 @@ def stepped(head, x, labels, path):
 
 @pytest.mark.parametrize("path", ["logits", "training_loss"])
 @pytest.mark.parametrize("kind", HEADS)
+@pytest.mark.slow
 def test_an_empty_batch_and_an_infinite_embedding_do_no_harm(kind, path):
     x, w, labels = problem(0)
     head = penalised(kind, w)

@@ -37,6 +37,7 @@ def test_classes_that_are_all_alike_have_no_isolation(w):
     np.testing.assert_allclose(class_isolation(w), 0, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_it_is_its_parent_until_the_callback_has_run():
     generator = np.random.default_rng(0)
     x, w, labels = (
@@ -59,6 +60,7 @@ def test_it_is_its_parent_until_the_callback_has_run():
     np.testing.assert_allclose(head.isolation.numpy(), class_isolation(w), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_run_without_it_keeps_its_recipe_and_cannot_resume_with_it(
     prepared, trained_copy, refused
 ):

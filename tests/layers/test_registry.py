@@ -24,6 +24,7 @@ def powered():
     HEADS.pop("powered", None)
 
 
+@pytest.mark.slow
 def test_reading_it_loads_no_framework():
     program = """
 import sys
@@ -42,10 +43,8 @@ def test_an_option_takes_effect_or_draws_a_warning(name, option, value):
 
     default, changed = HeadOptions(head=name), HeadOptions(head=name, **{option: value})
     assert not default.head_warnings()
-    expected = [f"--{option} has no effect with --head={name}."] * (
-        effect(changed) == effect(default)
-    )
-    assert changed.head_warnings() == expected
+    named = [f"`{option}`"] if effect(changed) == effect(default) else []
+    assert [warning.split()[0] for warning in changed.head_warnings()] == named
 
 
 @pytest.mark.parametrize("name", list(HEADS))
@@ -82,6 +81,7 @@ def test_a_name_that_is_taken_or_cannot_be_typed_is_refused(name):
         register_head(name, Powered)
 
 
+@pytest.mark.slow
 def test_a_head_from_outside_trains(powered, prepared, tmp_path, lface):
     command = ("train", f"--data={prepared}", f"--run_dir={tmp_path}/run", *TINY, "--epochs=2")
     said = lface(*command, "--head=powered", "--head_options=power=2", "--lookalike=.1", "--h=0")

@@ -23,6 +23,7 @@ def verdicts(said):
     return [tuple(line.split()[:2]) for line in said.splitlines() if line[0] != " "]
 
 
+@pytest.mark.slow
 def test_a_sound_machine_passes_every_check(lface):
     said = lface("doctor", "--noxla")
     names = ("Versions", "ONNX", "TensorFlow", "Devices", "Training", "Export")
@@ -49,6 +50,7 @@ def test_each_failure_has_its_cause_and_a_remedy(driver, monkeypatch, capsys):
     assert said.count("Remedy") == 4 and len(said) < 1800
 
 
+@pytest.mark.slow
 def test_train_warns_of_an_unseen_gpu_unless_it_was_hidden(driver, flags, capsys, monkeypatch):
     assert main([*flags(), "--batch_size=1000"]) == 1
     assert "Warning: This machine has an NVIDIA GPU (Card 9000)" in capsys.readouterr().err

@@ -44,6 +44,7 @@ def resolved(run):
     return {setting.name: setting.value for setting in read_flagfile(run / "resolved.flags")}
 
 
+@pytest.mark.slow
 def test_an_outside_network_starts_gently_and_resumes_without_its_file(
     embedder, tune, photos, lface, tmp_path
 ):
@@ -74,6 +75,7 @@ def test_an_outside_network_starts_gently_and_resumes_without_its_file(
     assert read_rows(run / "change.csv")[0]["verdict"] == "undecided"
 
 
+@pytest.mark.slow
 def test_a_run_that_wrecks_the_model_says_so(tune, lface, tmp_path):
     said = lface(
         *tune, "--epochs=1", "--learning_rate=1000", "--norelative_rate", "--weight_decay=0"

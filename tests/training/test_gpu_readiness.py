@@ -20,6 +20,7 @@ from lface_tf.training.assembly import assemble
 from lface_tf.training.fusion import fuse
 from lface_tf.training.strategy import Replicas
 
+pytestmark = pytest.mark.slow
 needs_registry = pytest.mark.skipif(
     not tf.test.is_built_with_cuda(), reason="this wheel has no GPU kernels"
 )

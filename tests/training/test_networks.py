@@ -32,6 +32,7 @@ from lface_tf.training.schedule import WarmupDecay
         ("iresnet100", 512, 65.2, "dcc5515a"),
     ],
 )
+@pytest.mark.slow
 def test_backbones_keep_their_size_and_stored_layout(name, size, millions, layout):
     model = build_backbone(name, 112, size)
     assert round(sum(math.prod(v.shape) for v in model.trainable_weights) / 1e6, 1) == millions
@@ -53,6 +54,7 @@ def test_a_map_smaller_than_the_kernel_is_padded_first_to_the_same_result(side, 
 
 
 @pytest.mark.parametrize(("activate", "blocks"), [(False, False), (True, False), (True, True)])
+@pytest.mark.slow
 def test_the_fused_norm_matches_keras_batch_norm_and_prelu(activate, blocks, monkeypatch):
     shape = (6, 5, 5, 4)
     if blocks:
@@ -118,6 +120,7 @@ def test_schedules(kind, expected):
     assert found == pytest.approx(expected, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_an_overflow_on_one_replica_skips_the_step_on_all():
     output = python(ROOT / "tests/programs/overflow.py")
     assert [line for line in output.splitlines() if line.startswith("after")] == [
@@ -151,6 +154,7 @@ def test_winograd_gives_the_convolution_and_its_gradients(shape):
 
 
 @pytest.mark.parametrize(("size", "padding"), [(1, "valid"), (3, "same"), (3, "valid")])
+@pytest.mark.slow
 def test_a_wide_layer_learns_the_same_when_it_is_fused(size, padding, monkeypatch):
     monkeypatch.setattr("lface_tf.training.convolution._LEAST_WORK", 1)
     layer, x = keras.layers.Conv2D(96, size, padding=padding), tf.random.normal((2, 6, 6, 64))

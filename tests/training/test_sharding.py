@@ -16,8 +16,9 @@ pytestmark = pytest.mark.slow
 
 def sharded(**settings):
     def backbone():
-        trunk = keras.Sequential([keras.Input((3,)), keras.layers.Dense(16)], name="trunk")
-        return keras.Sequential([keras.Input((3,)), trunk])
+        inputs = keras.Input((3,))
+        trunk = keras.Model(inputs, keras.layers.Dense(16)(inputs), name="trunk")
+        return keras.Model(inputs, trunk(inputs))
 
     config = TrainConfig(
         data="-", run_dir="-", learning_rate=0.1, weight_decay=0.1, batch_size=4, xla=False,

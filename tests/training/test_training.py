@@ -15,6 +15,8 @@ from lface_tf import load_model
 from lface_tf.cli import main
 from lface_tf.training.journal import Journal
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_run_learns_and_leaves_its_records(trained):
     history, rows = read_rows(trained / "history.csv"), read_rows(trained / "favoritism.csv")
@@ -85,7 +87,7 @@ def test_a_second_writer_is_refused(flags, refused, tmp_path):
 def test_arcface_is_labellessface_without_the_update(flags, lface, tmp_path):
     for name, flag in (("a", "--head=arcface"), ("b", "--gamma=0")):
         said = lface(*flags(name), flag, "--h=0.5", "--stop_at_step=6")
-        assert ("Warning: --h has no effect with --head=arcface." in said) == (name == "a")
+        assert ("--h has no effect" in said) == (name == "a")
     a, b = last_checkpoint(tmp_path / "a"), last_checkpoint(tmp_path / "b")
     assert (a["head/d_c"] == 1).all()
     assert "--gamma=0" in (tmp_path / "a/resolved.flags").read_text()
