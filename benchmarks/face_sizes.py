@@ -30,14 +30,12 @@ def is_at(box, centre, side):
 
 
 def alone(side):
+    """It is in the middle, as a second face in it could otherwise be the nearer to that."""
     found = 0
-    for path in generator.choice(paths, 20, replace=False):
-        photo, corner = (
-            Image.new("RGB", (side, side), "grey"),
-            generator.integers(side - 250, size=2),
-        )
-        photo.paste(Image.open(path), tuple(corner))
-        found += is_at(model.embed_photos(as_jpeg(photo)).boxes[0], corner + 125, FACE)
+    for path in np.random.default_rng(side).choice(paths, 20, replace=False):
+        photo = Image.new("RGB", (side, side), "grey")
+        photo.paste(Image.open(path), (side // 2 - 125,) * 2)
+        found += is_at(model.embed_photos(as_jpeg(photo)).boxes[0], side / 2, FACE)
     print(f"On {side} px: {found} of 20", flush=True)
 
 

@@ -111,8 +111,8 @@ def start(model, other, photos, rounds=2):
         began, environment = time.perf_counter(), os.environ | {"PYTHONPATH": str(checkout)}
         subprocess.run(command, env=environment, check=True, capture_output=True)
         seconds[name].append(round(time.perf_counter() - began, 2))
-    print(f"Seconds: {seconds}")
-    report("lface verify", seconds, 1)
+    ours, theirs = map(np.median, seconds.values())
+    print(f"Seconds: {seconds}. The other takes {theirs / ours:.1f} times as long.")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ import weakref
 from typing import Any
 
 import numpy as np
-import onnx.parser
 
 from lface_tf.errors import LfaceError
 from lface_tf.threads import thread_count
@@ -36,6 +35,8 @@ def gpu_provider() -> str | None:
 
 def working_provider() -> str:
     """The one that runs a graph. ONNX Runtime falls back on the CPU if a GPU's does not start."""
+    import onnx.parser
+
     text = '<ir_version: 8, opset_import: ["": 13]> g (float[1] x) => (float[1] y) { y = Relu(x) }'
     graph = onnx.parser.parse_model(text).SerializeToString()
     return str(_start(graph, gpu_provider() or CPU, 1).get_providers()[0])

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
-import scipy.linalg
+import scipy
 
 from lface_tf.calibration.formula import MOST_FACES, CohortSample, Formula, chunks
 from lface_tf.calibration.neighbours import isolation, reaches

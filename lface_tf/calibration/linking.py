@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
+import scipy
 
 from lface_tf.calibration.formula import chunks
 from lface_tf.calibration.link_space import LinkSpace, without_repeats
@@ -125,8 +125,8 @@ class _Clusters:
         if not len(joining):
             return False
         edges = np.ones(len(joining)), (joining, self._match[joining])
-        graph = sparse.coo_matrix(edges, shape=(len(sizes), len(sizes)))
-        renamed = sparse.csgraph.connected_components(graph, directed=False)[1]
+        graph = scipy.sparse.coo_matrix(edges, shape=(len(sizes), len(sizes)))
+        renamed = scipy.sparse.csgraph.connected_components(graph, directed=False)[1]
         changed = np.bincount(renamed) > 1
         firsts = np.unique(renamed, return_index=True)[1]
         self.people = renamed[self.people].astype(int)
@@ -138,7 +138,7 @@ class _Clusters:
 
     def _score(self, stale: np.ndarray, everyone: bool = False) -> None:
         shares = (1 / np.bincount(self.people)[self.people]).astype("f4")
-        averaging = sparse.csr_matrix((shares, (self.people, np.arange(len(shares)))))
+        averaging = scipy.sparse.csr_matrix((shares, (self.people, np.arange(len(shares)))))
         means, halves = averaging @ self._vectors, averaging @ self._offsets / 2
         lengths = np.maximum(np.linalg.norm(means, axis=1), 1e-6)
         for part in chunks(len(stale)):

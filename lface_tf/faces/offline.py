@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import onnx
 from PIL import Image
 
 from lface_tf.faces.cells import grid, joined
 from lface_tf.faces.finder import Finder
+from lface_tf.formats.onnx_schema import proto
 from lface_tf.onnx_session import Session
 
 
@@ -92,7 +92,7 @@ def framed(image: Image.Image) -> Image.Image:
 
 @functools.lru_cache(maxsize=4)
 def finder_for(detector: bytes, size: int) -> Finder:
-    model = onnx.load_model_from_string(detector)
+    model = proto.ModelProto.FromString(detector)
     # The file declares one size of image, though the network takes any.
     for value in (*model.graph.input, *model.graph.output):
         value.type.tensor_type.ClearField("shape")

@@ -1,16 +1,21 @@
 """Reads an ONNX file as untrusted data."""
 
+from __future__ import annotations
+
 import codecs
 import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
 
 import numpy as np
-import onnx
 from google.protobuf.message import DecodeError
-from onnx import external_data_helper, inliner
 
 from lface_tf.errors import LfaceError, some_of
+from lface_tf.formats.onnx_schema import proto
+
+if TYPE_CHECKING:
+    import onnx
 
 # IResNet-200, the largest public face network, takes 0.45 GiB. A graph cannot pass 2 GiB.
 MAX_BYTES = 1536 * 2**20
@@ -38,12 +43,14 @@ def read_onnx(path: Path, beside: Beside | None = None) -> onnx.ModelProto:
         if content.removeprefix(codecs.BOM_UTF8).lstrip().startswith(start):
             raise LfaceError(f"{path} is {what}.")
     try:
-        model = onnx.load_model_from_string(content)
+        model = proto.ModelProto.FromString(content)
     except DecodeError:
-        model = onnx.ModelProto()
+        model = proto.ModelProto()
     if not (model.graph.node and model.graph.output and model.opset_import):
         raise LfaceError(f"{path} is not an ONNX model, or is cut short.")
     if model.functions:
+        from onnx import inliner
+
         model = inliner.inline_local_functions(model)
     graphs = list(_graphs(model.graph))
     nodes = [node for graph in graphs for node in graph.node]
@@ -98,7 +105,9 @@ def _in_folder(folder: Path, name: PurePosixPath) -> Path:
 
 def _load_external(path: Path, graphs: list[onnx.GraphProto], size: int, beside: Beside) -> None:
     tensors = (tensor for graph in graphs for tensor in _tensors(graph))
-    for tensor in filter(external_data_helper.uses_external_data, tensors):
+    for tensor in (one for one in tensors if one.data_location == proto.TensorProto.EXTERNAL):
+        from onnx import external_data_helper
+
         try:
             stored = external_data_helper.ExternalDataInfo(tensor)
             name, offset = PurePosixPath(stored.location), stored.offset or 0
@@ -116,5 +125,5 @@ def _load_external(path: Path, graphs: list[onnx.GraphProto], size: int, beside:
             cause = str(error).rstrip(".")
             raise LfaceError(f"{path} keeps weights in another file: {cause}.") from None
         _check_size(path, size)
-        tensor.data_location = onnx.TensorProto.DEFAULT
+        tensor.data_location = proto.TensorProto.DEFAULT
         del tensor.external_data[:]

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from scipy import special
+import scipy  # Its subpackages load when they are first used, which `lface verify` is spared.
 
 from lface_tf.metrics.resampling import LEVEL
 
@@ -64,7 +64,7 @@ class Evidence:
             rate = errors / pairs
             variance = np.sum((own_errors - rate * own_pairs) ** 2) / pairs**2
             variance = max(variance * people / (people - 1), rate * (1 - rate) / pairs)
-            variance *= (special.stdtrit(people - 1, _TAIL) / special.ndtri(_TAIL)) ** 2
+            variance *= (scipy.special.stdtrit(people - 1, _TAIL) / scipy.special.ndtri(_TAIL)) ** 2
         effective, most = count_effective_people(own_pairs), int(own_errors.max())
         between_people = bool(own_pairs.sum() > pairs)
         return cls(errors, pairs, people, effective, variance, most, between_people)
@@ -79,7 +79,7 @@ class Evidence:
         if not self.errors:
             return 0.0, bound_unseen_rate(people)
         size = rate * (1 - rate) / variance if variance else people
-        low = special.betaincinv(rate * size, (1 - rate) * size + 1, _TAIL)
+        low = scipy.special.betaincinv(rate * size, (1 - rate) * size + 1, _TAIL)
         matches = self.errors * growth**2 if self.between_people else None
         # False matches gather on a few people in a longer tail than any sample shows.
         worst = self.most_errors * (2 if self.between_people else 1) / self.pairs
@@ -87,7 +87,8 @@ class Evidence:
         if (mean := rate + extra) >= 1:
             return float(low), 1.0
         size = mean * (1 - mean) / (variance + extra**2)
-        return float(low), float(special.betaincinv(mean * size, (1 - mean) * size, 1 - _TAIL))
+        high = scipy.special.betaincinv(mean * size, (1 - mean) * size, 1 - _TAIL)
+        return float(low), float(high)
 
     def people_needed(self, limit: float) -> int | None:
         """About how many more would put the interval on one side of `limit`; None if too many."""

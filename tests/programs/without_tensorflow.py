@@ -29,4 +29,5 @@ for command, *arguments in (
     ("identify", gallery, str(pair[0])),
 ):
     assert main([command, *shared, *arguments]) == 0, command
+assert "ml_dtypes" not in sys.modules
 print("done")
