@@ -4,6 +4,7 @@ Needs: pip install tensorflow-serving-api
 """
 
 import argparse
+import contextlib
 import json
 import sys
 from pathlib import Path
@@ -24,19 +25,35 @@ def request_for(photos: list[Path], find: bool = False) -> predict_pb2.PredictRe
     return request
 
 
+def wait_for(channel: grpc.Channel, server: str, wait: float) -> None:
+    """A server opens its port only once its model has loaded."""
+    ready = grpc.channel_ready_future(channel)
+    with contextlib.suppress(grpc.FutureTimeoutError):
+        return ready.result(timeout=1)
+    print(f"Waiting up to {wait:g} s for {server} to load its model.", file=sys.stderr)
+    try:
+        ready.result(timeout=wait)
+    except grpc.FutureTimeoutError:
+        sys.exit(f"No TF Serving answers at {server}.")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--server", default="127.0.0.1:8500")
+    parser.add_argument("--wait", default=300.0, type=float, help="seconds to wait for the server")
     parser.add_argument("--find", action="store_true", help="the photos are not aligned crops")
     parser.add_argument("photos", nargs="+", type=Path)
     arguments = parser.parse_args()
     if len(arguments.photos) > 2 or not all(photo.is_file() for photo in arguments.photos):
         parser.error("give one or two photos that exist")
     request = request_for(arguments.photos, arguments.find)
-    with grpc.insecure_channel(arguments.server) as channel:
+    # Left alone, gRPC waits ever longer between tries, up to two minutes.
+    options = [("grpc.max_reconnect_backoff_ms", 1000)]
+    with grpc.insecure_channel(arguments.server, options) as channel:
+        wait_for(channel, arguments.server, arguments.wait)
         stub = prediction_service_pb2_grpc.PredictionServiceStub(channel)
-        try:  # A server that has just started is still loading, so wait for it.
-            outputs = stub.Predict(request, 30, wait_for_ready=True).outputs
+        try:
+            outputs = stub.Predict(request, 60).outputs
         except grpc.RpcError as error:
             sys.exit(f"{arguments.server}: {error.code().name}: {error.details()}")
     answer = {name: tf.make_ndarray(value).tolist()[0] for name, value in outputs.items()}

@@ -21,24 +21,28 @@ def request_for(photos: list[Path], find: bool = False) -> dict:
 
 
 def predict(server: str, request: dict, wait: float) -> dict:
-    """Tries for `wait` seconds, since a server that has just started is still loading."""
+    """Tries for `wait` seconds, since a server opens its port only once its model has loaded."""
     url, deadline = f"http://{server}/v1/models/lface:predict", time.monotonic() + wait
+    announced = False
     while True:
         try:
-            with urllib.request.urlopen(url, json.dumps(request).encode(), timeout=30) as response:
+            with urllib.request.urlopen(url, json.dumps(request).encode(), timeout=60) as response:
                 return json.load(response)["predictions"][0]
         except urllib.error.HTTPError as error:
             sys.exit(error.read().decode())
         except OSError as error:
             if time.monotonic() >= deadline:
                 sys.exit(f"No TF Serving answers at {server}: {error}")
-            time.sleep(0.5)
+        if not announced:
+            print(f"Waiting up to {wait:g} s for {server} to load its model.", file=sys.stderr)
+            announced = True
+        time.sleep(0.5)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--server", default="127.0.0.1:8501")
-    parser.add_argument("--wait", default=30.0, type=float, help="seconds to wait for the server")
+    parser.add_argument("--wait", default=300.0, type=float, help="seconds to wait for the server")
     parser.add_argument("--find", action="store_true", help="the photos are not aligned crops")
     parser.add_argument("photos", nargs="+", type=Path)
     arguments = parser.parse_args()

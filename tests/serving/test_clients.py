@@ -4,12 +4,14 @@ import base64
 import http.server
 import json
 import runpy
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
 import tensorflow as tf
+import yaml
 from samples import ROOT
 from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
 
@@ -27,11 +29,11 @@ def test_both_clients_send_what_the_signatures_take(trained, photos):
         assert body["signature_name"] == message.model_spec.signature_name
         signature = model.signatures[body["signature_name"]]
         result = signature(**{name: tf.constant(value) for name, value in inputs.items()})
-        # Batching and REST's row format need the batch as every output's first dimension.
+        # REST's row format needs the batch as every output's first dimension.
         assert {name: value.shape[0] for name, value in result.items()} == dict.fromkeys(outputs, 1)
 
 
-def test_the_rest_client_waits_for_a_starting_server_and_reports_errors():
+def test_the_rest_client_waits_for_a_starting_server_and_reports_errors(capsys):
     answers = [None, (200, {"predictions": [[0.6, 0.8]]}), (400, {"error": "bad image"}), None]
 
     class Canned(http.server.BaseHTTPRequestHandler):
@@ -47,6 +49,7 @@ def test_the_rest_client_waits_for_a_starting_server_and_reports_errors():
         threading.Thread(target=server.serve_forever, daemon=True).start()
         address = f"127.0.0.1:{server.server_port}"
         assert predict(address, {}, 30) == [0.6, 0.8]
+        assert capsys.readouterr().err.count("Waiting") == 1
         for said in ("bad image", "No TF Serving answers"):
             with pytest.raises(SystemExit, match=said):
                 predict(address, {}, 0)
@@ -76,3 +79,33 @@ def test_the_grpc_client_prints_an_answer_or_one_line_of_error(photos, monkeypat
             client(photo, photo)
     finally:
         server.stop(None).wait()
+
+
+def test_the_grpc_client_says_what_it_waits_for(monkeypatch, capsys):
+    class NeverReady:
+        def result(self, timeout):
+            raise grpc.FutureTimeoutError
+
+    monkeypatch.setattr(grpc, "channel_ready_future", lambda channel: NeverReady())
+    with pytest.raises(SystemExit, match="No TF Serving answers at there"):
+        runpy.run_path(str(ROOT / "examples/grpc_client.py"))["wait_for"](None, "there", 7)
+    assert "7 s for there" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("state", "status"), [("AVAILABLE", 0), ("LOADING", 1)])
+def test_the_compose_files_health_check_passes_once_a_version_is_available(state, status):
+    class Status(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            if self.path == "/v1/models/lface":
+                self.wfile.write(json.dumps({"model_version_status": [{"state": state}]}).encode())
+
+    service = yaml.safe_load((ROOT / "examples/compose.yaml").read_text())["services"]["lface"]
+    assert service["command"] == ["--grpc_max_threads=64"]
+    _, *shell, script = service["healthcheck"]["test"]
+    with http.server.HTTPServer(("127.0.0.1", 0), Status) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        assert "/127.0.0.1/8501 " in script
+        script = script.replace("8501", str(server.server_port))
+        assert subprocess.run([*shell, script], timeout=30).returncode == status
