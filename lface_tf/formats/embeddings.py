@@ -2,6 +2,7 @@
 
 import dataclasses
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -9,6 +10,9 @@ from lface_tf.errors import LfaceError
 from lface_tf.formats.paths import clean_path
 from lface_tf.formats.status import Failure
 from lface_tf.storage import Arrays, open_arrays, write_arrays
+
+if TYPE_CHECKING:
+    from lface_tf.metrics.templates import Templates
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +24,8 @@ class Embeddings:
         features: each image's last feature map, averaged over its positions, if it is known.
         features_model: the fingerprint of the network that gave them.
         several_faces: the images whose largest face is not the one that was embedded.
+        templates: what `embed` made of them with a calibration. A file keeps these as `vectors`
+            and `offsets`, for other programs: lface makes them afresh.
     """
 
     paths: list[str]
@@ -29,6 +35,7 @@ class Embeddings:
     features: np.ndarray | None = None
     features_model: str = ""
     several_faces: frozenset[str] = frozenset()
+    templates: "Templates | None" = None
 
     @property
     def failed(self) -> dict[str, str]:
@@ -49,6 +56,7 @@ class Embeddings:
             failures=failures,
             features=features,
             several_faces=self.several_faces.intersection(paths),
+            templates=self.templates.take(np.array(kept, int)) if self.templates else None,
         )
 
 
@@ -65,12 +73,17 @@ def write_embeddings(path: Path, embeddings: Embeddings) -> None:
     if embeddings.features is not None:
         arrays["features"] = embeddings.features
         arrays["features_model"] = np.array([embeddings.features_model])
+    if embeddings.templates:
+        arrays["vectors"] = embeddings.templates.vectors.astype(np.float32)
+        arrays["offsets"] = embeddings.templates.offsets.astype(np.float32)
     write_arrays(path, arrays, "embeddings")
 
 
 def read_embeddings(path: Path) -> Embeddings:
     with open_arrays(path) as arrays:
-        names, vectors = _strings(arrays, "paths"), arrays["embeddings"]
+        vectors = arrays["embeddings"]
+        numbered = np.arange(len(vectors) if vectors.ndim else 0).astype(str)
+        names = _strings(arrays, "paths") if "paths" in arrays.names else numbered
         if (
             vectors.dtype.kind not in "fiu"
             or vectors.ndim != 2

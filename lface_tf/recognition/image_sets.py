@@ -16,6 +16,7 @@ from lface_tf.formats.embeddings import Embeddings, read_embeddings
 from lface_tf.formats.folder import list_folder
 from lface_tf.formats.paths import person_of
 from lface_tf.formats.subset import select_subset
+from lface_tf.recognition.journal import Journal
 from lface_tf.recognition.loading import load_model
 from lface_tf.recognition.model import LoadedModel, photo_embedder
 
@@ -42,26 +43,37 @@ def stored_set(path: Path) -> ImageSet:
     return ImageSet(path, sorted({*stored.paths, *stored.failed}), stored.only)
 
 
-def photo_set(model: LoadedModel, folder: Path, options: PhotoOptions) -> ImageSet:
+def photo_set(
+    model: LoadedModel, folder: Path, options: PhotoOptions, journal: Journal | None = None
+) -> ImageSet:
     if is_prepared(folder):
         raise LfaceError(f"`images`: {folder} is prepared data. Give the folder of photos.")
     faces = [SourceImage(path, person_of(path), folder) for path in list_folder(folder).paths]
     if options.landmarks:
         faces = with_landmarks(faces, Path(options.landmarks))
-    return face_set(model, folder, faces, options.align)
+    return face_set(model, folder, faces, options.align, journal)
 
 
 def face_set(
-    model: LoadedModel, origin: Path, faces: Sequence[SourceImage], align: str
+    model: LoadedModel,
+    origin: Path,
+    faces: Sequence[SourceImage],
+    align: str,
+    journal: Journal | None = None,
 ) -> ImageSet:
     named = {face.name: face for face in faces}
     return ImageSet(
-        origin, sorted(named), lambda paths: embed_faces(model, [named[p] for p in paths], align)
+        origin,
+        sorted(named),
+        lambda paths: embed_faces(model, [named[p] for p in paths], align, journal),
     )
 
 
 def embed_faces(
-    model: LoadedModel, faces: Sequence[SourceImage], align: str = "auto"
+    model: LoadedModel,
+    faces: Sequence[SourceImage],
+    align: str = "auto",
+    journal: Journal | None = None,
 ) -> Embeddings:
     """`align` is "auto", "none" or "detect". Faces that carry landmarks are aligned by them."""
     has_landmarks = any(face.landmarks is not None for face in faces)
@@ -69,7 +81,9 @@ def embed_faces(
     # A data set that comes aligned is taken whole, so that every model is judged on the same faces.
     gated = model if alignment == "detect" else model.with_settings(quality_gate=False)
     path = photo_embedder(gated, alignment)
-    outcomes = path.embed(crop_images(path.cropper, faces))
+    outcomes = (
+        journal.embed(path, faces) if journal else path.embed(crop_images(path.cropper, faces))
+    )
     names = [face.name for face in faces]
     failures = {name: why for name, why in zip(names, outcomes.failures, strict=True) if why}
     if not outcomes.ok.any():

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -43,6 +43,9 @@ class PhotoEmbedder:
 
     def embed(self, results: Iterable[Crop | Failure]) -> Outcomes:
         """`results` is what `cropper` made of the photos. It is read a chunk at a time."""
+        return self.joined([self.embed_part(results)])
+
+    def embed_part(self, results: Iterable[Crop | Failure]) -> Outcomes:
         failures: list[Failure | None] = []
         boxes, several, parts, waiting = [], [], [], iter(results)
         while chunk := list(itertools.islice(waiting, _CHUNK)):
@@ -58,8 +61,16 @@ class PhotoEmbedder:
                 boxes.append(result.box if isinstance(result, Crop) else (0, 0, 0, 0))
                 several.append(isinstance(result, Crop) and result.several_faces)
         places = np.array(boxes, np.float32).reshape(-1, 4)
-        outcomes = Outcomes(failures, places, np.array(several, bool), *self._joined(parts))
-        self._warn_if_only_resized(places[outcomes.ok])
+        return Outcomes(failures, places, np.array(several, bool), *self._stacked(parts))
+
+    def joined(self, parts: Sequence[Outcomes]) -> Outcomes:
+        outcomes = Outcomes(
+            [failure for part in parts for failure in part.failures],
+            np.concatenate([part.boxes for part in parts]),
+            np.concatenate([part.several_faces for part in parts]),
+            *self._stacked([(part.embeddings, part.features) for part in parts]),
+        )
+        self._warn_if_only_resized(outcomes.boxes[outcomes.ok])
         return outcomes
 
     def _judge(self, crops: list[Crop], embeddings: np.ndarray) -> list[Failure | None]:
@@ -71,7 +82,7 @@ class PhotoEmbedder:
             for faults in self.gate().faults(embeddings, [crop.shortfalls for crop in crops])
         ]
 
-    def _joined(self, parts: list[Described]) -> Described:
+    def _stacked(self, parts: list[Described]) -> Described:
         nothing = np.zeros((0, self.embedding_size), np.float32)
         embeddings = np.concatenate([nothing, *(rows for rows, _ in parts)])
         features = [rows for _, rows in parts if rows is not None]
