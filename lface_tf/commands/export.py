@@ -1,11 +1,14 @@
 """`lf.export`."""
 
+import dataclasses
 import logging
 from pathlib import Path
 
 from lface_tf.commands.running import command
 from lface_tf.config.export import ExportConfig
+from lface_tf.errors import LfaceError
 from lface_tf.recognition.loading import load_model
+from lface_tf.recognition.model import LoadedModel
 from lface_tf.recognition.support import warn_if_threshold_is_loose
 from lface_tf.runtime import start_tensorflow
 
@@ -23,13 +26,10 @@ def export(config: ExportConfig) -> Path:
     """
     model = load_model(config.model).with_settings(**config.decisions())
     start_tensorflow()
-    from lface_tf.serving.export import export_saved_model
-    from lface_tf.serving.portable import export_portable
-
     if config.format != "savedmodel":
-        if model.calibration:
-            _log.warning("That file holds the embedder alone, without the model's calibration.")
-        return export_portable(model, config.format, Path(config.output))
+        return _export_file(model, config)
+    from lface_tf.serving.export import export_saved_model
+
     version = export_saved_model(model, Path(config.output))
     if model.info.threshold is None:
         _log.warning(
@@ -40,3 +40,23 @@ def export(config: ExportConfig) -> Path:
     if model.info.spec.alignment != "none" and not model.detector:
         _log.warning("It takes aligned crops alone. With `detector=yunet` it would take photos.")
     return version
+
+
+def _export_file(model: LoadedModel, config: ExportConfig) -> Path:
+    from lface_tf.serving.portable import export_portable, holds_calibration
+
+    if model.calibration and not holds_calibration(model, config.format):
+        problem = "LiteRT cannot hold a calibration whose second model takes another size of image"
+        if config.calibration:
+            raise LfaceError(f"{problem}. Use `format=onnx`.")
+        _log.warning("%s, so that file holds the embedder alone.", problem)
+        model = dataclasses.replace(model, calibration=None, appearance=None)
+    file = export_portable(model, config.format, Path(config.output))
+    if model.calibration:
+        _log.info(
+            "Two templates match when vector_a · vector_b − (offset_a + offset_b) / 2 is above "
+            "%.6f. The file holds the cohort's embeddings, which are biometric data.",
+            model.info.threshold,
+        )
+        warn_if_threshold_is_loose(model.info)
+    return file

@@ -22,14 +22,8 @@ class ExportConfig(DecisionOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        decides = (
-            self.calibration,
-            self.detector,
-            self.appearance_from,
-            self.threshold is not None,
-        )
-        if self.format != "savedmodel" and any(decides):
+        if self.format != "savedmodel" and (self.detector or self.threshold is not None):
             raise LfaceError(
-                f"`format={self.format}` holds the embedder alone; "
-                "`calibration`, `threshold` and `detector` need `format=savedmodel`."
+                f"`format={self.format}` takes aligned crops, and makes no decision. "
+                "`detector` and `threshold` need `format=savedmodel`."
             )

@@ -3,10 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-import onnx
 import tensorflow as tf
 
-from lface_tf.backbones.translation import translate_detector
 from lface_tf.faces import quality
 from lface_tf.faces.cells import grid, joined
 from lface_tf.faces.decoding import decode_upright, kept_whole, try_decoding
@@ -94,8 +92,7 @@ def _sample(
     return tf.cast((sums + count // 2) // count, tf.uint8)
 
 
-def _network(detector: bytes) -> Any:
-    layers = translate_detector(onnx.load_model_from_string(detector))
+def _network(layers: Any) -> Any:
     # As constants, the weights are laid out for the kernels once, and not for each photo.
     weights = [variable.numpy() for variable in layers.trainable_variables]
     fixed = [variable.numpy() for variable in layers.non_trainable_variables]
@@ -111,14 +108,16 @@ def _network(detector: bytes) -> Any:
     return run
 
 
-def served_finder(detector: bytes, size: int) -> Any:
+def served_finder(layers: Any, size: int) -> Any:
     """A function of one file's bytes that never fails, and runs on the CPU.
+
+    `layers` are the detector's, from `translate_detector`.
 
     It gives `status`, which is never "low_quality"; `crop`, uint8 (size, size, 3); `box`;
     `several_faces`; and `shortfalls`, which is true for each measure of `quality` that is too low.
     """
     ops = GraphOps()
-    finder = Finder(ops, _network(detector), size)
+    finder = Finder(ops, _network(layers), size)
 
     def missed(code: tf.Tensor | str) -> Tensors:
         return {

@@ -2,10 +2,10 @@
 
 import numpy as np
 import onnx
-import onnxruntime
 
 from lface_tf.errors import LfaceError, some_of
 from lface_tf.importing.scaling import trial_faces
+from lface_tf.onnx_session import Session
 from lface_tf.runtime import exact_float32, start_tensorflow
 
 _SIDE = 128
@@ -40,14 +40,8 @@ def _run(model: onnx.ModelProto, image: np.ndarray) -> dict[str, np.ndarray]:
     for value in (*model.graph.input, *model.graph.output):
         value.type.tensor_type.ClearField("shape")
     names = [output.name for output in model.graph.output]
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
     try:
-        session = onnxruntime.InferenceSession(
-            model.SerializeToString(), options, ["CPUExecutionProvider"]
-        )
-        outputs = session.run(names, {model.graph.input[0].name: image.transpose(0, 3, 1, 2)})
-    except Exception as error:  # Its errors share no base class.
-        cause = " ".join(str(error).split())[:300]
-        raise LfaceError(f"`detector` does not run on a {_SIDE} px image: {cause}") from None
+        outputs = Session(model.SerializeToString()).run(image.transpose(0, 3, 1, 2), names)
+    except LfaceError as error:
+        raise LfaceError(f"`detector` fails on a {_SIDE} px image. {error}") from None
     return dict(zip(names, outputs, strict=True))

@@ -19,6 +19,7 @@ from lface_tf.serving.probes import (
     real_face,
 )
 from lface_tf.serving.signatures import serving_module
+from lface_tf.serving.unoptimised import spare_whole_functions
 from lface_tf.serving.warmup import write_warmup
 from lface_tf.storage import next_version
 
@@ -44,6 +45,7 @@ def export_saved_model(model: LoadedModel, base: Path) -> Path:
             tf.saved_model.save(module, str(draft), signatures)
         except tf.errors.OpError as error:
             raise LfaceError(f"Cannot write {version}: {error.message}") from None
+        spare_whole_functions(draft)
         write_warmup(draft, requests)
         write_info(draft, _described(model))
         model.gate.save(draft / GATE, model.info.fingerprint)

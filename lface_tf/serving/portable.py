@@ -1,4 +1,4 @@
-"""The embedder as ONNX or LiteRT: float32 RGB `pixels`, 0 to 255, to a unit `embedding`."""
+"""The model as ONNX or LiteRT: float32 RGB `pixels`, 0 to 255, to an `embedding` and a template."""
 
 import importlib.util
 from pathlib import Path
@@ -9,12 +9,17 @@ import tensorflow as tf
 
 from lface_tf.errors import LfaceError, missing_extra
 from lface_tf.importing.onnx_input import OWN_EXPORT
+from lface_tf.onnx_session import Session
 from lface_tf.recognition.model import LoadedModel
 from lface_tf.runtime import exact_float32, native_log_hidden
 from lface_tf.serving.probes import check_agreement, probe_images
+from lface_tf.serving.templates import Tensors, templates_of
 from lface_tf.storage import atomic_file
 
 _PACKAGES = {"onnx": ("tf2onnx",), "litert": ("ai_edge_litert",)}
+THRESHOLD = "lface_threshold"
+# A file's bytes, and its outputs for the probes.
+Converted = tuple[bytes, dict[str, np.ndarray]]
 
 
 def export_portable(model: LoadedModel, kind: str, path: Path) -> Path:
@@ -23,37 +28,58 @@ def export_portable(model: LoadedModel, kind: str, path: Path) -> Path:
         raise missing_extra(f"`format={kind}`", kind)
     if path.exists():
         raise LfaceError(f"{path} already exists. Remove it, or choose another `output`.")
-    size, embedder = model.info.spec.image_size, model.graph
-    _, pixels = probe_images(size)
-    signature = [tf.TensorSpec((None, size, size, 3), tf.float32, "pixels")]
-    function = tf.function(
-        lambda pixels: {"embedding": embedder.embed_floats(pixels)}, input_signature=signature
-    )
+    _, pixels = probe_images(model.info.spec.image_size)
     convert = _to_onnx if kind == "onnx" else _to_litert
     with native_log_hidden(), exact_float32():
-        content, embeddings = convert(function, model, pixels.astype(np.float32))
-        offline = model.embed(pixels)
-    check_agreement("embedding", embeddings, offline)
+        content, outputs = convert(_function(model), model, pixels.astype(np.float32))
+        embeddings, features = model.embed_with_features(pixels)
+    vectors, offsets = model.templates(embeddings, features)
+    offline = {"embedding": embeddings, "vector": vectors, "offset": offsets}
+    for name, values in outputs.items():
+        check_agreement(name, values, offline[name])
     with atomic_file(path, replace=False) as file:
         file.write(content)
     return path
 
 
-def _to_onnx(function: Any, model: LoadedModel, pixels: np.ndarray) -> tuple[bytes, np.ndarray]:
-    import onnxruntime
+def holds_calibration(model: LoadedModel, kind: str) -> bool:
+    """LiteRT's converter fails on the loop that resizes crops for a second model."""
+    size = (model.appearance or model).info.spec.image_size
+    return kind != "litert" or size == model.info.spec.image_size
+
+
+def _function(model: LoadedModel) -> Any:
+    embedder, size = model.graph, model.info.spec.image_size
+    appearance = model.appearance.graph if model.appearance else None
+
+    def outputs(pixels: tf.Tensor) -> Tensors:
+        if not model.calibration:
+            return {"embedding": embedder.embed_floats(pixels)}
+        crops = tf.cast(tf.clip_by_value(pixels, 0, 255) + 0.5, tf.uint8)
+        cohort = {name: tf.constant(a) for name, a in model.calibration.cohort.arrays().items()}
+        return templates_of(crops, model, embedder, appearance, cohort)
+
+    signature = [tf.TensorSpec((None, size, size, 3), tf.float32, "pixels")]
+    return tf.function(outputs, signature, autograph=False)
+
+
+def _to_onnx(function: Any, model: LoadedModel, pixels: np.ndarray) -> Converted:
     import tf2onnx
 
     graph, _ = tf2onnx.convert.from_function(function, function.input_signature, opset=17)
     graph.metadata_props.add(key=OWN_EXPORT, value=model.info.spec.alignment)
+    if model.info.threshold is not None:
+        graph.metadata_props.add(key=THRESHOLD, value=str(model.info.threshold))
     content = graph.SerializeToString()
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    return content, session.run(["embedding"], {"pixels": pixels})[0]
+    names = list(function.get_concrete_function().structured_outputs)
+    return content, dict(zip(names, Session(content).run(pixels, names), strict=True))
 
 
-def _to_litert(function: Any, model: LoadedModel, pixels: np.ndarray) -> tuple[bytes, np.ndarray]:
+def _to_litert(function: Any, model: LoadedModel, pixels: np.ndarray) -> Converted:
     from ai_edge_litert.interpreter import Interpreter
 
+    networks = tf.Module()
+    networks.graphs = [part.graph for part in (model, model.appearance) if part]
     graph = function.get_concrete_function()
-    content = tf.lite.TFLiteConverter.from_concrete_functions([graph], model.graph).convert()
-    run = Interpreter(model_content=content).get_signature_runner()
-    return content, run(pixels=pixels)["embedding"]
+    content = tf.lite.TFLiteConverter.from_concrete_functions([graph], networks).convert()
+    return content, Interpreter(model_content=content).get_signature_runner()(pixels=pixels)

@@ -4,73 +4,88 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+import onnx
 import tensorflow as tf
 
+from lface_tf.backbones.translation import translate_detector
 from lface_tf.faces import quality
-from lface_tf.faces.decoding import decode_image
-from lface_tf.faces.resizing import resize
+from lface_tf.faces.decoding import decode_image, kept_whole
 from lface_tf.faces.served import served_finder
 from lface_tf.formats import status
 from lface_tf.recognition.gate import Gate
 from lface_tf.recognition.model import LoadedModel
+from lface_tf.serving.folding import convolves_with_variables, folded, folded_graph
+from lface_tf.serving.requests import checked_files, checked_pixels
+from lface_tf.serving.templates import Tensors, templates_of
 
-MAX_IMAGES = 4096
 # Files are decoded one at a time and embedded this many at a time, which bounds the memory.
 _CHUNK = 32
-Tensors = dict[str, tf.Tensor]
-
-
-def _of_files(*names: str) -> Callable[[Callable[..., Tensors]], Any]:
-    signature = [tf.TensorSpec([None], tf.string, name) for name in names]
-    return tf.function(input_signature=signature, autograph=False)
 
 
 def serving_module(model: LoadedModel) -> tuple[tf.Module, dict[str, Any]]:
     """What to save, and its signatures by name."""
     module, size = tf.Module(), model.info.spec.image_size
-    module.embedder, crop = model.graph, tf.TensorSpec((size, size, 3), tf.uint8)
+    module.embedder, crop = folded_graph(model), tf.TensorSpec((size, size, 3), tf.uint8)
+    module.appearance = folded_graph(model.appearance) if model.appearance else None
+    cohort = model.calibration.cohort.arrays() if model.calibration else {}
+    module.cohort = {name: tf.Variable(rows, trainable=False) for name, rows in cohort.items()}
+    parts = module.embedder, module.appearance, module.cohort
     embed = _in_chunks(lambda pixels: {"embedding": module.embedder.embed(pixels)}, crop)
-    describe = _in_chunks(_template_maker(model, module), crop)
+    describe = _in_chunks(lambda pixels: templates_of(pixels, model, *parts), crop)
 
-    @tf.function(input_signature=[tf.TensorSpec([None], tf.string)], autograph=False)
+    @kept_whole(tf.TensorSpec([None], tf.string))
     def crops(files: tf.Tensor) -> tf.Tensor:
         with tf.device("CPU"):  # Only the finished crops then cross to a GPU.
             return _each(lambda encoded: decode_image(encoded, size), files, crop)
 
-    def template(image_bytes: tf.Tensor) -> Tensors:
-        made = describe(crops(image_bytes))
+    def template(files: tf.Tensor) -> Tensors:
+        made = describe(crops(files))
         return {"vector": made["vector"], "offset": made["offset"]}
 
     signatures = {
-        "serving_default": _of_files("image_bytes")(lambda image_bytes: embed(crops(image_bytes))),
-        "embed_pixels": embed,
-        "template": _of_files("image_bytes")(template),
+        "serving_default": _of_files(lambda files: embed(crops(files))),
+        "embed_pixels": _of_pixels(embed, size),
+        "template": _of_files(template),
         "verify": _verifier(template, model.info.threshold),
     }
     if model.detector:
+        detector = folded(translate_detector(onnx.load_model_from_string(model.detector)))
         gate = model.gate if model.info.quality_gate else None
-        photos = _photo_embedder(served_finder(model.detector, size), describe, gate)
-        signatures["embed_photos"] = photos
+        photos = _photo_embedder(served_finder(detector, size), describe, gate)
+        signatures["embed_photos"] = _of_files(photos)
         signatures["verify_photos"] = _verifier(photos, model.info.threshold)
     return module, signatures
 
 
+def _of_files(work: Callable[[tf.Tensor], Tensors]) -> Any:
+    def run(image_bytes: tf.Tensor) -> Tensors:
+        return work(checked_files("image_bytes", image_bytes))
+
+    return tf.function(run, [tf.TensorSpec([None], tf.string, "image_bytes")], autograph=False)
+
+
+def _of_pixels(work: Callable[[tf.Tensor], Tensors], size: int) -> Any:
+    def run(pixels: tf.Tensor) -> Tensors:
+        return work(checked_pixels(pixels, size))
+
+    signature = [tf.TensorSpec((None, size, size, 3), tf.uint8, "pixels")]
+    return tf.function(run, signature, autograph=False)
+
+
 def _each(work: Callable[[tf.Tensor], Any], files: tf.Tensor, gives: Any) -> Any:
-    few = tf.debugging.Assert(
-        tf.size(files) <= MAX_IMAGES, [f"A request may have {MAX_IMAGES} images at most."]
-    )
-    with tf.control_dependencies([few]):
-        return tf.map_fn(work, tf.identity(files), fn_output_signature=gives, parallel_iterations=1)
+    return tf.map_fn(work, files, fn_output_signature=gives, parallel_iterations=1)
 
 
 def _in_chunks(work: Callable[[tf.Tensor], Tensors], crop: tf.TensorSpec) -> Any:
-    signature = [tf.TensorSpec((None, *crop.shape), crop.dtype, "pixels")]
+    signature = [tf.TensorSpec((None, *crop.shape), crop.dtype)]
     once = tf.function(work, input_signature=signature, autograph=False)
+    # oneDNN's convolution of no images has the wrong shape, and that of one may be very slow.
+    fewest = 2 if convolves_with_variables(once) else 1
 
     @tf.function(input_signature=signature, autograph=False)
     def run(pixels: tf.Tensor) -> Tensors:
         asked = tf.shape(pixels)[0]
-        count = tf.maximum(asked, 1)  # oneDNN's convolution of no images has the wrong shape.
+        count = tf.maximum(asked, fewest)
         pixels = tf.pad(pixels, [[0, count - asked], [0, 0], [0, 0], [0, 0]])
         chunks = -(-count // _CHUNK)
         parts = {
@@ -90,37 +105,11 @@ def _in_chunks(work: Callable[[tf.Tensor], Tensors], crop: tf.TensorSpec) -> Any
     return run
 
 
-def _template_maker(model: LoadedModel, module: tf.Module) -> Callable[[tf.Tensor], Tensors]:
-    """From crops to embeddings and templates. The variables that it needs go into `module`."""
-    calibration, second = model.calibration, model.appearance
-    stored = calibration.cohort.arrays() if calibration else {}
-    module.cohort = arrays = {k: tf.Variable(v, trainable=False) for k, v in stored.items()}
-    if second:
-        module.appearance = second.graph
-
-    def make(pixels: tf.Tensor) -> Tensors:
-        if calibration and calibration.needs_features and not second:
-            embeddings, features = module.embedder.describe(pixels)
-        else:
-            embeddings, features = module.embedder.embed(pixels), None
-        if second:
-            side = second.info.spec.image_size
-            resized = tf.map_fn(lambda crop: resize(crop, side), pixels)
-            features = module.appearance.describe(resized)[1]
-        vectors, offsets = embeddings, 0.0
-        if calibration:
-            vectors, offsets = calibration.cohort.apply(keras.ops, arrays, embeddings, features)
-        offsets += tf.zeros(tf.shape(pixels)[:1])
-        return {"embedding": embeddings, "vector": vectors, "offset": offsets}
-
-    return make
-
-
 def _photo_embedder(find: Any, describe: Any, gate: Gate | None) -> Any:
     gives = find.get_concrete_function().structured_outputs
     gives = tf.nest.map_structure(tf.TensorSpec.from_tensor, gives)
 
-    @_of_files("image_bytes")
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.string)], autograph=False)
     def embed_photos(image_bytes: tf.Tensor) -> Tensors:
         faces = _each(find, image_bytes, gives)
         made = describe(faces["crop"])
@@ -145,8 +134,11 @@ def _is_refused(gate: Gate, embeddings: tf.Tensor, shortfalls: tf.Tensor) -> tf.
 
 
 def _verifier(template: Callable[[tf.Tensor], Tensors], threshold: float | None) -> Any:
-    @_of_files("image_a", "image_b")
+    signature = [tf.TensorSpec([None], tf.string, name) for name in ("image_a", "image_b")]
+
+    @tf.function(input_signature=signature, autograph=False)
     def verify(image_a: tf.Tensor, image_b: tf.Tensor) -> Tensors:
+        image_a, image_b = checked_files("image_a", image_a), checked_files("image_b", image_b)
         tf.debugging.assert_equal(
             tf.size(image_a), tf.size(image_b), "image_a and image_b must be equally many."
         )

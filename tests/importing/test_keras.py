@@ -66,7 +66,7 @@ class OwnHead(lf.ArcFace):
     """Not registered, as a researcher's is not in `lface import`."""
 
 
-@pytest.mark.parametrize("kind", ["two inputs"])
+@pytest.mark.parametrize("kind", ["two inputs", "FaceModel"])
 def test_the_head_is_dropped_without_its_class(kind, tmp_path):
     embedder, labels = small(), keras.Input((), dtype="int32")
     if kind == "FaceModel":

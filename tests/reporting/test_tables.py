@@ -8,7 +8,7 @@ from lface_tf.faces import decoding
 from lface_tf.formats import attributes, flagfile, folder, images, insightface_bin, onnx_file, text
 from lface_tf.gallery import enrolling
 from lface_tf.metrics import trials
-from lface_tf.serving import signatures
+from lface_tf.serving import requests
 from lface_tf.storage import arrays
 
 
@@ -36,7 +36,7 @@ def test_the_table_of_limits_has_the_codes_values():
         "An audit of all pairs": [trials.MAX_GENUINE],
         "Groups": [attributes.MAX_GROUPS],
         "A cohort": [inputs.MIN_PEOPLE, inputs.MAX_IMAGES, appearance.MAX_FEATURES],
-        "A served request": [signatures.MAX_IMAGES],
+        "A served request": [requests.MAX_IMAGES],
         "A served crop": [decoding.MAX_SERVED_PIXELS, decoding.MAX_SERVED_SIDE],
         "Enrolling a person": [enrolling.MAX_PHOTOS_OF_A_PERSON],
     }.items():

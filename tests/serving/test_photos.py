@@ -1,7 +1,9 @@
 """Raw photos, offline and served."""
 
+import ctypes
 import io
 import json
+import math
 import runpy
 import struct
 import sys
@@ -18,7 +20,7 @@ from tensorflow.core.protobuf import saved_model_pb2
 import lface_tf as lf
 from lface_tf.recognition.metadata import ModelInfo
 from lface_tf.recognition.support import people_needed, warn_if_threshold_is_loose
-from lface_tf.serving.signatures import MAX_IMAGES
+from lface_tf.serving.requests import MAX_IMAGES
 
 
 def face(seed, size=96):
@@ -140,6 +142,33 @@ def test_bad_photos_fail_nothing_in_tf_servings_own_loader(export, served, tmp_p
     np.testing.assert_allclose(json.loads(printed.split("output ")[-1]), expected, atol=1e-4)
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="the library's name is Linux's")
+def test_in_the_servers_loader_every_signature_checks_its_shape_and_answers_nothing(export):
+    """Python's loader would check the shapes itself."""
+    loader = runpy.run_path(str(ROOT / "tests/programs/session_loader.py"))["Session"]
+    library = ctypes.CDLL(str(Path(tf.__file__).with_name("libtensorflow_cc.so.2")))
+    session = loader(library, str(export))
+    saved = saved_model_pb2.SavedModel.FromString((export / "saved_model.pb").read_bytes())
+
+    def ask(name, shape):
+        signature, count = saved.meta_graphs[0].signature_def[name], math.prod(shape)
+        content = bytes(count) if name == "embed_pixels" else FILES[:1] * count
+        feeds = {port.name: session.tensor(content, shape) for port in signature.inputs.values()}
+        return session.run(feeds, [port.name for port in signature.outputs.values()])
+
+    for name in ("serving_default", "template", "verify", "embed_photos", "verify_photos"):
+        assert not any(ask(name, [0]))
+        for shape in ([], [2, 1]):
+            with pytest.raises(SystemExit, match=r"must be a list of files"):
+                ask(name, shape)
+    assert ask("embed_pixels", [0]) == ask("embed_pixels", [0, 32, 32, 3]) == [b""]
+    assert len(ask("embed_pixels", [1, 32, 32, 3])[0]) == 4 * 64
+    for shape in ([1, 35, 35, 3], [4, 16, 16, 3], [32, 32, 3], [1, 32, 32, 3, 1], [2, 0, 32, 3]):
+        with pytest.raises(SystemExit, match=f"32 px.*{' '.join(map(str, shape))}"):
+            ask("embed_pixels", shape)
+
+
 @pytest.mark.parametrize("count", [1, 2])
 def test_the_clients_ask_for_the_photo_signatures(served, photos, count):
     rest, rpc = (runpy.run_path(str(ROOT / f"examples/{k}_client.py")) for k in ("rest", "grpc"))
@@ -148,7 +177,7 @@ def test_the_clients_ask_for_the_photo_signatures(served, photos, count):
     name = rest["request_for"](paths, find=True)["signature_name"]
     assert name == message.model_spec.signature_name and name.endswith("_photos")
     found = served(name, **{key: tf.make_ndarray(value) for key, value in message.inputs.items()})
-    assert {len(rows) for rows in found.values()} == {1}  # As batching needs.
+    assert {len(rows) for rows in found.values()} == {1}  # As REST's rows need.
 
 
 def test_paths_bytes_images_and_arrays_are_the_same_photo(imported, tmp_path):

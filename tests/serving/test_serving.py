@@ -12,6 +12,7 @@ import urllib.request
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import tensorflow as tf
 from PIL import Image
@@ -25,6 +26,8 @@ from lface_tf.data.cache import open_data
 from lface_tf.data.pipeline import Batches
 from lface_tf.faces.cropping import Cropper
 from lface_tf.faces.source_image import SourceImage
+from lface_tf.onnx_session import Session
+from lface_tf.recognition.embedder import SavedModelEngine
 from lface_tf.recognition.image_sets import embed_faces
 from lface_tf.serving import probes
 from lface_tf.serving.signatures import serving_module
@@ -86,7 +89,7 @@ def test_training_evaluation_and_serving_feed_the_same_tensor(trained, tmp_path)
 
     echo = tf.Module()
     echo.embed = tf.function(lambda pixels: tf.cast(pixels, tf.float32))
-    model = dataclasses.replace(load_model(trained), embedder=echo)
+    model = dataclasses.replace(load_model(trained), embedder=SavedModelEngine(echo))
     np.testing.assert_array_equal(
         embed_faces(model, [SourceImage(str(file), "", Path())]).vectors, training
     )
@@ -133,17 +136,32 @@ def test_bad_requests_fail_and_never_match(served):
 
 def test_an_export_holds_the_embedder_once_and_nothing_of_the_classes(trained):
     version = trained / "export/1"
-    stored = tf.train.list_variables(str(version / "variables/variables"))
-    sizes = sum(np.prod(shape, dtype=int) for name, shape in stored if "VARIABLE_VALUE" in name)
-    assert sizes == load_model(trained).backbone.count_params()
+    stored = sum(path.stat().st_size for path in (version / "variables").iterdir())
+    (graph,) = saved_model_pb2.SavedModel.FromString(
+        (version / "saved_model.pb").read_bytes()
+    ).meta_graphs
+    for function in graph.graph_def.library.function:
+        constants = [node for node in function.node_def if node.op == "Const"]
+        stored += sum(len(node.attr["value"].tensor.tensor_content) for node in constants)
+    assert stored == pytest.approx(4 * load_model(trained).backbone.count_params(), rel=0.05)
     for path in (version / "saved_model.pb", version / "assets.extra/lface.json"):
         assert b"p001" not in path.read_bytes() and b"class_weights" not in path.read_bytes()
+
+
+def test_the_servers_optimiser_is_kept_out_of_decoding_and_in_the_network(export):
+    saved = saved_model_pb2.SavedModel.FromString((export / "saved_model.pb").read_bytes())
+    spared = {"DecodeJpeg": set(), "Conv2D": set()}
+    for function in saved.meta_graphs[0].graph_def.library.function:
+        for operation in spared.keys() & {node.op for node in function.node_def}:
+            spared[operation].add("_tf_data_function" in function.attr)
+    assert spared == {"DecodeJpeg": {True}, "Conv2D": {False}}
 
 
 def test_metadata_and_warm_up_requests(export, served):
     metadata = json.loads((export / "assets.extra/lface.json").read_text())
     assert (metadata["image_size"], metadata["alignment"], metadata["fmr"]) == (32, "none", 0.05)
     assert metadata["threshold"] == metadata["calibration"]["threshold"]
+    assert metadata["calibration"]["threshold_for"] == "everyone"
     signatures = []
     for record in tf.data.TFRecordDataset(str(export / "assets.extra/tf_serving_warmup_requests")):
         request = prediction_log_pb2.PredictionLog.FromString(record.numpy()).predict_log.request
@@ -189,8 +207,7 @@ def test_the_real_server(export, served, mixed):
         grpc, rest = a.getsockname()[1], b.getsockname()[1]
     process = subprocess.Popen([
         server, f"--port={grpc}", f"--rest_api_port={rest}", "--model_name=lface",
-        f"--model_base_path={export.parent}", "--enable_batching",
-        f"--batching_parameters_file={ROOT}/examples/batching.config",
+        f"--model_base_path={export.parent}", "--grpc_max_threads=64",
     ])  # fmt: skip
     try:
         for _ in range(120):
@@ -213,26 +230,33 @@ def test_the_real_server(export, served, mixed):
 
 
 def run_onnx(path, pixels):
-    import onnxruntime
-
-    return onnxruntime.InferenceSession(path).run(["embedding"], {"pixels": pixels})[0]
+    names = [output.name for output in onnx.load(path).graph.output]
+    return dict(zip(names, Session(path.read_bytes()).run(pixels), strict=True))
 
 
 def run_litert(path, pixels):
     from ai_edge_litert.interpreter import Interpreter
 
-    return Interpreter(str(path)).get_signature_runner()(pixels=pixels)["embedding"]
+    return Interpreter(str(path)).get_signature_runner()(pixels=pixels)
 
 
-@pytest.mark.parametrize("source", ["", "export"])
+@pytest.mark.slow
+@pytest.mark.parametrize("calibrated", [False, True])
 @pytest.mark.parametrize(("kind", "run"), [("onnx", run_onnx), ("litert", run_litert)])
 def test_portable_exports_agree_in_their_own_runtime(
-    kind, run, source, trained, photos, lface, tmp_path
+    kind, run, calibrated, trained, export, photos, lface, tmp_path
 ):
-    lface("export", f"--model={trained / source}", f"--format={kind}", f"--output={tmp_path}/m")
+    source = export if calibrated else trained
+    said = lface("export", f"--model={source}", f"--format={kind}", f"--output={tmp_path}/m")
     pixels = np.stack([Cropper(32).crop(p).pixels for p in photos.glob("p001/*")])
-    expected = load_model(trained).embed(pixels)
-    np.testing.assert_allclose(run(tmp_path / "m", pixels.astype("f4")), expected, atol=1e-4)
+    model, found = load_model(source), run(tmp_path / "m", pixels.astype("f4"))
+    expected = {"embedding": load_model(trained).embed(pixels)}
+    if calibrated:
+        expected["vector"], expected["offset"] = model.templates(expected["embedding"])
+        assert expected["offset"].any() and f"{model.info.threshold:.6f}" in said
+    assert found.keys() == expected.keys()
+    for name, values in expected.items():
+        np.testing.assert_allclose(found[name], values, atol=1e-4)
 
 
 def test_mistakes_with_a_model(trained, trained_copy, export, mixed, refused, tmp_path):
