@@ -94,17 +94,21 @@ def rec(root: Path) -> None:
 
 
 def pipeline(root: Path) -> None:
-    lf.prepare(source=make_folder(root, 13_000), output=(records := root / "records"))
+    lf.prepare(source=make_folder(root, 5_200), output=(records := root / "records"))
     start_tensorflow()
     from lface_tf.data.pipeline import Batches
 
     data = PreparedData(records)
     batches = Batches(data, np.arange(len(data.index)), 112, 256, augment="light")
-    for epoch in range(6):
-        start = time.perf_counter()
+    for epoch in range(4):
+        start, cpu_start = time.perf_counter(), time.process_time()
         images = sum(len(labels) for _, labels in batches.epoch(epoch))
         speed = images / (time.perf_counter() - start)
-        print(f"pipeline, epoch {epoch + 1}: {speed:,.0f}/s, peak {peak_gb():.2f} GB")
+        each_core = images / (time.process_time() - cpu_start)
+        print(
+            f"pipeline, epoch {epoch + 1}: {speed:,.0f}/s, {each_core:,.0f} a second of CPU, "
+            f"peak {peak_gb():.2f} GB"
+        )
 
 
 if __name__ == "__main__":

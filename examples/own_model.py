@@ -23,7 +23,7 @@ else:
     backbone = import_module("keras_hub").models.Backbone.from_preset(source)
 pixels = keras.Input((SIDE, SIDE, 3))
 scaled = keras.layers.Rescaling([1 / 58.4, 1 / 57.1, 1 / 57.4], [-2.118, -2.036, -1.804])(pixels)
-features = backbone(scaled, training=False)  # BatchNorm keeps ImageNet's statistics.
+features = backbone(scaled, training=False)
 embedder = keras.Model(pixels, keras.layers.Dense(128)(keras.layers.Flatten()(features)))
 
 model = lf.FaceModel(embedder, lf.FairClassMargin(len(people), scale=32))

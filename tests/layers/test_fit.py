@@ -45,7 +45,7 @@ class CtrlC(keras.callbacks.Callback):
 
 
 def frozen_backbone(head, x, y):
-    return head(keras.layers.Dropout(0.5)(x, training=False), y)
+    return head(keras.layers.Dropout(0.0)(x, training=False), y)
 
 
 @pytest.mark.parametrize(

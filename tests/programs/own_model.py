@@ -29,7 +29,7 @@ for kind in ("FaceModel", "FairClassMargin", "MagFace") + by_batch * (len(sys.ar
         inputs = [keras.Input((6,)), keras.Input((), dtype="int32")]
         head = getattr(lface_tf, "FairClassMargin" if whole else kind)
         dense, head = keras.layers.Dense(5), head(8, scale=8.0, lookalike=0.2 * (kind == "CIFP"))
-        embeddings = dense(keras.layers.Dropout(0.5)(inputs[0], training=False))
+        embeddings = dense(keras.layers.Dropout(0.0)(inputs[0], training=False))
         if whole:
             model = lface_tf.FaceModel(keras.Model(inputs[0], embeddings), head)
         else:
