@@ -3,6 +3,7 @@
 python benchmarks/gallery.py rates MODEL EMBEDDINGS.npz SUBSET.txt [CALIBRATION.npz]
 python benchmarks/gallery.py names MODEL EMBEDDINGS.npz SUBSET.txt
 python benchmarks/gallery.py speed [TEMPLATES ...]
+python benchmarks/gallery.py wait
 """
 
 import logging
@@ -87,43 +88,48 @@ def made_up_people(count):
     return {f"{count}-{person}": list(own) for person, own in enumerate(faces)}
 
 
-def seconds(work, *arguments):
-    start = time.perf_counter()
+def seconds(work, *arguments, clock=time.process_time):
+    start = clock()
     work(*arguments)
-    return time.perf_counter() - start
+    return clock() - start
 
 
-def speed(*sizes):
-    logging.disable()
-    info = ModelInfo(EmbedderSpec("onnx", 16, 128), "projection", "", quality_gate=False)
-    model = lf.LoadedModel(info, Projection())
-    ((name, photos),) = made_up_people(1).items()
-    probe = model.embed_photos(photos[0]).templates
-    with tempfile.TemporaryDirectory() as scratch:
-        for size in map(int, sizes or (10_000, 100_000)):
-            path, people = Path(scratch, f"{size}.db"), made_up_people(size // 2)
-            gallery, client = lf.Gallery(path, model), lf.Gallery(path)
-            print(f"{size:,} templates\n  enroll_all: {seconds(gallery.enroll_all, people):.2f} s")
-            print(f"  one more person: {seconds(gallery.enroll, name, photos):.2f} s")
-            print(f"  the first search: {seconds(client.search, probe):.2f} s")
-            searches = [seconds(client.search, probe) for _ in range(100)]
-            print(f"  a later search: {1e3 * np.median(searches):.2f} ms")
-            print(f"  erasing one: {seconds(gallery.unenroll, name):.2f} s")
-        gallery, waits = lf.Gallery(Path(scratch, "busy.db"), model), []
-        gallery.enroll(name, photos)
-        writer = threading.Thread(target=gallery.enroll_all, args=[made_up_people(8000)])
-        writer.start()
-        while writer.is_alive():
-            waits.append(seconds(gallery.identify, photos[0]))
-            time.sleep(0.02)
-        print(
-            f"identify while 8,000 people are enrolled: {1e3 * np.median(waits):.0f} ms, and at "
-            f"most {1e3 * max(waits):.0f} ms"
-        )
+INFO = ModelInfo(EmbedderSpec("onnx", 16, 128), "projection", "", quality_gate=False)
+STAND_IN = lf.LoadedModel(INFO, Projection())
+((NAME, PHOTOS),) = made_up_people(1).items()
+
+
+def speed(scratch, *sizes):
+    """In seconds of CPU."""
+    probe = STAND_IN.embed_photos(PHOTOS[0]).templates
+    for size in map(int, sizes or (10_000, 100_000)):
+        path, people = scratch / f"{size}.db", made_up_people(size // 2)
+        gallery, client = lf.Gallery(path, STAND_IN), lf.Gallery(path)
+        print(f"{size:,} templates\n  enroll_all: {seconds(gallery.enroll_all, people):.2f} s")
+        print(f"  the first search: {seconds(client.search, probe):.2f} s")
+        searches = [seconds(client.search, probe) for _ in range(50)]
+        print(f"  a later search: {1e3 * np.median(searches):.2f} ms")
+        print(f"  one more person: {seconds(gallery.enroll, NAME, PHOTOS):.2f} s")
+        print(f"  erasing one: {seconds(gallery.unenroll, NAME):.2f} s")
+
+
+def wait(scratch):
+    """How long `identify` takes while another thread enrols 8,000 people."""
+    gallery, waits = lf.Gallery(scratch / "desk.db", STAND_IN), []
+    gallery.enroll(NAME, PHOTOS)
+    writer = threading.Thread(target=gallery.enroll_all, args=[made_up_people(8000)])
+    writer.start()
+    while writer.is_alive():
+        waits.append(seconds(gallery.identify, PHOTOS[0], clock=time.perf_counter))
+        time.sleep(0.05)
+    print(f"{1e3 * np.median(waits):.0f} ms, and at most {1e3 * max(waits):.0f}, in {len(waits)}")
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "speed":
-        speed(*sys.argv[2:])
+    logging.disable()
+    command, *arguments = sys.argv[1:]
+    if command in ("speed", "wait"):
+        with tempfile.TemporaryDirectory() as folder:
+            {"speed": speed, "wait": wait}[command](Path(folder), *arguments)
     else:
-        {"rates": rates, "names": names}[sys.argv[1]](*read_faces(*sys.argv[2:]))
+        {"rates": rates, "names": names}[command](*read_faces(*arguments))

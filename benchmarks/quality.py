@@ -1,92 +1,177 @@
-"""How well `low_quality` predicts errors, and on whom it and `no_face` fall.
+"""What the quality gate stops, and whom it refuses.
 
-python benchmarks/quality.py MODEL PHOTOS SUBSET ATTRIBUTES THRESHOLD OUTPUT.npz [PEOPLE]
+python benchmarks/quality.py damage MODEL PHOTOS SUBSET.txt LANDMARKS THRESHOLD CACHE [PEOPLE]
+python benchmarks/quality.py groups MODEL EMBEDDINGS.npz SUBSET.txt ATTRIBUTES GROUP,GROUP...
+python benchmarks/quality.py accuracy MODEL EMBEDDINGS.npz PAIRS.txt
 
-Each person's first photo is kept as it is. Their second is also made smaller, blurred and darker,
-as a poor camera would, and is scored against the first. Up to PEOPLE of each group take part.
+`damage` spoils one photo each of the first PEOPLE who have two, in every way of `damage.py`, and
+keeps their crops and embeddings in the folder CACHE. The others take embeddings that no gate saw.
 """
 
-import contextlib
-import io
+import collections
+import functools
+import hashlib
 import sys
-from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageFilter
+from damage import DAMAGE, things
+from PIL import Image
 
 import lface_tf as lf
-from lface_tf.faces import quality
-from lface_tf.faces.offline import finder_for
-from lface_tf.faces.yunet import find_main_face
+from lface_tf.faces import quality, ruins
+from lface_tf.faces.cropping import Crop, Cropper
 from lface_tf.formats.attributes import read_attributes
-from lface_tf.formats.images import NoFace
+from lface_tf.formats.embeddings import read_embeddings
+from lface_tf.formats.landmarks import read_landmarks
+from lface_tf.formats.pairs import read_pairs
+from lface_tf.metrics.accuracy import cross_validate
+from lface_tf.metrics.templates import unit
+from lface_tf.recognition.survey import Survey, find_gate
 
-GROUPS = ("White", "Black", "Asian", "Senior", "Female")
-generator = np.random.default_rng(0)
-
-
-def dark(image, gain):
-    pixels = generator.normal(gain * np.asarray(image, float), 2)  # The sensor's noise stays.
-    return Image.fromarray(pixels.round().clip(0, 255).astype(np.uint8))
-
-
-CHANGES = {
-    "as it is": lambda image: image,
-    **{f"{n} px": lambda image, n=n: image.resize((n, n)) for n in (80, 56, 40)},
-    **{
-        f"blur {r}": lambda image, r=r: image.filter(ImageFilter.GaussianBlur(r)) for r in (2, 4, 6)
-    },
-    **{f"light {g:.0%}": lambda image, g=g: dark(image, g) for g in (0.2, 0.1, 0.05)},
+# The gate's own ruins that resemble each kind of damage. It has none like the others.
+ALIKE = {
+    "blur with noise": (ruins.blurred, ruins.noisy),
+    "blocks": (ruins.blocky,),
+    "heavy JPEG": (ruins.compressed,),
+    "darkness": (ruins.dark, ruins.in_poor_light),
+    "drawings": (ruins.drawing,),
+    "16 px": (ruins.shrunk, ruins.from_a_poor_camera),
+    "masks": (ruins.masked,),
+    "sunglasses": (ruins.in_sunglasses,),
+    "things": (ruins.clutter,),
 }
 
 
-def measure(model, photos, pairs):
-    """For each pair and change: whether a face is found, its score, the measures, the embedding."""
-    finder = finder_for(model.detector, model.info.spec.image_size)
-    rows = np.zeros((len(pairs), len(CHANGES), 5 + model.info.spec.embedding_size))
-    for row, paths in enumerate(pairs):
-        first, second = (Image.open(photos / path) for path in paths)
-        clean = model.embed([find_main_face(finder, first)[1].crop])[0]
-        for place, change in enumerate(CHANGES.values()):
-            change(second).save(file := io.BytesIO(), "JPEG", quality=90)
-            with contextlib.suppress(NoFace):
-                face = find_main_face(finder, file.getvalue())[1]
-                embedding = model.embed([face.crop])[0]
-                rows[row, place] = True, clean @ embedding, *face.quality, *embedding
-    return rows
+def cached(file, make):
+    if not file.exists():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        np.savez(file, **make())
+    return dict(np.load(file))
 
 
-def main(model, photos, subset, attributes, threshold, output, people=60):
-    own = defaultdict(list)
+def crop(cropper, photos):
+    """Whether each has a face, whether its pixels fall short in each way, and its crop."""
+    found = list(cropper.crop_each(photos))
+    faces = [face for face in found if isinstance(face, Crop)]
+    return {
+        "found": np.array([isinstance(face, Crop) for face in found]),
+        "short": np.array(
+            [[fault in face.shortfalls for fault in quality.LEAST] for face in faces]
+        ),
+        "pixels": np.array([face.pixels for face in faces]),
+    }
+
+
+def crops_of(model, photos, subset, landmarks, cache, people):
+    own = collections.defaultdict(list)
     for path in Path(subset).read_text().split():
         own[path.partition("/")[0]].append(path)
-    pairs = np.array([paths[:2] for paths in own.values() if len(paths) > 1])
-    groups = read_attributes(Path(attributes), pairs[:, 1].tolist(), GROUPS).groups
-    chosen = np.unique(np.concatenate([np.flatnonzero(m)[: int(people)] for m in groups.values()]))
-    if not Path(output).exists():
-        np.savez(output, rows=measure(lf.load_model(model), Path(photos), pairs[chosen]))
-    rows = np.load(output)["rows"]
-    found, missed = rows[..., 0] > 0, rows[..., 1] <= float(threshold)
-    poor = found & quality.shortfalls(rows[..., 2:5]).any(axis=-1)
-    print(f"{len(rows)} people\nphoto       no_face  low_quality  FNMR if ok  FNMR if low_quality")
-    for title, part in [*((t, np.s_[:, n]) for n, t in enumerate(CHANGES)), ("all", np.s_[:])]:
-        kinds = (found[part] & ~poor[part], poor[part])
-        rates = (f"{missed[part][k].sum()}/{k.sum()}" for k in kinds)
+    pairs = [paths[:2] for paths in own.values() if len(paths) > 1][:people]
+    firsts, seconds = (
+        [Image.open(Path(photos, p)).copy() for p in one] for one in zip(*pairs, strict=True)
+    )
+    marks = read_landmarks(Path(landmarks), [second for _, second in pairs])
+    finder = Cropper(112, "detect", model.detector)
+    sources = {kind: (finder, map(spoil, seconds, marks)) for kind, spoil in DAMAGE.items()}
+    # A detector finds few faces in these, so they go in as if it had found them all.
+    sources |= {"enrolled": (finder, firsts), "things": (Cropper(112), things(people))}
+    return {
+        kind: cached(cache / f"{kind}.npz", functools.partial(crop, *source))
+        for kind, source in sources.items()
+    }
+
+
+def embed(model, crops):
+    """Zeros where no face was found."""
+    embeddings = np.zeros((len(crops["found"]), model.info.spec.embedding_size), np.float32)
+    if crops["found"].any():
+        embeddings[crops["found"]] = model.embed(crops["pixels"])
+    return {"embeddings": embeddings}
+
+
+def embed_once(model, cache, pixels):
+    file = cache / model.info.fingerprint / f"{hashlib.sha256(pixels).hexdigest()[:16]}.npz"
+    return cached(file, lambda: {"embeddings": model.embed(pixels)})["embeddings"]
+
+
+def passes(crops, embeddings, gate=None):
+    """With no `gate`, by the pixels alone."""
+    faults = [np.compress(short, list(quality.LEAST)).tolist() for short in crops["short"]]
+    if gate:
+        faults = gate.faults(embeddings[crops["found"]], faults)
+    passed = crops["found"].copy()
+    passed[crops["found"]] = [not own for own in faults]
+    return passed
+
+
+def damage(model, photos, subset, landmarks, threshold, cache, people=100):
+    cache, threshold = Path(cache), float(threshold)
+    crops = crops_of(model, photos, subset, landmarks, cache, int(people))
+    files = {kind: cache / model.info.fingerprint / f"{kind}.npz" for kind in crops}
+    embedded = {
+        kind: cached(files[kind], functools.partial(embed, model, own))["embeddings"]
+        for kind, own in crops.items()
+    }
+    survey = Survey.of(functools.partial(embed_once, model, cache), model.info.spec.image_size)
+    gate, enrolled = find_gate(survey), embedded.pop("enrolled")
+    print("Strangers who both pass and match: by pixels alone, gated, and with that kind left out.")
+    print("Then the photos refused, and the people not recognised: by pixels alone, and gated.")
+    for kind, embeddings in embedded.items():
+        unaware = find_gate(survey.without(ALIKE.get(kind, ())))
+        passed = [passes(crops[kind], embeddings, one) for one in (None, gate, unaware)]
+        strangers = np.triu_indices(len(embeddings), 1)
+        matched = embeddings @ embeddings.T > threshold
+        recognised = (embeddings * enrolled).sum(axis=1) > threshold
         print(
-            f"{title:10} {(~found[part]).mean():8.1%} {poor[part].mean():12.1%}",
-            *(f"{r:>11}" for r in rates),
+            f"{kind:16}",
+            *(f"{(matched & np.outer(ok, ok))[strangers].mean():7.2%}" for ok in passed),
+            *(f"{1 - ok.mean():7.0%}" for ok in passed[:2]),
+            *(f"{1 - (ok & recognised).mean():7.0%}" for ok in passed[:2]),
         )
-    alike = np.einsum("ick,jck->cij", rows[..., 5:], rows[..., 5:]) > float(threshold)
-    for title, kind in (("ok", found & ~poor), ("low_quality", poor)):
-        both = kind.T[:, :, None] & kind.T[:, None] & ~np.eye(len(rows), dtype=bool)
-        print(f"FMR between two {title} photos, changed alike: {alike[both].mean():.2%}")
-    print("group (people): no_face and low_quality, as it is, small, blurred and dark")
-    for name, mask in groups.items():
-        parts = (np.ix_(mask[chosen], c) for c in ([0], [1, 2, 3], [4, 5, 6], [7, 8, 9]))
-        shares = (f"{(~found[p]).mean():5.1%} {poor[p].mean():5.1%}" for p in parts)
-        print(f"{name:7}({mask[chosen].sum():3})", *shares, sep="  |  ")
+
+
+def refusals(model, embeddings):
+    faults = model.gate.faults(unit(embeddings), [()] * len(embeddings))
+    return np.array([bool(own) for own in faults])
+
+
+def groups(model, embeddings, subset, attributes, names):
+    """The intervals resample the top folders: people, or families."""
+    faces = read_embeddings(Path(embeddings)).only(Path(subset).read_text().split())
+    refused = refusals(model, faces.vectors)
+    folders = np.unique([path.partition("/")[0] for path in faces.paths], return_inverse=True)[1]
+    masks = read_attributes(Path(attributes), faces.paths, names.split(",")).groups
+    for name, mask in {"Everyone": np.ones(len(refused), bool), **masks}.items():
+        counts = np.array([np.bincount(folders, rows) for rows in (refused & mask, mask)])
+        counts = counts[:, counts[1] > 0]
+        people = counts.shape[1]
+        drawn = counts[:, np.random.default_rng(0).integers(people, size=(2000, people))].sum(2)
+        low, high = np.quantile(drawn[0] / drawn[1], [0.025, 0.975])
+        high = high or 3 / people  # The rule of three, where none was refused.
+        print(f"{name:16} {mask.sum():6,} {refused[mask].mean():.2%} ({low:.2%} to {high:.2%})")
+
+
+def accuracy(model, embeddings, pairs):
+    faces, pairs = read_embeddings(Path(embeddings)), read_pairs(Path(pairs))
+    rows = {path: row for row, path in enumerate(faces.paths)}
+    first, second = (
+        np.array([rows[name] for name in side]) for side in (pairs.first, pairs.second)
+    )
+    refused, vectors = refusals(model, faces.vectors), unit(faces.vectors)
+    scores, kept = (
+        (vectors[first] * vectors[second]).sum(axis=1),
+        ~refused[first] & ~refused[second],
+    )
+    print(f"{refused.sum()} of {len(refused):,} photos are refused, in {(~kept).sum()} pairs")
+    for title, *own in (
+        ("no gate", scores, pairs.same, pairs.folds),
+        ("their pairs left out", scores[kept], pairs.same[kept], pairs.folds[kept]),
+        ("their pairs as no match", np.where(kept, scores, -1), pairs.same, pairs.folds),
+    ):
+        print(f"{title}: {cross_validate(*own).mean():.2%}")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    command = {"damage": damage, "groups": groups, "accuracy": accuracy}[sys.argv[1]]
+    command(lf.load_model(sys.argv[2]), *sys.argv[3:])

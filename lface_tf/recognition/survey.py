@@ -26,7 +26,7 @@ _COVERS = (ruins.masked, ruins.in_sunglasses)
 _FACES_A_RUIN, _NEIGHBOURS, _FOLDS = 24, 5, 5
 # A face is refused this many deviations above the nearness of the clean bundled faces, and of the
 # faces that the model was trained on. They were chosen on the people of LFW's cohort.
-_UNRECOGNISABLE, _COVERED, _OWN = 2.7, 3.0, 3.5
+_UNRECOGNISABLE, _COVERED, _OWN = 2.7, 3.4, 3.5
 _DEVIATION_OVER_MAD = 1.4826
 # Below either of these, the bundled faces say nothing of the model, which then has no places: the
 # deviations between its genuine and impostor scores, and the share of ruined faces that are caught.
@@ -121,8 +121,11 @@ def _unrecognisable(survey: Survey) -> Place:
 
 
 def _covered(survey: Survey) -> Place:
+    """Square to the clean faces' mean, which holds what the bundled people have in common."""
+    centre = survey.clean.mean(axis=0)
     means = np.array([own.mean(axis=0) for own in survey.shifts(_COVERS)])
-    return Place(unit(means).astype(np.float32), survey.clean.mean(axis=0), 1)
+    means -= np.outer(means @ centre, centre) / (centre @ centre)
+    return Place(unit(means).astype(np.float32), centre, 1)
 
 
 def _folds() -> list[np.ndarray]:
