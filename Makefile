@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo study install test test-pages lint wheel-check
+.PHONY: demo study install test test-quick test-pages lint wheel-check
 
 demo: install
 	$(BIN)/python train.py --flagfile=configs/demo.flags
@@ -14,6 +14,9 @@ install: .venv/.installed
 
 test: .venv/.installed-dev
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+
+test-quick: .venv/.installed-dev
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow"
 
 # It needs Chromium, and leaves its pictures in runs/pages.
 test-pages: .venv/.installed-dev

@@ -89,6 +89,13 @@ def reference():
     return Path(os.environ["LFACE_REFERENCE_DATA"])
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The long tests of real processes go first, so that no worker is left alone with them."""
+    """A test that needs a trained run or real data is slow.
+
+    The long tests of real processes go first, so that no worker is left alone with them.
+    """
+    for item in items:
+        if {"trained", "reference"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
     items.sort(key=lambda item: item.path.name != "test_resume.py")
