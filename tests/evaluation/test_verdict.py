@@ -126,6 +126,7 @@ def test_the_verdict_alone_judges_those_who_are_not_one():
 
 
 @pytest.mark.parametrize("reason", ["no face found", "more than 65,500 pixels on a side"])
+@pytest.mark.slow
 def test_a_groups_refusals_count_its_missed_faces(tmp_path, reason):
     paths, vectors = synthetic_faces(200, noise=0.5, size=64)
     rows = "".join(f"p{n:03d},{'ab'[n % 2]}\n" for n in range(200))
@@ -155,6 +156,7 @@ def test_a_ratio_is_over_everyones_fnmr_and_over_the_fmr_of_those_who_share_a_va
         assert found["fnmr_ratio", kind].value == pytest.approx(fnmr / everyone[1])
 
 
+@pytest.mark.slow
 def test_two_equal_groups_that_never_match_across_meet_a_ratio_and_unequal_ones_fail():
     generator, people = np.random.default_rng(0), np.arange(1200) // 3
     vectors = generator.normal(size=(400, 48))[people] + generator.normal(0, 1.3, (1200, 48))
@@ -289,6 +291,7 @@ def test_independent_pairs_get_the_textbooks_intervals():
         ("fmr_ratio", 40, 0.2, 0),
     ],
 )
+@pytest.mark.slow
 def test_a_model_just_outside_is_passed_at_most_one_time_in_twenty(case, people, level, share):
     how_often = BENCHMARK["how_often"]
     assert how_often("meets", case, people, level, share, 1.001, 100) <= 0.05
