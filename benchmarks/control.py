@@ -1,6 +1,6 @@
 """The control of `--rebalance`: the same chances, given to classes drawn at random.
 
-lface study --plugins=benchmarks.control --methods=arcface:rebalance=0.8,control:rebalance=0.8 ...
+A study takes it as `--plugins=benchmarks/control.py --methods=arcface,control:rebalance=0.8`.
 """
 
 import numpy as np

@@ -10,7 +10,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from types import ModuleType
 
 from lface_tf import __version__
-from lface_tf.cli.flags import as_flags, every_setting, help_text, parse
+from lface_tf.cli.flags import as_flags, every_setting, help_text
+from lface_tf.commands.flags import parse
 from lface_tf.config.options import Options
 from lface_tf.errors import LfaceError
 from lface_tf.progress import on_command_line

@@ -9,7 +9,6 @@ from collections.abc import Container
 from typing import Any
 
 import lface_tf.config
-from lface_tf.commands.flags import parse as parse
 from lface_tf.config.options import Options
 from lface_tf.errors import SETTING
 

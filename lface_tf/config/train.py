@@ -83,7 +83,7 @@ class TrainConfig(HeadOptions, _Start):
     )
     rebalance: float = option(
         0.0,
-        "Draw the people of small groups more often, found with no label. Try 0.8.",
+        "Experimental: draw the people of small groups more often, found with no label. Try 0.8.",
         at_least=0,
         at_most=3,
     )

@@ -33,11 +33,12 @@ JOBS = {
     "enroll": (["--model=in/model", "--images=in/photos"], ["--align=none"]),
     "unenroll": (["--model=in/model"], ["p000"]),
 }
+# A study is made of these commands' outputs. tests/studies has its guards.
 OUTPUTS = {
     name: field.name
     for name, (settings, _) in COMMANDS.items()
     for field in dataclasses.fields(settings)
-    if field.metadata.get("role") == "writes"
+    if field.metadata.get("role") == "writes" and name != "study"
 }
 # SQLite's own journal guards a gallery against a kill and a second writer.
 DRAFTED = [name for name, flag in OUTPUTS.items() if flag != "gallery"]
@@ -105,7 +106,7 @@ def earlier(name, made):
 
 def test_every_command_is_covered_and_every_path_is_guarded():
     assert OUTPUTS.keys() == JOBS.keys()
-    assert COMMANDS.keys() - JOBS.keys() <= {"verify", "identify", "doctor"}
+    assert COMMANDS.keys() - JOBS.keys() <= {"verify", "identify", "doctor", "study"}
     for settings, _ in COMMANDS.values():
         paths = [field for field in dataclasses.fields(settings) if field.type == PathLike]
         assert all(field.metadata["role"] in ("reads", "writes") for field in paths)

@@ -104,6 +104,14 @@ def test_a_flagfile_may_name_plugins_unless_it_is_a_stored_runs(tmp_path, monkey
         lf.train(plugins=write(tmp_path / "json.py", ""))
 
 
+def test_rebalancing_waits_for_class_weights_that_mean_something(train):
+    for start, expected in (("random", [5, 6]), ("means", [0, 1])):
+        config = TrainConfig(data="d", run_dir="r", epochs=10, rebalance=0.8, class_weights=start)
+        assert [*filter(config.rebalances_after, range(11))] == expected
+    with pytest.raises(lf.LfaceError, match="`rebalance` needs two `epochs`"):
+        train(rebalance=0.8, epochs=1)
+
+
 def with_a_small_group(classes=120, small=12):
     """Class weights of which the first few share a direction."""
     weights = np.random.default_rng(0).normal(size=(classes, 32)).astype(np.float32)

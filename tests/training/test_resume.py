@@ -13,7 +13,10 @@ from lface_tf.runs.folder import RunFolder, class_blocks
 
 pytestmark = pytest.mark.slow
 # SGD, because Adam turns rounding noise in a gradient that should be zero into full steps.
-STEADY = ("--optimizer=sgd", "--learning_rate=0.002", "--sync_batch_norm", "--epochs=3")
+STEADY = (
+    "--optimizer=sgd", "--learning_rate=0.002", "--sync_batch_norm", "--epochs=3",
+    "--rebalance=0.8",
+)  # fmt: skip
 # One step short of the end, which spares the export.
 NEARLY = (*STEADY, "--stop_at_step=11")
 SAMPLED = ("--sample_rate=0.5", "--batch_size=4")
@@ -49,13 +52,13 @@ def assert_equal_runs(a, b, tolerance=0):
 
 
 def test_a_stopped_and_resumed_run_equals_an_uninterrupted_one(flags, lface, tmp_path):
-    own = ("--deterministic", "--xla", "--epochs=5", "--checkpoint_steps=1")
+    own = ("--deterministic", "--xla", "--epochs=5", "--checkpoint_steps=1", "--rebalance=0.8")
     process = trainings([*flags("parts"), *own, "--stop_at_step=7"])
     wait_for_checkpoint(tmp_path / "parts", process)
     process.send_signal(signal.SIGTERM)
     assert "Saved at step" in finish(process, 128 + signal.SIGTERM)
-    assert "Resuming" in lface(*flags("parts"), *own, "--stop_at_step=8")
-    assert "Resuming at step 8" in lface(*flags("parts"), *own, "--stop_at_step=16")
+    assert "Resuming" in lface(*flags("parts"), *own, "--stop_at_step=14")
+    assert "Resuming at step 14" in lface(*flags("parts"), *own, "--stop_at_step=16")
     lface(*flags("whole"), *own, "--stop_at_step=16")
     assert_equal_runs(tmp_path / "whole", tmp_path / "parts")
     runs = [tmp_path / name for name in ("whole", "parts")]
@@ -121,6 +124,7 @@ def workers(*commands):
 
 def test_replicas_and_workers_match_one_process_whether_or_not_sharded(flags, lface, tmp_path):
     lface(*flags("one"), *NEARLY)
+    assert np.ptp(last_checkpoint(tmp_path / "one")["sampling_weights"]) > 1
     assert np.ptp(last_checkpoint(tmp_path / "one")["head/d_c"]) > 0.05
 
     halves = {"two": (), "two_shards": ("--shard_classes",)}
