@@ -38,7 +38,8 @@ class _Start(Options):
     class_weights: str | None = option(
         None,
         "Where the class weights start. Default: means, each person's mean embedding, from an "
-        "imported or .keras model; else random.",
+        "imported or .keras model; else random. People who are in the run of `init_from` keep "
+        "theirs.",
         choices=("random", "means"),
     )
     freeze_batch_norm: bool | None = option(

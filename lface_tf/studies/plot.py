@@ -8,12 +8,14 @@ from lface_tf.reporting.plots import BLUE, GREY, drawing
 from lface_tf.reporting.text import printable
 from lface_tf.studies.rows import Column, Row
 
+_WIDTH = 11  # Inches.
+
 
 def plot_rows(rows: Sequence[Row], columns: Sequence[Column]) -> str:
     """SVG of each paired change from the first row, or of a lone row's own figures."""
     changes = len(rows) > 1
     shown = rows[1:] if changes else rows
-    with drawing(1.3 + 0.3 * len(shown), len(columns), sharey=True) as (panels, svg):
+    with drawing(1.3 + 0.3 * len(shown), len(columns), _WIDTH, sharey=True) as (panels, svg):
         for axes, column in zip(panels, columns, strict=True):
             scale = 100 if column.form == "rate" else 1
             for place, row in enumerate(shown):

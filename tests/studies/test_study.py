@@ -102,7 +102,7 @@ def test_a_method_is_a_head_over_the_settings_of_the_recipe_that_it_takes(settin
         ("cohort", "subset", "p100"),
         ("data", "absent", "`data`"),
         ("groups", "a,z", "'z'"),
-        ("bootstrap", 5, "bootstrap"),
+        ("bootstrap", 5, "`bootstrap`"),
     ],
 )
 def test_a_mistake_is_refused_before_any_training(settings, name, value, said):
