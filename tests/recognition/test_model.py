@@ -11,6 +11,7 @@ from graphs import Graph, embedder
 from samples import ROOT, encoded, pattern, python, write
 
 import lface_tf as lf
+from lface_tf.faces import yunet
 from lface_tf.formats import images
 from lface_tf.formats.embeddings import read_embeddings
 from lface_tf.onnx_session import Session
@@ -127,3 +128,20 @@ def test_a_gpus_provider_is_asked_for_where_it_is_installed(monkeypatch):
 def test_an_imported_model_needs_no_tensorflow_and_outlives_a_fork(imported, photos, tmp_path):
     program = ROOT / "tests/programs/without_tensorflow.py"
     assert "done" in python(program, imported, photos, tmp_path, TF_NUM_INTRAOP_THREADS="2")
+
+
+@pytest.mark.slow
+def test_prepare_and_embed_count_the_photos_with_a_larger_face(
+    imported, photos, tmp_path, monkeypatch, lface
+):
+    crowded, crop = (photos / "p001/p001_0002.jpg").read_bytes(), yunet.crop_main_face
+    monkeypatch.setattr(
+        yunet,
+        "crop_main_face",
+        lambda *given: crop(*given)._replace(several_faces=given[-1] == crowded),
+    )
+    detector = f"--detector={imported}/detector.onnx"
+    said = lface("prepare", f"--source={photos}", f"--output={tmp_path}/data", detector)
+    assert "'p001/p001_0002.jpg'" in said
+    lf.embed(model=imported, images=photos, quality_gate=False, output=tmp_path / "e.npz")
+    assert read_embeddings(tmp_path / "e.npz").several_faces == {"p001/p001_0002.jpg"}
