@@ -1,6 +1,5 @@
 """Exports, and the commands that run a model."""
 
-import dataclasses
 import json
 import os
 import shutil
@@ -29,6 +28,9 @@ from lface_tf.faces.source_image import SourceImage
 from lface_tf.onnx_session import Session
 from lface_tf.recognition.embedder import SavedModelEngine
 from lface_tf.recognition.image_sets import embed_faces
+from lface_tf.recognition.metadata import ModelInfo
+from lface_tf.recognition.model import LoadedModel
+from lface_tf.runs.spec import EmbedderSpec
 from lface_tf.serving import probes
 from lface_tf.serving.signatures import serving_module
 
@@ -78,7 +80,7 @@ def mixed(tmp_path):
     ]
 
 
-def test_training_evaluation_and_serving_feed_the_same_tensor(trained, tmp_path):
+def test_training_evaluation_and_serving_feed_the_same_tensor(tmp_path):
     image = Image.new("RGB", (70, 50), "red")
     image.paste("blue", (35, 0, 70, 50))
     for person in "ab":
@@ -88,8 +90,9 @@ def test_training_evaluation_and_serving_feed_the_same_tensor(trained, tmp_path)
     assert training[0, 16, 2].argmax() == 0 and training[0, 16, 29].argmax() == 2
 
     echo = tf.Module()
-    echo.embed = tf.function(lambda pixels: tf.cast(pixels, tf.float32))
-    model = dataclasses.replace(load_model(trained), embedder=SavedModelEngine(echo))
+    echo.embed = tf.function(lambda pixels: tf.reshape(tf.cast(pixels, tf.float32), (-1, 3072)))
+    model = LoadedModel(ModelInfo(EmbedderSpec("echo", 32, 3072), "", ""), SavedModelEngine(echo))
+    training = training.reshape(1, 3072)
     np.testing.assert_array_equal(
         embed_faces(model, [SourceImage(str(file), "", Path())]).vectors, training
     )
