@@ -1,6 +1,5 @@
 """The base of every head: class weights, cosines, and a margin on the target entries."""
 
-import inspect
 import math
 import numbers
 from collections.abc import Callable, Sequence
@@ -11,6 +10,7 @@ import numpy as np
 from keras import ops
 
 from lface_tf.layers import geometry, steps
+from lface_tf.layers.arguments import RemembersArguments
 from lface_tf.layers.batch import Batch, Scores, Softmax
 from lface_tf.layers.class_state import Rule
 from lface_tf.layers.isolation import class_contrast, sampling_weights
@@ -19,7 +19,7 @@ from lface_tf.layers.lookalike import LookalikeShorthand
 from lface_tf.layers.penalty import Penalty
 
 
-class MarginHead(LookalikeShorthand):
+class MarginHead(RemembersArguments, LookalikeShorthand):
     """Scaled cosines between embeddings and class weights, with a margin on the true class.
 
     A subclass defines `target_entries`. One with per-class state also declares it in
@@ -55,13 +55,6 @@ class MarginHead(LookalikeShorthand):
     >>> np.round(head(np.array([[3.0, 4.0]]), np.array([0])), 2)
     array([[3., 8.]], dtype=float32)
     """
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        head = super().__new__(cls, *args, **kwargs)
-        names = inspect.getfullargspec(cls.__init__).args[1:]
-        # Past Keras's tracking, which would take an argument's variables for the head's own.
-        vars(head)["_arguments"] = dict(zip(names, args, strict=False)) | kwargs
-        return head
 
     def __init__(
         self,
@@ -302,9 +295,8 @@ class MarginHead(LookalikeShorthand):
 
     def get_config(self) -> dict[str, Any]:
         """A subclass whose arguments are numbers or text needs none of its own."""
-        config = {name: value for name, value in self._own_arguments().items() if _is_plain(value)}
-        config |= super().get_config()
-        config |= {
+        config = {
+            **super().get_config(),
             "num_classes": self.num_classes,
             "scale": self.scale,
             "margin": self.margin,
@@ -323,15 +315,6 @@ class MarginHead(LookalikeShorthand):
             ]
             config = {**config, "penalties": penalties}
         return super().from_config(config)
-
-    def _own_arguments(self) -> dict[str, Any]:
-        """As the head was made, unless its class has a `get_config`, which then knows better."""
-        return {} if "get_config" in vars(type(self)) else dict(self._arguments)
-
-
-def _is_plain(value: Any) -> bool:
-    kinds = (str, numbers.Number, np.ndarray, type(None))
-    return all(isinstance(leaf, kinds) for leaf in keras.tree.flatten(value))
 
 
 def _without_overflows(embeddings: Any, offsets: Any) -> tuple[Any, Any, Any]:
