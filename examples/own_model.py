@@ -28,7 +28,8 @@ embedder = keras.Model(pixels, keras.layers.Dense(128)(keras.layers.Flatten()(fe
 
 model = lf.FaceModel(embedder, lf.FairClassMargin(len(people), scale=32))
 for trainable, rate in ((False, 1e-3), (True, 1e-4)):
-    backbone.trainable = trainable
+    for layer in backbone.layers:  # Before Keras 3.16, `fit` overrides training=False.
+        layer.trainable = trainable and not isinstance(layer, keras.layers.BatchNormalization)
     model.compile(keras.optimizers.AdamW(rate))
     model.fit(crops, epochs=int(epochs), shuffle=False)
 
