@@ -55,7 +55,7 @@ class _Convolution(layers.Layer):
         self.activation = source.activation
         kernel = np.asarray(source.kernel)
         outputs = kernel.shape[2:] if self.depthwise else kernel.shape[3:]
-        scale = np.broadcast_to(affine.scale, np.prod(outputs)).astype(np.float32)
+        scale = np.broadcast_to(affine.scale, int(np.prod(outputs))).astype(np.float32)
         self.kernel: Any = kernel * scale.reshape(outputs)
         self.bias = (np.asarray(source.bias) if source.use_bias else 0) * scale + affine.shift
         # With oneDNN a product takes a lone image at full speed, whatever holds its weights.
