@@ -7,7 +7,7 @@ person is a photo's folder. The jobs:
 
 found     The worst found group of 20 seeds, and the share of its photos that have any COLUMN.
 shuffled  The runs of 20 with a finding, when each person takes another's mean look. All are false.
-planted   How often a group of random people is found, by its size and its FMR.
+planted   How often a crowded group of look-alikes is found, by its size and its FMR.
 cost      The time and the memory that the look-alikes add, on SUBSET and on ten times as many.
 """
 
@@ -47,12 +47,10 @@ class Photos:
         population = Population(Templates.of(self.vectors), self.people)
         self.threshold = population.tail(everyone, np.inf, FMR).threshold(FMR)
 
-    def draw(self, seed, vectors=None, features=None):
-        vectors = self.vectors if vectors is None else vectors
-        features = self.features if features is None else features
-        population = Population(Templates.of(vectors), self.people)
-        no_copies = np.zeros(len(vectors), bool)
-        return draw_neighbourhoods(population, vectors, features, no_copies, seed)
+    def draw(self, seed):
+        population = Population(Templates.of(self.vectors), self.people)
+        no_copies = np.zeros(len(self.people), bool)
+        return draw_neighbourhoods(population, self.vectors, self.features, no_copies, seed)
 
     def groups(self, drawn, seed, looks=None):
         looks = drawn.looks if looks is None else looks
@@ -86,39 +84,44 @@ def shuffled(photos):
     findings = 0
     for seed in range(RUNS):
         drawn = photos.draw(seed)
-        people = drawn.population.people
-        means = np.zeros((people.max() + 1, drawn.looks.shape[1]))
-        np.add.at(means, people, drawn.looks)
-        looks = unit(np.random.default_rng(seed).permutation(means))[people]
+        others = np.random.default_rng(seed).permutation(mean_looks(drawn))
+        looks = others[drawn.population.people]
         findings += bool(photos.groups(drawn, seed, looks))
     print(f"A finding in {findings} of {RUNS} runs.")
 
 
-def plant(photos, share, over_target, seed):
-    """Random people's features all move by the difference of two photos' features, and their
-    embeddings towards one direction, until their FMR is `over_target` times the target."""
-    generator, count = np.random.default_rng(seed), photos.people.max() + 1
-    inside = np.isin(photos.people, generator.choice(count, round(share * count), replace=False))
-    direction = unit(generator.normal(size=(1, photos.vectors.shape[1])))
-    strangers = photos.people[inside, None] < photos.people[inside]
+def mean_looks(drawn):
+    means = np.zeros((drawn.population.num_people, drawn.looks.shape[1]))
+    np.add.at(means, drawn.population.people, drawn.looks)
+    return unit(means)
+
+
+def plant(photos, drawn, share, over_target, seed):
+    """The people who look most like a random one are pulled together, to `over_target`."""
+    generator, means = np.random.default_rng(seed), mean_looks(drawn)
+    people, vectors = drawn.population.people, drawn.population.templates.vectors
+    nearest = np.argsort(-means @ generator.choice(means))[: round(share * len(means))]
+    inside = np.isin(people, nearest)
+    direction = unit(generator.normal(size=(1, vectors.shape[1])))
+    strangers = people[inside, None] < people[inside]
 
     def excess(pull):
-        own = unit(photos.vectors[inside] + pull * direction)
+        own = unit(vectors[inside] + pull * direction)
         return np.mean((own @ own.T)[strangers] > photos.threshold) - over_target * FMR
 
-    vectors = photos.vectors + brentq(excess, 0, 3, xtol=1e-3) * np.outer(inside, direction)
-    first, second = generator.choice(photos.features, 2)
-    drawn = photos.draw(seed, vectors, photos.features + np.outer(inside, first - second))
-    return any(inside[drawn.rows][own.members].mean() > 0.5 for own in photos.groups(drawn, seed))
+    pull = brentq(excess, 0, 3, xtol=1e-3) if excess(0) < 0 else 0
+    population = Population(Templates.of(vectors + pull * np.outer(inside, direction)), people)
+    groups = photos.groups(dataclasses.replace(drawn, population=population), seed)
+    masks = [group.members for group in groups]
+    return any(2 * (mask & inside).sum() > min(mask.sum(), inside.sum()) for mask in masks)
 
 
 def planted(photos):
+    drawn = photos.draw(0)
     for share in (0.005, 0.01, 0.02, 0.05):
-        for over_target in (30, 60, 120):
-            hits = sum(plant(photos, share, over_target, seed) for seed in range(PLANTINGS))
-            print(
-                f"{share:.1%} of people at {over_target} times: {hits} of {PLANTINGS}", flush=True
-            )
+        for ratio in (30, 60, 120, 240):
+            hits = sum(plant(photos, drawn, share, ratio, seed) for seed in range(PLANTINGS))
+            print(f"{share:.1%} of people at {ratio} times: {hits} of {PLANTINGS}", flush=True)
 
 
 def cost(photos):

@@ -21,8 +21,8 @@ from lface_tf.metrics.safe import MIN_ERRORS
 SCALES = ((neighbourhoods.SHARE, neighbourhoods.COUNT), (0.015, 400))
 # How many times the median neighbourhood's FMR stands out.
 STANDS_OUT = 3
-_SHARED_FACES, _SIGNIFICANCE = 0.25, 0.05
-_MOST_CANDIDATES, _FEWEST_PEOPLE, _CHANCE_DRAWS = 6, 5, 1000
+_SHARED_FACES, _SIGNIFICANCE = 0.25, 0.01
+_MOST_CANDIDATES, _FEWEST_PEOPLE, _DRAWS_AT_ONCE = 6, 5, 200
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,15 +62,22 @@ class _Half:
         matches = np.einsum("fm,fm->m", chosen, self._matches @ chosen, dtype="f8")
         return matches / np.maximum(impostor_pairs(self._owners @ chosen), 1)
 
-    def chance(self, members: np.ndarray, generator: np.random.Generator) -> float:
-        """How often as many faces, of people drawn at random, do as badly as `members`."""
+    def rules_out_chance(
+        self, members: np.ndarray, level: float, generator: np.random.Generator
+    ) -> bool:
+        """Whether as many faces, of people drawn at random, do as badly less often than `level`."""
         rows, size = np.flatnonzero(self.faces), np.count_nonzero(members & self.faces)
-        drawn = np.zeros((_CHANCE_DRAWS, len(members)), bool)
-        for mask in drawn:
-            turns = generator.random(self.people.max() + 1)[self.people[rows]]
-            mask[rows[np.argpartition(turns, size - 1)[:size]]] = True
-        as_bad = np.count_nonzero(self.fmrs(drawn) >= self.fmrs(members[None])[0])
-        return (1 + as_bad) / (1 + _CHANCE_DRAWS)
+        own, as_bad = self.fmrs(members[None])[0], 0
+        # By chance, the members are among the worst two of n draws with a probability of 2 / n.
+        for _ in range(math.ceil(2 / level / _DRAWS_AT_ONCE)):
+            turns = generator.random((_DRAWS_AT_ONCE, self.people.max() + 1), np.float32)
+            firsts = np.argpartition(turns[:, self.people[rows]], size - 1)[:, :size]
+            drawn = np.zeros((_DRAWS_AT_ONCE, len(members)), bool)
+            np.put_along_axis(drawn, rows[firsts], True, axis=1)
+            as_bad += int(np.count_nonzero(self.fmrs(drawn) >= own))
+            if as_bad > 1:
+                return False
+        return True
 
 
 def find_groups(
@@ -93,9 +100,9 @@ def find_groups(
         members = candidate.core & ~taken
         tested = members & second.faces
         evidence = population.tail(tested, threshold, 0).evidence(threshold)
-        if _stands_out(evidence, candidate.usual) and second.chance(
-            members, generator
-        ) < _SIGNIFICANCE / len(candidates):
+        stands_out = _stands_out(evidence, candidate.usual)
+        level = _SIGNIFICANCE / len(candidates)
+        if stands_out and second.rules_out_chance(members, level, generator):
             found.append(Found(members, evidence))
             taken |= candidate.reach
     return sorted(found, key=lambda group: -group.evidence.rate)
