@@ -1,6 +1,7 @@
 """`lf.monitor`."""
 
 import dataclasses
+import shlex
 from pathlib import Path
 
 from lface_tf.calibration import Calibration
@@ -41,10 +42,21 @@ def monitor(config: MonitorConfig) -> Monitoring:
         photos=content_digest([traffic.vectors]),
         photos_from="embeddings",
     )
-    again = shell_command("calibrate", _calibrating(config, calibration))
-    result = Monitoring(**vars(metrics), provenance=provenance, calibrate_command=again)
+    again = _calibrating(config, calibration)
+    result = Monitoring(
+        **vars(metrics),
+        provenance=provenance,
+        calibrate_command=shell_command("calibrate", again),
+        local_command=_with_given_paths(again),
+    )
     result.save(config.output)
     return result
+
+
+def _with_given_paths(config: CalibrateConfig) -> str:
+    defaults = {field.name: field.default for field in dataclasses.fields(config)}
+    flags = [f"--{name}={value}" for name, value in vars(config).items() if value != defaults[name]]
+    return shlex.join(["lface", "calibrate", *flags])
 
 
 def _calibrating(config: MonitorConfig, calibration: Calibration) -> CalibrateConfig:

@@ -12,7 +12,7 @@ from lface_tf.evaluation.stored import METRICS, REPORT
 from lface_tf.evaluation.traffic import TOLERANCE, TrafficMetrics
 from lface_tf.metrics.catalogue import FMR, round_percent
 from lface_tf.reporting.pages import render_page
-from lface_tf.reporting.text import paragraphs, table
+from lface_tf.reporting.text import paragraphs, printable, table
 from lface_tf.storage import replacing_files, stamp, write_text
 
 # Shares that are pointed out: of people unlike the cohort's, and of photos that gave no face.
@@ -26,11 +26,13 @@ class Monitoring(TrafficMetrics):
     """What `lf.monitor` returns. It holds no face and no name. A notebook shows it as its page.
 
     Attributes:
-        calibrate_command: the command that calibrates on this traffic.
+        calibrate_command: the command that calibrates on this traffic, with no absolute path.
+        local_command: the same with the paths as they were given. It is printed, and not stored.
     """
 
     provenance: Provenance
     calibrate_command: str
+    local_command: str
 
     @property
     def finding(self) -> str:
@@ -103,7 +105,8 @@ class Monitoring(TrafficMetrics):
 
     def summary(self) -> str:
         """What `lface monitor` prints, without the cautions."""
-        advice = "What to do: " + self.advice.replace(": `", ":\n  ").removesuffix("`")
+        command = f"\n  {printable(self.local_command)}"
+        advice = "What to do: " + self.advice.replace(f" `{self.calibrate_command}`", command)
         verdict = paragraphs([f"Verdict: {self.verdict}. {self.finding}"])
         return f"{paragraphs([self.scope()])}\n\n{table(self.figures())}\n\n{verdict}\n{advice}"
 
@@ -112,6 +115,7 @@ class Monitoring(TrafficMetrics):
         derived = {"limit": self.limit, "over_target": self.over_target}
         values = dataclasses.asdict(self) | derived | {"interval": list(self.interval)}
         values |= {"advice": self.advice, "cautions": self.cautions}
+        del values["local_command"]
         unknown = [key for key, own in values.items() if isinstance(own, float) and math.isnan(own)]
         return values | dict.fromkeys(unknown)
 

@@ -62,11 +62,11 @@ def test_strangers_of_a_crowded_group_stay_apart_where_plain_cosines_would_link_
 
 @pytest.mark.parametrize(
     ("path", "flags"),
-    [("{row}.jpg", []), ("log/{row}.jpg", []), ("d{day}/{row}.jpg", ["--nameless"])],
+    [("{row}.jpg", []), ("log/{row}.jpg", []), ("d{day}/{row}.jpg", ["--nameless"]), ("", [])],
 )
 def test_a_nameless_log_gives_what_names_give(path, flags, lface, tmp_path):
     paths = [path.format(row=row, day=row % 3) for row in range(len(FACES))]
-    np.savez(tmp_path / "log.npz", embeddings=FACES, paths=paths)
+    np.savez(tmp_path / "log.npz", embeddings=FACES, **({"paths": paths} if path else {}))
     given = f"--embeddings={tmp_path}/log.npz", f"--output={tmp_path}/c.npz"
     said = lface("calibrate", *given, "--fmr=0.002", "--method=none", *flags)
     stored = Calibration.load(tmp_path / "c.npz")

@@ -103,6 +103,13 @@ def test_a_group_so_crowded_that_it_passes_for_one_visitor_is_pointed_out():
     assert result.most_photos == 60 and any("60 photos" in text for text in result.cautions)
 
 
+def test_the_printed_command_has_the_path_as_given_and_the_stored_one_no_absolute_path(tmp_path):
+    monitor(visitors(200, most_photos=2, crowding=8, seed=1)[0])
+    result = lf.monitor(calibration="everyone.npz", embeddings=tmp_path / "week.npz")
+    assert f"--embeddings={tmp_path}/week.npz" in result.summary()
+    assert str(tmp_path) not in str(result.to_dict())
+
+
 def test_much_traffic_is_sampled_and_another_model_refused(monkeypatch):
     monkeypatch.setattr(traffic, "MAX_PHOTOS", 100)
     faces = visitors(150, most_photos=1)[0]
