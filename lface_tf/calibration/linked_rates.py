@@ -18,14 +18,20 @@ _MOST_SPREAD = 1.6
 # So many false matches can be due where none is seen.
 _UNSEEN = 3
 _REPLICATES = 200
+# Another draw's 95th percentile lies between these of this one, which should be within this factor.
+_OTHER_DRAWS, _CLOSE = (92, 98), 1.5
 
 
 class Rate(NamedTuple):
-    """An FMR, with its 95% interval over people."""
+    """An FMR, with its 95% interval over people.
+
+    It is `unsteady` where another draw of neighbourhoods could give quite another.
+    """
 
     value: float
     low: float
     high: float
+    unsteady: bool = False
 
 
 def kept_photos(people: np.ndarray) -> np.ndarray:
@@ -45,7 +51,7 @@ def lookalikes_fmr(
 ) -> Rate:
     """Noise in the neighbourhoods' rates raises their percentile, so the two ends differ in kind.
 
-    The lower is the percentile of their lower ends. The upper is from resampling the people.
+    The lower is a percentile of their lower ends. The upper is from resampling the people.
     """
     population, generator = Population(templates, people), np.random.default_rng(0)
     copies = np.stack(list(person_weights(population.num_people, _REPLICATES, seed=0)), axis=1)
@@ -64,10 +70,15 @@ def lookalikes_fmr(
         sizes.append(tail.impostors)
     if not rates:
         return Rate(math.nan, 0.0, 1.0)
-    rate, low = (float(high_percentile(np.array(values))) for values in (rates, lows))
-    replicates = high_percentile(np.array(resampled))
-    high = rate + interval(replicates)[1] - np.median(replicates)
-    return Rate(rate, low, min(1.0, float(max(high, rate + _UNSEEN / np.median(sizes)))))
+    rate, replicates = float(high_percentile(np.array(rates))), high_percentile(np.array(resampled))
+    below, above = np.percentile(rates, _OTHER_DRAWS)
+    high = max(
+        rate + interval(replicates)[1] - np.median(replicates),
+        rate + _UNSEEN / np.median(sizes),
+        above,
+    )
+    unsteady = bool(below < rate / _CLOSE or above > rate * _CLOSE)
+    return Rate(rate, float(np.percentile(lows, _OTHER_DRAWS[0])), min(1.0, float(high)), unsteady)
 
 
 def disagreement(strict_fmr: float, loose_fmr: float) -> str:

@@ -98,6 +98,8 @@ def assess_traffic(calibration: Calibration, traffic: Embeddings, photos: int) -
             "hardly any photos are clearly of one person, here or in the cohort, so the model may "
             "be too weak to show repeat visitors"
         )
+    if not obstacle and usual.unsteady:
+        obstacle = "a few neighbourhoods are far above the rest, so it depends on which are drawn"
     return TrafficMetrics(
         verdict=against_limit(*interval, TOLERANCE * calibration.fmr),
         threshold=calibration.threshold,

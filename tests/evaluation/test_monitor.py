@@ -9,10 +9,12 @@ import pytest
 from samples import visitors
 
 import lface_tf as lf
+from lface_tf.calibration.linked_rates import lookalikes_fmr
 from lface_tf.calibration.novelty import measure_novelty
 from lface_tf.cli import main
 from lface_tf.evaluation import traffic
-from lface_tf.metrics.templates import unit
+from lface_tf.metrics.neighbourhoods import draw
+from lface_tf.metrics.templates import Templates, unit
 
 FMR = 0.004
 
@@ -108,6 +110,17 @@ def test_the_printed_command_has_the_path_as_given_and_the_stored_one_no_absolut
     result = lf.monitor(calibration="everyone.npz", embeddings=tmp_path / "week.npz")
     assert f"--embeddings={tmp_path}/week.npz" in result.summary()
     assert str(tmp_path) not in str(result.to_dict())
+
+
+def test_a_group_that_fills_just_the_top_neighbourhoods_makes_their_rate_unsteady():
+    generator, people = np.random.default_rng(0), np.arange(400)
+    faces, looks = generator.normal(size=(2, 400, 32))
+    drawn = draw(unit(looks), np.random.default_rng(0))
+    plain = lookalikes_fmr(Templates.of(faces), people, unit(looks), 0.2)
+    for number in range(6):
+        faces[drawn[number], number] += 12
+    crowded = lookalikes_fmr(Templates.of(faces), people, unit(looks), 0.6)
+    assert crowded.unsteady and not plain.unsteady and crowded.high > 1.5 * crowded.value
 
 
 def test_much_traffic_is_sampled_and_another_model_refused(monkeypatch):
