@@ -81,8 +81,14 @@ def read(path: Path, known: Contents) -> Contents:
     with _guarded(path):
         if _is_missing(path):
             return known if known.header is None else Contents()
+        has_log = _has_log(path)
+        if has_log and not (_beside(path, "shm").exists() or os.access(real(path).parent, os.W_OK)):
+            raise LfaceError(
+                f"The people of {path} are in {_beside(path, 'wal').name}, which cannot be read in "
+                "a read-only folder. Copy both files to one that can be written, and open it there."
+            )
         # Otherwise SQLite would apply any journal of that name, even one that another file left.
-        mode = "mode=ro" if _has_log(path) else "immutable=1"
+        mode = "mode=ro" if has_log else "immutable=1"
         with _connected(f"{path.absolute().as_uri()}?{mode}") as db:
             db.execute("BEGIN")
             try:

@@ -222,6 +222,13 @@ def test_a_format_1_file_that_cannot_be_written_is_still_searched(model, own, de
         assert not gallery.identify(own(3)[5])
 
 
+def test_a_log_in_a_read_only_folder_says_what_to_do(model, own, desk, monkeypatch):
+    killed_in_format_1(desk, model, {"a": own(0)})
+    monkeypatch.setattr(os, "access", lambda *_: False)
+    with pytest.raises(lf.LfaceError, match=r"desk\.db-wal.*read-only folder"):
+        lf.Gallery(desk)
+
+
 def test_two_stored_forms_of_a_name_are_kept_and_erased_together(model, own, desk, caplog):
     killed_in_format_1(desk, model, {"Zo\xeb": own(0), "Zoe\u0308": own(1), "Al": own(2)})
     gallery = lf.Gallery(desk)
