@@ -9,9 +9,19 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import filelock
+import numpy as np
 import pytest
 from graphs import write_embedder
-from samples import TINY, finish, save_embeddings, start, synthetic_faces, write, write_people
+from samples import (
+    TINY,
+    finish,
+    save_embeddings,
+    start,
+    synthetic_faces,
+    visitors,
+    write,
+    write_people,
+)
 
 import lface_tf as lf
 from lface_tf.cli import COMMANDS, main
@@ -27,7 +37,7 @@ JOBS = {
     "evaluate": (["--embeddings=in/faces.npz", "--attributes=in/people.csv"], ["--bootstrap=0"]),
     "compare": (["in/old", "in/new"], []),
     "calibrate": (["--embeddings=in/faces.npz"], ["--fmr=.05"]),
-    "monitor": (["--embeddings=in/faces.npz", "--calibration=in/cohort.npz"], []),
+    "monitor": (["--embeddings=in/week.npz", "--calibration=in/cohort.npz"], []),
     "export": (["--model=in/model"], []),
     "embed": (["--model=in/model", "--images=in/photos"], ["--align=none"]),
     "enroll": (["--model=in/model", "--images=in/photos"], ["--align=none"]),
@@ -77,7 +87,8 @@ def inputs(tmp_path_factory, prepared, undrawn):
     for seed, name in enumerate(("old", "new")):
         faces = save_embeddings(folder / "faces.npz", *synthetic_faces(seed=seed))
         lf.evaluate(embeddings=faces, bootstrap=0, output=folder / name)
-    lf.calibrate(embeddings=faces, fmr=0.05, output=folder / "cohort.npz")
+    np.savez(folder / "week.npz", embeddings=visitors(80, most_photos=2)[0])
+    lf.calibrate(embeddings=folder / "week.npz", fmr=0.05, output=folder / "cohort.npz")
     return folder
 
 
