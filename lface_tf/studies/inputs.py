@@ -23,7 +23,7 @@ def check_test_files(config: StudyConfig) -> None:
     tested = select_subset(Path(config.subset), paths) if config.subset else range(len(paths))
     cohort = select_subset(Path(config.cohort), paths) if cohort_is_list else []
     # A list of pairs says who is who by itself, so its folders need not.
-    people = None if config.pairs else people_of(paths, config.person_depth, config.images)
+    people = [] if config.pairs else people_of(paths, config.person_depth, config.images)
     if config.attributes:
         groups = [name.strip() for name in config.groups.split(",") if name.strip()]
         read_attributes(Path(config.attributes), paths, groups, people)

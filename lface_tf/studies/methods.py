@@ -77,7 +77,7 @@ def _method(entry: str, recipe: dict[str, Any], seeds: int) -> Method:
     values = read_settings(TrainConfig, flags)
     shared = {name: recipe[name] for name in recipe if name in takes or name not in _SOME_HEADS}
     head_options = _head_options(recipe.get("head_options", ""), heads_own, takes)
-    settings = shared | values | {"head": head, "head_options": head_options}
+    settings: dict[str, Any] = {**shared, **values, "head": head, "head_options": head_options}
     first_seed = settings.pop("seed", 0)
     TrainConfig(**settings, run_dir="unused")  # Refuses now what would fail after other runs.
 
@@ -105,8 +105,12 @@ def _split(entry: str) -> tuple[str, dict[str, str]]:
 
 def _head_options(shared: str, own: dict[str, str], takes: tuple[str, ...]) -> str:
     """Those of the recipe's `head_options` that the head takes, under the method's own."""
-    entries = (map(str.strip, entry.partition("=")) for entry in shared.split(","))
-    options = {name: value for name, _, value in entries if name in takes} | own
+    options = {}
+    for entry in shared.split(","):
+        name, _, value = entry.partition("=")
+        if name.strip() in takes:
+            options[name.strip()] = value.strip()
+    options |= own
     return ",".join(f"{name}={value}" for name, value in sorted(options.items()))
 
 
