@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo study install test test-quick test-pages lint wheel-check
+.PHONY: demo study install test test-quick test-pages lint docs wheel-check
 
 demo: install
 	$(BIN)/python train.py --flagfile=configs/demo.flags
@@ -27,6 +27,9 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.installed-dev
+	$(BIN)/mkdocs build --strict
 
 wheel-check: .venv/.installed-dev
 	bash .ci/check-wheel $(abspath $(BIN))/python

@@ -12,13 +12,17 @@ import tensorflow as tf
 from graphs import write_detector, write_embedder
 from samples import ROOT, write_people
 
+import lface_tf
 from lface_tf import hub
 from lface_tf.cli import COMMANDS
 from lface_tf.commands.flags import parse
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RESULTS = sorted((ROOT / "docs/results").glob("*.md"))
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+each_page = pytest.mark.parametrize(
+    "page", PAGES + RESULTS, ids=lambda page: page.relative_to(ROOT).as_posix()
+)
 
 
 def blocks(page, kind):
@@ -53,8 +57,13 @@ def test_links_lead_to_a_file_and_a_heading(page):
 
 
 def test_the_readme_lists_every_page():
-    listed = re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", prose(PAGES[0]), re.MULTILINE)
-    assert sorted(listed) == [page.name for page in PAGES[1:]]
+    listed = re.findall(r"\]\(docs/([\w-]+\.md)\)", prose(PAGES[0]).partition("## Manual")[2])
+    assert sorted([*listed, "index.md"]) == [page.name for page in PAGES[1:]]
+
+
+def test_the_reference_has_every_public_name():
+    listed = re.findall(r"^::: lface_tf\.(\w+)", prose(ROOT / "docs/reference.md"), re.MULTILINE)
+    assert sorted(listed) == sorted(lface_tf.__all__)
 
 
 @each_page
@@ -108,12 +117,23 @@ def follow(page, lface):
     return printed
 
 
+@pytest.mark.slow
 def test_the_readme_goes_from_a_model_to_an_audit_and_a_server(desk, lface):
     printed = follow(PAGES[0], lface)
     assert "EER" in printed["evaluate"] and "same person" in printed["verify"]
     assert printed["served"]["status"].numpy().tolist() == [b"ok"]
 
 
+@pytest.mark.slow
+def test_the_guide_goes_from_unlabelled_photos_to_a_monitored_server(desk, lface):
+    shutil.copytree("members", "this_week")
+    printed = follow(ROOT / "docs/deploy.md", lface)
+    assert "among look-alikes" in printed["calibrate"]
+    assert printed["served"]["status"].numpy().tolist() == [b"ok"]
+    assert Path("runs/monitor/report.html").is_file()
+
+
+@pytest.mark.slow
 def test_the_gallerys_walk_through(desk, lface):
     printed = follow(ROOT / "docs/gallery.md", lface)
     assert 'visitor.jpg: "s01"' in printed["identify"]
@@ -122,6 +142,7 @@ def test_the_gallerys_walk_through(desk, lface):
     assert "12 people left" in printed["unenroll"] and b"s01" not in Path("desk.db").read_bytes()
 
 
+@pytest.mark.slow
 def test_the_python_pages_programs(desk):
     names = {}
     exec("\n".join(blocks(ROOT / "docs/python.md", "python")), names)
