@@ -14,7 +14,7 @@ from samples import ROOT, write_people
 
 import lface_tf
 from lface_tf import hub
-from lface_tf.cli import COMMANDS
+from lface_tf.cli import COMMANDS, main
 from lface_tf.commands.flags import parse
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -88,20 +88,21 @@ def desk(tmp_path, monkeypatch):
     monkeypatch.setattr(hub, "locate", lambda source, _: files.get(source, Path(source)))
     write_people(Path("photos"), people=12)
     write_people(Path("members"), people=12, first=100)
+    shutil.copytree("members", "this_week")
     write_people(Path("cohort"), people=120, images=1, first=200)
     others = write_people(Path("others"), people=2, images=3, first=900)
     names = ("a.jpg", "b.jpg", "visitor.jpg", "stranger.jpg")
     for photo, name in zip(sorted(others.glob("*/*")), names, strict=False):
         shutil.copy(photo, name)
-    rows = (f"p{person:03d},{'ab'[person % 2]}\n" for person in range(12))
-    Path("groups.csv").write_text("person,group\n" + "".join(rows))
 
 
 def follow(page, lface):
-    """What each command printed. The export stands in for TF Serving, and make has its own test."""
+    """What each command printed. The export stands in for TF Serving."""
     printed, served = {}, None
     for words in commands(page):
-        if arguments := as_lface(words):
+        if words[:2] == ["lface", "monitor"]:
+            assert main(words[1:]) == 4  # So few people leave it undecided.
+        elif arguments := as_lface(words):
             printed[arguments[0]] = lface(*arguments)
         elif "docker" in words:
             folder = Path(words[0].removeprefix("EXPORT=$PWD/"))
@@ -113,22 +114,21 @@ def follow(page, lface):
             signature = served.signatures[body["signature_name"]]
             printed["served"] = signature(**{k: tf.constant(v) for k, v in files.items()})
         else:
-            assert words[0] in ("make", "."), f"Teach this test to run {words}"
+            pytest.fail(f"Teach this test to run {words}")
     return printed
 
 
-@pytest.mark.slow
-def test_the_readme_goes_from_a_model_to_an_audit_and_a_server(desk, lface):
-    printed = follow(PAGES[0], lface)
-    assert "EER" in printed["evaluate"] and "same person" in printed["verify"]
-    assert printed["served"]["status"].numpy().tolist() == [b"ok"]
+def test_the_readmes_commands_are_among_those_that_the_guide_runs():
+    guide = commands(ROOT / "docs/deploy.md")
+    for words in commands(PAGES[0]):
+        if words[0] == "lface" or "docker" in words:
+            assert words in guide
 
 
 @pytest.mark.slow
 def test_the_guide_goes_from_unlabelled_photos_to_a_monitored_server(desk, lface):
-    shutil.copytree("members", "this_week")
     printed = follow(ROOT / "docs/deploy.md", lface)
-    assert "among look-alikes" in printed["calibrate"]
+    assert "EER" in printed["evaluate"] and "among look-alikes" in printed["calibrate"]
     assert printed["served"]["status"].numpy().tolist() == [b"ok"]
     assert Path("runs/monitor/report.html").is_file()
 
