@@ -10,6 +10,7 @@ validation:
   unrecognized_links: warn
   anchors: warn
 markdown_extensions:
+  - pycon
   - pymdownx.highlight
   - pymdownx.superfences
 plugins:
@@ -18,6 +19,7 @@ plugins:
       handlers:
         python:
           options:
+            docstring_options: {warn_missing_types: false}
             show_root_heading: true
             show_root_full_path: false
             show_source: false
