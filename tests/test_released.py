@@ -15,6 +15,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from PIL import Image
 from samples import ROOT, read_metrics
 from stored.write_samples import AUDIT, HEADS, LIMITS, METHODS, SHARDED, TRAIN, blocks, parameters
 
@@ -151,6 +152,18 @@ def test_a_gallery_keeps_everyone_even_in_its_write_ahead_log(values, file):
         found = [gallery.identify(path) for path in sorted(Path("visitors").glob("*/*3.jpg"))]
     assert [one.name or "" for one in found] == list(values["identified"])
     close([one.score for one in found], values["identified_scores"])
+
+
+@since_2592580
+def test_a_photo_that_an_older_finder_cut_is_noticed_when_enrolled_again(values):
+    model = lf.load_model("imported").deciding_by("imported.npz")
+    photo = Image.open("visitors/p011/p011_0001.jpg").resize((160, 160))
+    moved = photo.transform(photo.size, Image.Transform.AFFINE, (1, 0, 1, 0, 1, 0))
+    assert 0.95 < np.prod(model.embed_photos([photo, moved]).embeddings, axis=0).sum() < 0.9999
+    for file, added in (("gallery.db", 0), ("new.db", 1)):
+        with lf.Gallery(file, model, align="detect") as gallery:
+            gallery.enroll("new", photo)
+            assert gallery.enroll("new", moved).added == added
 
 
 @pytest.mark.slow

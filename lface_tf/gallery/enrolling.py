@@ -22,6 +22,9 @@ from lface_tf.recognition.model import LoadedModel
 MAX_PHOTOS_OF_A_PERSON = 1000
 _PHOTOS_AT_ONCE = 64
 _SAME_PHOTO = 0.9999
+# The finder that filled galleries of format 1 cut each face a little differently. One photo's two
+# embeddings have a cosine of 0.999 as a rule, and had 0.964 at the least.
+_SAME_PHOTO_CUT_ANEW = 0.95
 _SEVERAL = f"{SEVERAL_FACES}: the largest face is not the one in the middle"
 _UNLIKE_OTHERS = "unlike the person's other photos"
 _UNLIKE_ENROLLED = "unlike the photos that are enrolled under this name; `force` adds it anyway"
@@ -120,10 +123,18 @@ def rows_of(people: Mapping[str, Templates]) -> tuple[list[str], Templates]:
 
 
 def judge(
-    applicants: list[Applicant], enrolled: Index, limits: Limits, force: bool
+    applicants: list[Applicant],
+    enrolled: Index,
+    limits: Limits,
+    force: bool,
+    older_crops: bool = False,
 ) -> tuple[list[Enrolment], dict[str, Templates]]:
     """The reports, and each person's templates to add."""
-    choices = [_choose(one, enrolled.templates_of(one.name), limits, force) for one in applicants]
+    same_photo = _SAME_PHOTO_CUT_ANEW if older_crops else _SAME_PHOTO
+    choices = [
+        _choose(one, enrolled.templates_of(one.name), limits, force, same_photo)
+        for one in applicants
+    ]
     _check_someone_is_left(applicants, [choice.left_out for choice in choices])
     added = {one.name: choice.kept for one, choice in zip(applicants, choices, strict=True)}
     doubles, reports = find_doubles(added, enrolled, limits.threshold), []
@@ -142,10 +153,15 @@ class _Choice:
     none_alike: bool = False
 
 
-def _choose(applicant: Applicant, held: Templates, limits: Limits, force: bool) -> _Choice:
+def _choose(
+    applicant: Applicant, held: Templates, limits: Limits, force: bool, same_photo: float
+) -> _Choice:
+    """Above a cosine of `same_photo` to a template that is `held`, a photo is a repeat."""
     new, count = applicant.templates, len(held.offsets)
     own = joined([held, new])
     repeats = np.tril(own.vectors @ own.vectors.T > _SAME_PHOTO, -1).any(axis=1)[count:]
+    if count:
+        repeats |= (new.vectors @ held.vectors.T > same_photo).any(axis=1)
     scores = own.take(slice(count, None)).against(own)
     none_alike = False
     if count:

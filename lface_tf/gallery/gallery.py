@@ -135,7 +135,9 @@ class Gallery:
             applicants = as_enrolled(applicants, enrolled)
             everyone = enrolled.extended(*rows_of({a.name: a.templates for a in applicants}))
             limits = self._limits_to_enrol(everyone, draft.before)
-            reports, added = judge(applicants, enrolled, limits, force)
+            detects = self._loaded().alignment_for(self._align) == "detect"
+            older_crops = detects and draft.before.first_version == 1
+            reports, added = judge(applicants, enrolled, limits, force, older_crops)
             draft.add(*rows_of(added))
             draft.header = self._header
         for report in reports:

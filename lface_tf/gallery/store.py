@@ -29,7 +29,8 @@ _APPLICATION = int.from_bytes(b"lfce")
 # revision there lacks only the later templates, wherever the file has come from.
 _SCHEMA = f"""
     DROP TABLE IF EXISTS gallery;
-    CREATE TABLE gallery (model TEXT, calibration TEXT, alignment TEXT, evidence TEXT);
+    CREATE TABLE gallery
+        (model TEXT, calibration TEXT, alignment TEXT, evidence TEXT, first_version INTEGER);
     CREATE TABLE IF NOT EXISTS templates
         (id INTEGER PRIMARY KEY, name BLOB, vector BLOB, shift REAL);
     CREATE INDEX IF NOT EXISTS by_name ON templates (name);
@@ -53,13 +54,18 @@ class Header:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Contents:
-    """The file at one moment. One that is missing or empty has no header, and nobody."""
+    """The file at one moment. One that is missing or empty has no header, and nobody.
+
+    Attributes:
+        first_version: the format that it was made in.
+    """
 
     header: Header | None = None
     index: Index = dataclasses.field(default_factory=Index)
     version: int = 0
     revision: str = ""
     last_id: int = 0
+    first_version: int = FORMAT_VERSIONS["gallery"]
 
     @property
     def is_outdated(self) -> bool:
@@ -115,8 +121,10 @@ def _read(path: Path, db: sqlite3.Connection, known: Contents) -> Contents:
 
     if version == 1:
         header = Header(*db.execute("SELECT model, calibration FROM gallery").fetchone())
+        first_version = version
     else:
-        model, calibration, alignment, text = db.execute("SELECT * FROM gallery").fetchone()
+        row = db.execute("SELECT * FROM gallery").fetchone()
+        model, calibration, alignment, text, first_version = row
         header = Header(
             model, calibration, alignment, text and Evidence.from_dict(json.loads(text))
         )
@@ -126,14 +134,14 @@ def _read(path: Path, db: sqlite3.Connection, known: Contents) -> Contents:
     later = "SELECT id, name, vector, shift FROM templates WHERE id > ? ORDER BY id"
     rows = db.execute(later, [known.last_id]).fetchall()
     if not rows:
-        return Contents(header, known.index, version, revision, known.last_id)
+        return Contents(header, known.index, version, revision, known.last_id, first_version)
     ids, names, vectors, offsets = zip(*rows, strict=True)
     if len(set(map(len, vectors))) > 1:
         raise ValueError("its templates differ in size")
     matrix = np.frombuffer(b"".join(vectors), "<f4").reshape(len(rows), -1)
     decoded = [name.decode(errors="surrogatepass") for name in names]
     index = known.index.extended(decoded, Templates(matrix, np.array(offsets, np.float32)))
-    return Contents(header, index, version, revision, ids[-1])
+    return Contents(header, index, version, revision, ids[-1], first_version)
 
 
 class Draft:
@@ -168,9 +176,8 @@ class Draft:
         model, calibration, alignment, evidence = vars(self.header).values()
         text = evidence and json.dumps(vars(evidence))
         self._db.execute("DELETE FROM gallery")
-        self._db.execute(
-            "INSERT INTO gallery VALUES (?, ?, ?, ?)", (model, calibration, alignment, text)
-        )
+        row = model, calibration, alignment, text, self.before.first_version
+        self._db.execute("INSERT INTO gallery VALUES (?, ?, ?, ?, ?)", row)
         self._db.execute("INSERT INTO revisions VALUES (?)", [uuid.uuid4().hex])
         self._db.execute("COMMIT")
         if self._holds_remains:
