@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import importlib
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -266,9 +267,14 @@ class Calibration:
         return bool(expected > 1.5 * chance and found < (expected + 2 * chance) / 3)
 
     def overlap(self, people: Iterable[str]) -> list[str]:
-        """Those of `people` whose name is in the cohort."""
-        known = {*self.people, *self.other_names}
-        return [person for person in sorted(set(people)) if _name_digest(person) in known]
+        """Those of `people` whose name is in the cohort.
+
+        A folder's name that several of them share, as `mother` in `<family>/mother`, names nobody.
+        """
+        digests = {person: _name_digest(person) for person in sorted(set(people))}
+        holders = Counter(digests.values())
+        known = {digest for digest in (*self.people, *self.other_names) if holders[digest] == 1}
+        return [person for person, digest in digests.items() if digest in known]
 
     def summary(self) -> dict[str, Any]:
         """Everything but the arrays and the names, for JSON."""

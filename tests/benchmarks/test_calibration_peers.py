@@ -40,4 +40,4 @@ def test_the_table_has_every_method_and_the_labels_help(tmp_path):
     said = python(FOLDER, "peers", tmp_path, f"toy={tmp_path}/e.npz").splitlines()
     cells = [line.split(" | ") for line in said if line.startswith("| toy")]
     worst = {method: float(figure.split()[0]) for _, method, figure, *_ in cells}
-    assert len(worst) == 10 and worst["With labels"] < worst["none"] / 1.5
+    assert len(worst) == 11 and worst["With labels"] < worst["none"] / 1.5

@@ -218,3 +218,10 @@ def test_a_later_format_is_refused(tmp_path):
     np.savez(tmp_path / "c.npz", header=np.frombuffer(header, np.uint8))
     with pytest.raises(LfaceError, match="Upgrade"):
         Calibration.load(tmp_path / "c.npz")
+
+
+def test_a_folder_name_that_many_people_share_is_no_overlap():
+    paths, vectors = synthetic_faces(40)
+    people = [f"family {row // 4}/{'ann' if row < 4 else 'mother'}" for row in range(len(paths))]
+    calibration = Calibration.fit(vectors, people, fmr=0.1, method="none")
+    assert calibration.overlap(["a/mother", "b/mother", "b/ann"]) == ["b/ann"]

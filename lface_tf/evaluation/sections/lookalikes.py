@@ -201,6 +201,9 @@ class Lookalikes(Section):
             f"median neighbourhood at {usual}. Look-alikes always match more than strangers do: "
             "about 10× is ordinary for a good model."
         )
+        if self.deployed_over_target is not None:
+            there = self.deployed_over_target.full_text
+            yield f"At the threshold that is in use, look-alikes are at {there} the target."
         for number, group in enumerate(self.groups, 1):
             yield (
                 f"Found group {number}, with {counted(group.photos, 'photo')} of "
