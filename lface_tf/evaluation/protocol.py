@@ -300,7 +300,9 @@ def _scored_photos(
         if calibration
         else Templates.of(vectors),
         groups={name: mask[present] for name, mask in images.groups.items()},
-        copies=find_copies(vectors, ids[present], thumbnails),
+        copies=find_copies(
+            vectors, ids[present], thumbnails, [mask[present] for mask in images.groups.values()]
+        ),
         recurring=find_recurring(vectors, ids[present], ids.max() + 1, calibration),
         calibration=calibration,
     )

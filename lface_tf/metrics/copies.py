@@ -4,6 +4,7 @@ A re-saved or resized photo lands far nearer to its original than a second photo
 does. Models differ in how widely they spread faces, so nearness is a share of that spread.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -27,18 +28,22 @@ class Copies(NamedTuple):
 
 
 def find_copies(
-    embeddings: np.ndarray, people: np.ndarray, thumbnails: np.ndarray | None = None
+    embeddings: np.ndarray,
+    people: np.ndarray,
+    thumbnails: np.ndarray | None = None,
+    labels: Sequence[np.ndarray] = (),
 ) -> Copies:
     """Those that copy another photo of the same person, and else one of another person.
 
-    The dot product of two `thumbnails` is the correlation of their pixels.
+    The dot product of two `thumbnails` is the correlation of their pixels. The masks in `labels`
+    settle which of two equal vectors is first.
     """
     vectors = unit(embeddings)
     copies = Copies(np.zeros(len(vectors), bool), np.zeros(len(vectors), bool))
     spread = 1 - np.sum(vectors.mean(axis=0) ** 2)
     if spread < 1e-9:
         return copies
-    order = _order(vectors, people)
+    order = _order(vectors, people, labels)
     # Centred, so that float32 keeps the small distances of a model that spreads faces little.
     points = ((vectors[order] - vectors.mean(axis=0)) / np.sqrt(spread)).astype(np.float32)
     halves, people = np.sum(points**2, axis=1) / 2, people[order]
@@ -60,7 +65,7 @@ def find_copies(
     return copies
 
 
-def _order(vectors: np.ndarray, people: np.ndarray) -> np.ndarray:
+def _order(vectors: np.ndarray, people: np.ndarray, labels: Sequence[np.ndarray]) -> np.ndarray:
     """Person by person, and by the vectors alone, so that no name decides which copy is first."""
     keys = vectors @ np.sin(np.arange(1, vectors.shape[1] + 1))
-    return np.lexsort((keys, people, np.bincount(people, keys)[people].round(9)))
+    return np.lexsort((*labels, keys, people, np.bincount(people, keys)[people].round(9)))

@@ -45,6 +45,8 @@ class Run:
             if outcome.signal:
                 _log.info("Saved at step %d. The same command continues the study.", outcome.step)
                 signal.raise_signal(outcome.signal)
+                # Where the signal is ignored, a half-trained run must still not be audited.
+                raise KeyboardInterrupt
         cautions = []
         for calibrated in self._missing_audits():
             evaluation = evaluate(
