@@ -1,6 +1,7 @@
 # `make docs` builds the manual into site/. It opens from disk, and loads nothing from a network.
 site_name: lface-tf
 use_directory_urls: false
+exclude_docs: "*.py*"
 theme:
   name: material
   font: false
@@ -10,7 +11,6 @@ validation:
   unrecognized_links: warn
   anchors: warn
 markdown_extensions:
-  - pycon
   - pymdownx.highlight
   - pymdownx.superfences
 plugins:
@@ -19,6 +19,7 @@ plugins:
       handlers:
         python:
           options:
+            extensions: [docs/fence_examples.py]
             docstring_options: {warn_missing_types: false}
             show_root_heading: true
             show_root_full_path: false
