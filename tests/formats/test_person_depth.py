@@ -39,7 +39,8 @@ JOBS = {
     [
         name
         for name, (settings, _) in COMMANDS.items()
-        if name != "train" and "person_depth" in {f.name for f in dataclasses.fields(settings)}
+        if name not in ("train", "study")  # Their flags go to prepare and to evaluate.
+        and "person_depth" in {f.name for f in dataclasses.fields(settings)}
     ],
 )
 def test_a_folder_for_each_pose_is_one_person(name, imported, lface, refused, tmp_path):

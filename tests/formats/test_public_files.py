@@ -123,7 +123,7 @@ def test_rfws_landmarks_keep_an_id_under_two_races_apart(saved, start, tmp_path)
         (read_scores, "1 high\n-1 0.2\n", "line 1: 'score' must be"),
         (read_identities, "file,race\n1.jpg,3\n", "no header row with"),
         (read_identities, "1.jpg 1\n1.jpg 2\n", "line 2: 1.jpg is already on line 1"),
-        (read_identities, "1.jpg 1\n", "Say where they are with --images"),
+        (read_identities, "1.jpg 1\n", "`images`"),
         (lambda path: read_attributes(path, CELEBA), public.CELEBA_ATTRIBUTES[:-20], "promises 3"),
     ],
 )
