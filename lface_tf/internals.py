@@ -1,4 +1,4 @@
-"""Every use of a private API of Keras or TensorFlow.
+"""Every call of a private API of Keras or TensorFlow.
 
 Each is looked up when it is needed. If a release has dropped it, the work goes on without it,
 and a warning says what that costs.

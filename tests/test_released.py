@@ -252,6 +252,6 @@ def test_arguments_keep_their_names_places_and_defaults(name, was):
 def test_flags_keep_their_defaults_and_choices(command, flags):
     fields = {field.name: field for field in dataclasses.fields(COMMANDS[command][0])}
     for name, (default, *choices) in flags.items():
-        # The default calibration did harm on good models. docs/calibration.md has the upgrade.
+        # The default calibration did harm on good models. docs/upgrading.md has the step.
         assert fields[name].default == default or (command, name) == ("calibrate", "method"), name
         assert set(choices) <= set(fields[name].metadata["choices"]), name

@@ -14,7 +14,7 @@ from lface_tf.runs.spec import NETWORK_FILES, EmbedderSpec
 from lface_tf.runtime import start_tensorflow
 from lface_tf.storage import read_stamped, stamp
 
-MANIFEST, NETWORK = "model.json", NETWORK_FILES["onnx"]
+MANIFEST = "model.json"
 
 
 @dataclasses.dataclass(frozen=True)
