@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 _TILE, _READ = 4, 6
-_FEWEST_CHANNELS, _LEAST_WORK = 64, 1 << 26
+_FEWEST_CHANNELS, _LEAST_WORK = 64, 1 << 25
 # A batch of large maps goes in pieces, whose tiles stay in the processor's cache.
 _LARGE_SIDE, _PIECES = 48, 8
 # The polynomials are evaluated here and at infinity. Other points give larger rounding errors.

@@ -5,7 +5,16 @@ from samples import ROOT
 from lface_tf.calibration import appearance, inputs
 from lface_tf.evaluation.result import FIGURES
 from lface_tf.faces import decoding
-from lface_tf.formats import attributes, flagfile, folder, images, insightface_bin, onnx_file, text
+from lface_tf.formats import (
+    attributes,
+    flagfile,
+    folder,
+    images,
+    insightface_bin,
+    keras_archive,
+    onnx_file,
+    text,
+)
 from lface_tf.gallery import enrolling
 from lface_tf.metrics import trials
 from lface_tf.serving import requests
@@ -33,6 +42,7 @@ def test_the_table_of_limits_has_the_codes_values():
         "An array in an `.npz`": [arrays.MAX_EXPANSION, arrays.ANY_FILE_MAY_HOLD >> 20],
         "An InsightFace `.bin`": [insightface_bin.MAX_PAIRS, insightface_bin.MAX_REPETITION],
         "An ONNX model": [onnx_file.MAX_BYTES >> 20],
+        "A `.keras` model": [keras_archive.MAX_BYTES >> 30],
         "An audit of all pairs": [trials.MAX_GENUINE],
         "Groups": [attributes.MAX_GROUPS],
         "A cohort": [inputs.MIN_PEOPLE, inputs.MAX_IMAGES, appearance.MAX_FEATURES],
