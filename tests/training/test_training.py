@@ -173,7 +173,7 @@ def test_from_python_it_prints_nothing_and_passes_ctrl_c_on(
     flags, prepared, tmp_path, capfd, monkeypatch
 ):
     settings = {"data": prepared, "run_dir": tmp_path / "run", "backbone": "tiny", "xla": False}
-    with pytest.raises(lf.LfaceError, match="`batch_size=128`.* 84 "):
+    with pytest.raises(lf.LfaceError, match=r"`batch_size=128`.* 84 "):
         lf.train(**settings)
     monkeypatch.setattr(Journal, "record", lambda *_: signal.raise_signal(signal.SIGINT))
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background shell ignores it.
