@@ -2,8 +2,10 @@
 
 import logging
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import as_completed
+from logging.handlers import BufferingHandler
 
 import joblib
 from joblib.externals.loky import ProcessPoolExecutor
@@ -32,8 +34,19 @@ def _side_by_side(runs: Sequence[Run], jobs: int) -> Iterator[tuple[Run, list[st
     environment = {name: os.environ.get(name, threads) for name in THREAD_VARIABLES}
     pool = ProcessPoolExecutor(jobs, initializer=end_with, initargs=(os.getpid(),), env=environment)
     try:
-        futures = {pool.submit(run.finish): run for run in runs}
+        futures = {pool.submit(_finish_apart, run): run for run in runs}
         for future in as_completed(futures):
-            yield futures[future], future.result()
+            cautions, warnings = future.result()
+            for warning in warnings:
+                _log.warning("%s: %s", futures[future], warning)
+            yield futures[future], cautions
     finally:
         pool.shutdown(kill_workers=True)
+
+
+def _finish_apart(run: Run) -> tuple[list[str], list[str]]:
+    """The run's cautions, and the warnings that it logged, which only the parent may show."""
+    log, kept = logging.getLogger("lface_tf"), BufferingHandler(sys.maxsize)
+    log.handlers, log.propagate = [kept], False
+    log.setLevel(logging.WARNING)
+    return run.finish(), [record.getMessage() for record in kept.buffer]

@@ -44,10 +44,12 @@ class Checkpoints:
             self._variables |= head_variables(model.head)
         self._variables |= _optimizer_variables(model.optimizer, self._variables)
         self._variables |= others or {}
+        self._shares = tf.function(self._shares_graph, autograph=False)
 
     def save(self, progress: Progress) -> None:
         path = self._run.checkpoint_at(progress.step)
-        arrays = {name: self._read(variable) for name, variable in self._variables.items()}
+        values = self._variables | self._shares()
+        arrays = {name: value.numpy() for name, value in values.items()}
         self._check_finite(arrays, progress.step)
         if self._shards:
             arrays |= self._save_blocks(progress.step)
@@ -95,13 +97,12 @@ class Checkpoints:
             if not np.isfinite(value).all():
                 raise diverged(f"'{name}' is not finite", step, self._run)
 
-    def _read(self, variable: keras.Variable) -> np.ndarray:
+    def _shares_graph(self) -> dict[str, tf.Tensor]:
         """An accumulator keeps each replica's share, since a float sum depends on its order."""
-        if not _per_replica(variable):
-            return variable.numpy()
         strategy = self._replicas.strategy
-        shares = strategy.run(lambda: variable.value.read_value()[None])
-        return strategy.gather(shares, axis=0).numpy()
+        sums = {name: v.value for name, v in self._variables.items() if _per_replica(v)}
+        shares = strategy.run(lambda: {name: v.read_value()[None] for name, v in sums.items()})
+        return {name: strategy.gather(share, axis=0) for name, share in shares.items()}
 
     def _write(self, variable: keras.Variable, value: np.ndarray) -> None:
         if not _per_replica(variable):

@@ -18,10 +18,13 @@ from lface_tf.training import ending
 from lface_tf.training.supervisor import Supervisor
 
 PLUGIN = """
+import logging
+
 import lface_tf as lf
 
 class Squared(lf.MarginHead):
     def target_entries(self, batch):
+        logging.getLogger("lface_tf").warning("Traced.")
         return batch.target - self.margin * batch.target**2
 
 lf.register_head("squared_by_plugin", Squared)
@@ -157,7 +160,7 @@ def test_a_study_resumes_grows_and_keeps_its_recipe(settings, quickly, lface, mo
 
 
 @pytest.mark.slow
-def test_jobs_take_a_head_from_a_plugin(settings, trained, tmp_path):
+def test_jobs_take_a_head_from_a_plugin(settings, trained, tmp_path, caplog):
     plugin = write(tmp_path / "heads/study_heads.py", PLUGIN)
     shutil.copytree(trained, settings["output"] / "runs/labellessface/seed-0")
     write(settings["recipe"], settings["recipe"].read_text().replace("epochs=2", "epochs=1"))
@@ -168,6 +171,7 @@ def test_jobs_take_a_head_from_a_plugin(settings, trained, tmp_path):
     finally:
         HEADS.pop("squared_by_plugin", None)
     assert table["squared_by_plugin"].auc > 0.5
+    assert "squared_by_plugin, seed 0: Traced." in caplog.messages
     run = settings["output"] / "runs/squared_by_plugin/seed-0"
     assert not any("study_heads" in (run / n).read_text() for n in ("resolved.flags", "run.json"))
 
