@@ -84,7 +84,7 @@ class TrainConfig(HeadOptions, _Start):
     )
     rebalance: float = option(
         0.0,
-        "Experimental: draw the people of small groups more often, found with no label. Try 0.8.",
+        "Draw the people of small groups more often, found with no label. Try 0.8.",
         at_least=0,
         at_most=3,
     )
