@@ -22,6 +22,10 @@ _ADDRESS = re.compile(
 )
 
 
+class DownloadError(LfaceError):
+    """The hub cannot be reached, or does not have the file."""
+
+
 class _Address(NamedTuple):
     repository: str
     revision: str
@@ -124,7 +128,7 @@ def _address(source: str) -> _Address:
 def _download_named(source: str, named: Named) -> Path:
     try:
         path = _download(source, _Address(named.repository, named.revision, named.file))
-    except LfaceError:  # A mirror, or a cache with no network, may have only the main branch.
+    except DownloadError:  # A mirror, or a cache with no network, may have only the main branch.
         path = _download(source, _Address(named.repository, "main", named.file))
     if digest_of(path) != named.sha256:
         raise LfaceError(
@@ -141,7 +145,7 @@ def _download(source: str, address: _Address) -> Path:
     try:
         return Path(hf_hub_download(repository, file, revision=revision))
     except Exception as error:  # The errors of the hub and of its HTTP library share no base.
-        raise LfaceError(
+        raise DownloadError(
             f"Cannot download {source} ({type(error).__name__}). Fetch {file} from the Hugging "
             f"Face repository {repository}, put it in this folder, and give {Path(file).name} in "
             f"place of {source}."

@@ -61,8 +61,13 @@ def import_model(config: ImportConfig) -> LoadedModel:
         raise LfaceError(f"Give the source: {SOURCE}")
     if is_imported(output) and not config.overwrite:
         raise LfaceError(f"{output} already exists. Pass `overwrite` to replace it.")
-    path = hub.locate(source, hub.EMBEDDERS)
     finder = str(config.detector) or ("yunet" if hub.is_on_hub(source, hub.EMBEDDERS) else "")
+    try:
+        path = hub.locate(source, hub.EMBEDDERS)
+    except hub.DownloadError as error:
+        if config.detector:
+            raise
+        raise LfaceError(f"{error} A file brings no detector, so add --detector=yunet.") from None
     detector = None if finder.lower() == "mtcnn" else hub.read_detector(finder)
     if detector:
         from lface_tf.importing.detector import check_translation

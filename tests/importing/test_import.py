@@ -274,6 +274,8 @@ def test_named_models_are_downloaded_and_pinned(stand_in, lface, refused, tmp_pa
     sface = hub.EMBEDDERS["sface"]
     said = refused(*command)
     assert sface.file in said and sface.repository in said and "put it in this folder" in said
+    assert "add --detector=yunet" in said  # The file alone would be imported with MTCNN.
+    assert "--detector" not in refused(*command, "--detector=mtcnn")
 
     made = {"sface": write_embedder(tmp_path / "e"), "yunet": write_detector(tmp_path / "d")}
     for name, named in (hub.EMBEDDERS | hub.DETECTORS).items():
