@@ -134,6 +134,15 @@ def test_the_guide_goes_from_unlabelled_photos_to_a_monitored_server(desk, lface
 
 
 @pytest.mark.slow
+def test_the_guide_goes_from_a_users_network_to_an_export(desk):
+    names = {}
+    exec("\n".join(blocks(ROOT / "docs/layer.md", "python")), names)
+    assert names["model"].head.d_c.numpy().std() > 0
+    assert names["audit"].people + len(names["people"]) == 12
+    assert b"embed_photos" in Path("models/served/1/saved_model.pb").read_bytes()
+
+
+@pytest.mark.slow
 def test_the_gallerys_walk_through(desk, lface):
     printed = follow(ROOT / "docs/gallery.md", lface)
     assert 'visitor.jpg: "s01"' in printed["identify"]
