@@ -56,6 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     log, handler = logging.getLogger("lface_tf"), logging.StreamHandler()
     handler.setFormatter(_Formatter())
+    handlers, propagate, level = log.handlers, log.propagate, log.level
     log.handlers, log.propagate = [handler], False
     log.setLevel(logging.INFO)
     token = on_command_line.set(True)
@@ -73,7 +74,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     finally:
         on_command_line.reset(token)
-        log.handlers, log.propagate = [], True
+        log.handlers, log.propagate = handlers, propagate
+        log.setLevel(level)
     return 1
 
 

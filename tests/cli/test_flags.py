@@ -1,6 +1,7 @@
 """Flags, flagfiles, help, and what the commands leave unimported."""
 
 import dataclasses
+import logging
 
 import pytest
 from manual import PAGE, flags_page
@@ -90,6 +91,7 @@ def test_the_manual_describes_every_flag_as_help_does():
     assert PAGE.read_text(encoding="utf-8") == flags_page(), "Run: python tests/manual.py"
 
 
+@pytest.mark.slow
 def test_commands_that_run_no_model_import_no_framework(photos, tmp_path):
     embeddings = save_embeddings(tmp_path / "e.npz", *synthetic_faces())
     scores = write(tmp_path / "s.csv", "score,same\n.9,1\n.1,0\n")
@@ -135,3 +137,10 @@ def test_an_error_names_a_setting_and_the_command_line_spells_it_as_a_flag(refus
 def test_a_recommended_command_can_be_pasted(prepared, tmp_path):
     with pytest.raises(LfaceError, match="`lface train --data"):
         lf.prepare(source=prepared, output=tmp_path / "out")
+
+
+def test_a_command_leaves_the_callers_logging_as_it_was(lface, monkeypatch):
+    log, handler = logging.getLogger("lface_tf"), logging.NullHandler()
+    monkeypatch.setattr(log, "handlers", [handler])
+    lface("--version")
+    assert (log.handlers, log.propagate, log.level) == ([handler], True, logging.NOTSET)

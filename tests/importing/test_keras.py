@@ -1,7 +1,6 @@
 """A user's Keras model, from a file or from memory, as a model of ours."""
 
 import json
-import logging
 import zipfile
 
 import keras
@@ -111,7 +110,6 @@ def test_scaling_that_was_done_outside_is_found_or_warned_of(tmp_path, monkeypat
     file = saved(small(), tmp_path)
     with pytest.raises(lf.LfaceError, match="No scaling tells"):
         convert_keras(file, Convention())
-    monkeypatch.setattr(logging.getLogger("lface_tf"), "propagate", True)
     assert open_origin(file).spec.embedding_size == 8
     assert "--scaling" in caplog.text
 
