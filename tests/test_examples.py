@@ -25,6 +25,7 @@ def example(monkeypatch, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_from_photos_to_an_audit_and_a_verification(example, imported, photos, tmp_path):
     lines = example("audit_and_verify.py", imported, photos, tmp_path)
     usable = lf.load_model(imported).embed_photos(sorted(photos.glob("*/*"))).ok.reshape(16, 6)

@@ -28,6 +28,7 @@ def test_faircal_gives_the_crowded_a_lower_probability_at_one_cosine():
     assert 0 < 2 * crowded < sparse < 1
 
 
+@pytest.mark.slow
 def test_the_table_has_every_method_and_the_labels_help(tmp_path):
     np.savez(tmp_path / "e.npz", paths=PATHS, embeddings=VECTORS, features=VECTORS)
     for part, name in enumerate(("cohort", "test")):

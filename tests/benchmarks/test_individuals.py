@@ -32,6 +32,7 @@ def test_no_photo_is_in_two_parts(experiment):
     assert np.bincount(splits[0].train.labels).tolist() == [3, 8, 8] * 3 + [3]
 
 
+@pytest.mark.slow
 def test_a_run_does_not_depend_on_those_before_it_and_a_control_follows_the_mean(
     experiment, module
 ):

@@ -250,6 +250,7 @@ def test_a_changed_folder_is_never_served_from_stale_records(tmp_path):
     assert open_data(str(source), cache, 32).manifest.digest != first.digest
 
 
+@pytest.mark.slow
 def test_sorted_classes_are_shuffled_globally_and_anew_each_epoch(pack, tmp_path):
     file = encoded(pattern(0))
     body = b"".join(rec_record(n, n // 50, file) for n in range(10_000))

@@ -165,6 +165,7 @@ def flat(tree, place=""):
 
 @examples(12)
 @given(small_audits())
+@pytest.mark.slow
 def test_figures_depend_on_neither_the_order_of_rows_nor_the_names(case):
     vectors, people, group, enrolled, names, order = case
 

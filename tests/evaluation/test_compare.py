@@ -36,6 +36,7 @@ def noisy(noise, seed=0, people=60):
     return crowd(people, noise=noise, seed=seed)
 
 
+@pytest.mark.slow
 def test_seeds_are_pooled_and_differences_judged(lface, tmp_path):
     runs = [("base", 1.0), ("twin", 1.0), ("good", 0.5)] * 3
     eers = [
@@ -137,6 +138,7 @@ def test_missed_faces_count_against_the_model_that_missed_them(tmp_path):
     ("people", "noise", "verdict", "status"),
     [(300, 0.29, "meets", 0), (300, 1, "fails", 3), (10, 0.3, "undecided", 4)],
 )
+@pytest.mark.slow
 def test_a_tolerance_gives_a_verdict_and_its_status(tmp_path, people, noise, verdict, status):
     audited("old", *noisy(0.3, people=people)), audited("new", *noisy(noise, people=people))
     assert main(["compare", "old", "new", "--tolerance=.05", "--output=c"]) == status

@@ -74,6 +74,7 @@ def test_the_order_of_the_rows_and_copies_change_nothing_that_is_found(found):
 
 
 @pytest.mark.parametrize(("crowding", "verdict"), [(0, "meets"), (5, "fails")])
+@pytest.mark.slow
 def test_without_attributes_a_limit_on_groups_judges_the_lookalikes(crowding, verdict):
     vectors, features = faces(crowding)
     result = lf.audit(vectors, PEOPLE, features=features, max_group_fmr=0.06, **QUICK)

@@ -167,6 +167,7 @@ def test_landmarks_that_are_no_face_are_refused(points, reason):
         alignment.align(pattern(0, (112, 112)), points, 112)
 
 
+@pytest.mark.slow
 def test_detection_finds_large_and_small_faces_and_no_face(tmp_path):
     face = Image.open(unpack_demo(tmp_path) / "s01/01.png").convert("RGB")
     found = []

@@ -189,6 +189,7 @@ def simulated(generator, effects, gain=0.0):
     return ListedPairs(pairs, pairs.a == pairs.b, len(effects[0]))
 
 
+@pytest.mark.slow
 def test_intervals_cover_the_truth_and_equal_models_are_not_told_apart():
     cut = stats.norm.isf(0.1)
     eer = stats.norm.sf(1.25)

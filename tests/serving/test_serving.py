@@ -80,6 +80,7 @@ def mixed(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_training_evaluation_and_serving_feed_the_same_tensor(tmp_path):
     image = Image.new("RGB", (70, 50), "red")
     image.paste("blue", (35, 0, 70, 50))

@@ -145,6 +145,7 @@ def test_an_output_that_is_holds_or_lies_in_an_input_is_refused(name, refused):
 
 
 @pytest.mark.parametrize("name", OUTPUTS)
+@pytest.mark.slow
 def test_a_users_file_is_never_replaced(name, earlier, refused):
     """It is at the output, or has the name of a file in it."""
     ours = [path.name for path in Path("out").glob("*") if path.is_file()]
@@ -157,6 +158,7 @@ def test_a_users_file_is_never_replaced(name, earlier, refused):
 
 
 @pytest.mark.parametrize("name", OUTPUTS)
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_old_output_whole(name, earlier, refused):
     before, limits = tree(), resource.getrlimit(resource.RLIMIT_FSIZE)
     largest = max(len(data) for path, data in before.items() if path.startswith("out"))
@@ -173,6 +175,7 @@ def test_a_full_disk_leaves_the_old_output_whole(name, earlier, refused):
 
 
 @pytest.mark.parametrize("name", DRAFTED)
+@pytest.mark.slow
 def test_a_stop_or_a_kill_leaves_the_old_output_and_no_draft(name, earlier, tmp_path, monkeypatch):
     """A copy that is taken while the command writes is what a kill would leave."""
     killed = tmp_path / "killed"
