@@ -166,7 +166,7 @@ class MarginHead(RemembersArguments, LookalikeShorthand):
 
     def full_softmax(self, directions: Any, labels: Any) -> Softmax:
         """Over every class, with the cosines that logits need."""
-        weights = ops.convert_to_tensor(self.class_weights)
+        weights = self._read_weights()
         cosines = geometry.cosines_to(directions, weights)
         labels, in_range = checked_labels(labels, self.num_classes)
         target, others, best = geometry.split_cosines(cosines, labels, self.scale)
@@ -179,7 +179,7 @@ class MarginHead(RemembersArguments, LookalikeShorthand):
     def plain_logits(self, embeddings: Any) -> Any:
         """The scaled cosines to every class, with no margin."""
         directions = geometry.unit(ops.cast(embeddings, "float32"))
-        weights = ops.convert_to_tensor(self.class_weights)
+        weights = self._read_weights()
         return self.scale * geometry.cosines_to(directions, weights)
 
     def _logits(self, embeddings: Any, labels: Any, training: bool, offsets: Any = 0.0) -> Any:
@@ -204,10 +204,18 @@ class MarginHead(RemembersArguments, LookalikeShorthand):
         target, others, best = self.softmax_terms(directions, weights, columns, self.scale)
         return Softmax(weights, labels, columns, target, others, best, in_range)
 
+    def _read_weights(self) -> Any:
+        """The class weights as one tensor, which all of a step shares.
+
+        On TensorFlow, `convert_to_tensor` gives the variable itself, so each use reads it again.
+        A read that the weights' own gradient does not need can then come after their update.
+        """
+        return ops.cast(self.class_weights, "float32")
+
     def _classes_for(self, labels: Any) -> tuple[Any, Any]:
         """The batch's own classes, topped up at random, and each label's place among them."""
         if self.sample_rate == 1:
-            return ops.convert_to_tensor(self.class_weights), labels
+            return self._read_weights(), labels
         share, rows = math.ceil(self.sample_rate * self.num_classes), ops.shape(labels)[0]
         if isinstance(rows, int):  # JAX needs a plain number.
             count = min(max(share, rows), self.num_classes)

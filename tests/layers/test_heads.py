@@ -257,3 +257,15 @@ def test_sampling_keeps_the_batchs_classes_and_touches_no_others():
 def test_bad_arguments_are_named(settings):
     with pytest.raises(ValueError, match=next(iter(settings))):
         lface_tf.FairClassMargin(**{"num_classes": 3, **settings})
+
+
+@pytest.mark.parametrize("path", ["__call__", "training_loss"])
+@pytest.mark.parametrize("kind", ["CIFP", "FairClassMargin"])
+def test_a_step_reads_the_class_weights_once(kind, path):
+    """TensorFlow may run a second read after the optimiser has changed them."""
+    x, w, labels = problem(0)
+    method = getattr(built(kind, w, lookalike=0.2), path)
+    step = tf.function(lambda: method(tf.constant(x, "float32"), tf.constant(labels)))
+    operations = step.get_concrete_function().graph.get_operations()
+    reads = [op.outputs[0].shape for op in operations if op.type == "ReadVariableOp"]
+    assert reads.count(w.shape) == 1
