@@ -83,7 +83,8 @@ def stored(faces):
 def calibrate(faces, **settings):
     if faces.paths[0].count("/") == 2:
         settings["person_depth"] = 2
-    return lf.calibrate(embeddings=stored(faces), output=Path(WORK.name, "c.npz"), **settings)
+    output = Path(WORK.name, "c.npz")
+    return lf.calibrate(embeddings=stored(faces), output=output, overwrite=True, **settings)
 
 
 def monitor(faces):

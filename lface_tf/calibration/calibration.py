@@ -1,8 +1,10 @@
 """A fitted method with its threshold, and the file that holds them."""
 
 import dataclasses
+import functools
 import hashlib
 import importlib
+import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -99,14 +101,14 @@ class Calibration:
         people: Sequence[str] | Sequence[int] | np.ndarray | None = None,
         *,
         fmr: float = 1e-3,
-        method: str = "isolation",
+        method: str = "auto",
         model: str = "",
         features: np.ndarray | None = None,
         features_model: str = "",
         features_path: str | Path = "",
-        threshold_for: str = "everyone",
+        threshold_for: str = "lookalikes",
     ) -> "Calibration":
-        """Fits `method` to a cohort. Prefer "auto", which `lf.calibrate` defaults to.
+        """Fits `method` to a cohort, and sets the threshold that holds its look-alikes to `fmr`.
 
         Without `people`, or where a name is "", the photos of one person are found and linked.
         """
@@ -160,6 +162,15 @@ class Calibration:
     def reason(self) -> str:
         """What the method chose for this cohort and why, if it had a choice."""
         return self.cohort.reason
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Identifies how templates are made, whatever the threshold. Galleries store it."""
+        settings = json.dumps(dataclasses.asdict(self.cohort.method), sort_keys=True)
+        digest = hashlib.sha256(settings.encode())
+        for _, values in sorted(self.cohort.arrays().items()):
+            digest.update(np.ascontiguousarray(values).tobytes())
+        return digest.hexdigest()[:16]
 
     def templates(self, embeddings: np.ndarray, features: np.ndarray | None = None) -> Templates:
         """Each row's template, which depends on that row alone."""
@@ -284,6 +295,15 @@ class Calibration:
         linking = dataclasses.asdict(self.linking) if self.linking else None
         values = {name: getattr(self, name) for name in fields}
         return {"method": method, **values, "linking": linking}
+
+    def without_names(self) -> "Calibration":
+        """A copy to hand to others, with no digest of a name and no path on this machine.
+
+        It makes the same templates and has the same fingerprint. Whoever loads it must be told
+        where any second network is.
+        """
+        nameless = [""] * len(self.people)
+        return dataclasses.replace(self, people=nameless, other_names=[], features_path="")
 
     def save(self, path: str | Path) -> None:
         names = {"people": self.people, "other_names": self.other_names}

@@ -23,6 +23,11 @@ def calibrate(config: CalibrateConfig) -> Calibration:
     >>> calibration.images, len(calibration.people)
     (96, 16)
     """
+    if Path(config.output).exists() and not config.overwrite:
+        raise LfaceError(
+            f"{config.output} already exists, and a gallery that was made with it does not open "
+            "without it. Choose another `output`, or pass `overwrite` to replace it."
+        )
     images = open_photos(config) if config.model else stored_set(Path(config.embeddings))
     # Who is who, and whether they are too many, is settled before anything is embedded.
     paths = images.subset(config.subset)

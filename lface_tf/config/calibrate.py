@@ -42,9 +42,9 @@ class CalibrateConfig(FaceOptions):
     )
     fmr: float = option(1e-3, "The FMR that the threshold is set for.", above=0, below=1)
     threshold_for: str = option(
-        "everyone",
-        "Whose FMR the threshold holds to the target. lookalikes is stricter, and is meant to "
-        "hold every sizeable group.",
+        "lookalikes",
+        "Whose FMR the threshold holds to the target. lookalikes is meant to hold every sizeable "
+        "group. everyone refuses fewer genuine pairs, but leaves some groups far over the target.",
         choices=THRESHOLD_FOR,
     )
     nameless: bool = option(
@@ -53,6 +53,11 @@ class CalibrateConfig(FaceOptions):
         "faces. Photos that are in no folder are always taken so.",
     )
     output: PathLike = writes("The file to write.", required=True, kind="calibration")
+    overwrite: bool = option(
+        False,
+        "Replace a calibration that is already at `output`. A gallery that was made with the old "
+        "one does not open without it.",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
