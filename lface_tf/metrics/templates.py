@@ -1,8 +1,15 @@
 """What is stored for each image, and the score of two of them."""
 
-from typing import NamedTuple
+import dataclasses
+import hashlib
+import json
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from lface_tf.calibration import Calibration
 
 
 def unit(rows: np.ndarray) -> np.ndarray:
@@ -10,7 +17,22 @@ def unit(rows: np.ndarray) -> np.ndarray:
     return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-30)
 
 
-class Templates(NamedTuple):
+def template_fingerprint(model: str, calibration: "Calibration | None") -> str:
+    """Identifies how templates are made: the model's fingerprint, then the calibration's digest.
+
+    The digest leaves out the threshold, which changes no template. Galleries store it, so a
+    calibration must give the same digest in every release.
+    """
+    if calibration is None:
+        return model
+    digest = hashlib.sha256(json.dumps(calibration.summary()["method"], sort_keys=True).encode())
+    for _, values in sorted(calibration.cohort.arrays().items()):
+        digest.update(np.ascontiguousarray(values).tobytes())
+    return f"{model}+{digest.hexdigest()[:16]}"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Templates:
     """Unit vectors and offsets. A pair scores its dot product less its mean offset.
 
     Scores are computed in float64 and rounded to float32, so that a pair has the same score
@@ -19,10 +41,19 @@ class Templates(NamedTuple):
     >>> templates = lf.Templates(np.eye(2), np.array([0.0, 0.5]))
     >>> templates.against(templates.take([1])).tolist()
     [[-0.25], [0.5]]
+    >>> vectors, offsets = templates
+
+    Attributes:
+        fingerprint: identifies the model and the calibration that made them, or is "" if that is
+            not known. A gallery searches only for templates that have its own fingerprint.
     """
 
     vectors: np.ndarray
     offsets: np.ndarray
+    fingerprint: str = ""
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return iter((self.vectors, self.offsets))
 
     @classmethod
     def of(cls, embeddings: np.ndarray) -> "Templates":
@@ -30,7 +61,7 @@ class Templates(NamedTuple):
         return cls(unit(embeddings), np.zeros(len(embeddings)))
 
     def take(self, rows: np.ndarray | slice) -> "Templates":
-        return Templates(self.vectors[rows], self.offsets[rows])
+        return Templates(self.vectors[rows], self.offsets[rows], self.fingerprint)
 
     def against(self, others: "Templates") -> np.ndarray:
         """The score of every row against every row of `others`."""
