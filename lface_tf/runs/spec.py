@@ -1,9 +1,12 @@
 """The description of an embedder that runs, imported models and exports all store."""
 
 import dataclasses
+from pathlib import Path
 
 # A backbone from outside the registry is a file in the model's folder.
 NETWORK_FILES = {"onnx": "embedder.onnx", "keras": "embedder.keras"}
+# A fine-tuned run keeps the file that it began from under a name that no tool opens as a model.
+UNTUNED_FILE = "untuned_network.bin"
 # Faces are found by this file, in a model's folder or in prepared data. Without it, by MTCNN.
 DETECTOR_FILE = "detector.onnx"
 
@@ -17,3 +20,9 @@ class EmbedderSpec:
     embedding_size: int
     mirror: bool = False
     alignment: str = "none"
+
+
+def network_file(spec: EmbedderSpec, folder: Path) -> Path:
+    """The file of an outside network. Runs of format 1 name it as an imported model does."""
+    untuned = folder / UNTUNED_FILE
+    return untuned if untuned.is_file() else folder / NETWORK_FILES[spec.backbone]
