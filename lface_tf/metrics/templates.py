@@ -1,8 +1,6 @@
 """What is stored for each image, and the score of two of them."""
 
 import dataclasses
-import hashlib
-import json
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -18,17 +16,8 @@ def unit(rows: np.ndarray) -> np.ndarray:
 
 
 def template_fingerprint(model: str, calibration: "Calibration | None") -> str:
-    """Identifies how templates are made: the model's fingerprint, then the calibration's digest.
-
-    The digest leaves out the threshold, which changes no template. Galleries store it, so a
-    calibration must give the same digest in every release.
-    """
-    if calibration is None:
-        return model
-    digest = hashlib.sha256(json.dumps(calibration.summary()["method"], sort_keys=True).encode())
-    for _, values in sorted(calibration.cohort.arrays().items()):
-        digest.update(np.ascontiguousarray(values).tobytes())
-    return f"{model}+{digest.hexdigest()[:16]}"
+    """Identifies how templates are made: by the model with this fingerprint, and a calibration."""
+    return f"{model}+{calibration.fingerprint}" if calibration else model
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
