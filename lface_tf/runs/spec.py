@@ -5,8 +5,9 @@ from pathlib import Path
 
 # A backbone from outside the registry is a file in the model's folder.
 NETWORK_FILES = {"onnx": "embedder.onnx", "keras": "embedder.keras"}
-# A fine-tuned run keeps the file that it began from under a name that no tool opens as a model.
-UNTUNED_FILE = "untuned_network.bin"
+# A fine-tuned run keeps the file that it began from under another name, since it is not the result.
+# Keras loads only a file whose name ends in .keras.
+UNTUNED_FILES = {"onnx": "untuned_network.bin", "keras": "untuned_network.keras"}
 # Faces are found by this file, in a model's folder or in prepared data. Without it, by MTCNN.
 DETECTOR_FILE = "detector.onnx"
 
@@ -24,5 +25,5 @@ class EmbedderSpec:
 
 def network_file(spec: EmbedderSpec, folder: Path) -> Path:
     """The file of an outside network. Runs of format 1 name it as an imported model does."""
-    untuned = folder / UNTUNED_FILE
+    untuned = folder / UNTUNED_FILES[spec.backbone]
     return untuned if untuned.is_file() else folder / NETWORK_FILES[spec.backbone]
