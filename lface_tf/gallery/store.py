@@ -187,7 +187,7 @@ class Draft:
 @contextlib.contextmanager
 def changing(path: Path, known: Contents) -> Iterator[Draft]:
     """All that is done to the draft is kept, or none of it. Writers take turns."""
-    with _guarded(path), atomic_file(path, private=True) as file:
+    with _guarded(path), atomic_file(path) as file:
         before = read(path, known)
         if before.header:
             if not os.access(path, os.W_OK):

@@ -37,7 +37,7 @@ def export_portable(model: LoadedModel, kind: str, path: Path) -> Path:
     offline = {"embedding": embeddings, "vector": vectors, "offset": offsets}
     for name, values in outputs.items():
         check_agreement(name, values, offline[name])
-    with atomic_file(path, replace=False) as file:
+    with atomic_file(path, replace=False, shared=True) as file:
         file.write(content)
     return path
 

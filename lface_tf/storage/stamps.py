@@ -14,7 +14,7 @@ FORMAT_VERSIONS = {
     "model": 1,
     "gallery": 2,
     "gate": 1,
-    "calibration": 4,
+    "calibration": 5,
     "evaluation": 1,
     "comparison": 1,
     "monitoring": 1,

@@ -1,4 +1,8 @@
-"""Files and folders that appear whole or not at all."""
+"""Files and folders that appear whole or not at all.
+
+Nearly every output holds faces, embeddings or names, so only its owner can read it. Exports and
+imported models are `shared`: they follow the umask, because a server runs as another user.
+"""
 
 import contextlib
 import os
@@ -15,13 +19,12 @@ from lface_tf.storage.swapping import NEW, files_in, swap
 
 @contextlib.contextmanager
 def atomic_file(
-    path: Path, kind: str = "", *, replace: bool = True, private: bool = False
+    path: Path, kind: str = "", *, replace: bool = True, shared: bool = False
 ) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` only once it is completely on disk.
 
     With a `kind`, only an earlier file of that kind is replaced. Leave it out only for a file
-    within a draft or a run folder. It keeps an earlier file's mode and owner. A new one that is
-    `private` is for its owner alone.
+    within a draft or a run folder. It keeps an earlier file's owner, and its group's access.
     """
     if path.is_dir():
         raise LfaceError(f"{path} is a folder; give the name of a file to write.")
@@ -30,12 +33,12 @@ def atomic_file(
         if not replace and path.exists():
             raise LfaceError(f"{path} already exists. Remove it, or choose another `output`.")
         check_replaceable(path, kind)
-        draft.touch(0o600 if private or target.exists() else 0o666)
+        draft.touch(0o666 if shared and not target.exists() else 0o600)
         with draft.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        _inherit_access(draft, target)
+        _inherit_access(draft, target, shared)
         draft.replace(target)
         _sync_folder(target.parent)
 
@@ -55,13 +58,16 @@ def replacing_files(folder: Path, kind: str, *, replace: bool = True) -> Iterato
     with _naming(folder), drafting(home_of(target), target.name) as draft:
         if own_files(folder, kind) and not replace:
             raise LfaceError(f"{folder} already exists. Pass `overwrite` to replace it.")
-        (draft / NEW).mkdir(parents=True)
+        draft.mkdir(0o700)
+        (draft / NEW).mkdir()
         yield draft / NEW
+        shared = kind == "model"
+        _set_access(draft / NEW, shared)
         old = set(own_files(folder, kind))
         for name in files_in(draft / NEW) if target.exists() else ():
             if name not in old and os.path.lexists(folder / name):
                 raise not_ours(folder / name, kind)
-            _inherit_access(draft / NEW / name, folder / name)
+            _inherit_access(draft / NEW / name, folder / name, shared)
         swap(draft, target, old, marker_of(kind))
 
 
@@ -76,8 +82,10 @@ def atomic_folder(path: Path, *, replace: bool = False) -> Iterator[Path]:
         old = files_in(target) if replace and target.exists() else []
         if not replace and target.exists() and any(target.iterdir()):
             raise LfaceError(f"{path} already exists. Remove it, or choose another `output`.")
-        (draft / NEW).mkdir(parents=True)
+        draft.mkdir(0o700)
+        (draft / NEW).mkdir()
         yield draft / NEW
+        _set_access(draft / NEW, shared=False)
         swap(draft, target, old)
 
 
@@ -92,10 +100,19 @@ def next_version(base: Path) -> Iterator[tuple[Path, Path]]:
         version = base / str(max(taken, default=0) + 1)
         draft.mkdir()
         yield draft, version
+        _set_access(draft, shared=True)
         draft.rename(version)
 
 
-def _inherit_access(new: Path, old: Path) -> None:
+def _set_access(folder: Path, shared: bool) -> None:
+    """Gives what is in a new folder to its owner alone, or to all who can read the folder."""
+    mode = stat.S_IMODE(folder.stat().st_mode) if shared else 0o700
+    for path in folder.rglob("*"):
+        with contextlib.suppress(PermissionError):  # Some file systems have no modes.
+            path.chmod(mode if path.is_dir() else mode & 0o666)
+
+
+def _inherit_access(new: Path, old: Path, shared: bool) -> None:
     if not old.is_file():
         return
     status = old.stat()
@@ -104,7 +121,7 @@ def _inherit_access(new: Path, old: Path) -> None:
             os.chown(new, -1, status.st_gid)
             os.chown(new, status.st_uid, -1)
     with contextlib.suppress(PermissionError):  # Some file systems have no modes.
-        new.chmod(stat.S_IMODE(status.st_mode))
+        new.chmod(status.st_mode & (0o777 if shared else 0o770))
 
 
 def _sync_folder(folder: Path) -> None:

@@ -36,7 +36,7 @@ JOBS = {
     "train": (["--data=in/records"], [*TINY, "--epochs=1"]),
     "evaluate": (["--embeddings=in/faces.npz", "--attributes=in/people.csv"], ["--bootstrap=0"]),
     "compare": (["in/old", "in/new"], []),
-    "calibrate": (["--embeddings=in/faces.npz"], ["--fmr=.05"]),
+    "calibrate": (["--embeddings=in/faces.npz"], ["--fmr=.05", "--overwrite"]),
     "monitor": (["--embeddings=in/week.npz", "--calibration=in/cohort.npz"], []),
     "export": (["--model=in/model"], []),
     "embed": (["--model=in/model", "--images=in/photos"], ["--align=none"]),
@@ -100,7 +100,9 @@ def home(inputs, tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
-    return tmp_path_factory.mktemp("made")
+    umask = os.umask(0o022)
+    yield tmp_path_factory.mktemp("made")
+    os.umask(umask)
 
 
 @pytest.fixture
@@ -142,6 +144,17 @@ def test_an_output_that_is_holds_or_lies_in_an_input_is_refused(name, refused):
             message = refused(*arguments(name, output))
             assert "which is an input" in message or name == "unenroll"  # It reads none.
     assert tree("in") == before
+
+
+@pytest.mark.parametrize("name", OUTPUTS)
+@pytest.mark.slow
+def test_only_its_owner_reads_an_output_unless_a_server_must(name, earlier):
+    files = [path for path in (Path("out"), *Path("out").rglob("*")) if path.is_file()]
+    readable = {path for path in files if path.stat().st_mode & 0o044}
+    if name in ("import", "export"):
+        assert readable == set(files)
+    else:  # TensorBoard's logs hold only figures.
+        assert {path for path in readable if path.parts[1:2] != ("logs",)} <= {Path("out/.lock")}
 
 
 @pytest.mark.parametrize("name", OUTPUTS)
@@ -217,7 +230,7 @@ def test_of_two_prepares_at_once_one_is_refused():
 
 
 def test_a_calibration_may_lie_in_its_models_folder(lface):
-    flags = ["--model=in/model", "--images=in/photos", "--align=none", "--fmr=.1"]
+    flags = ["--model=in/model", "--images=in/photos", "--align=none", "--fmr=.1", "--overwrite"]
     write_people(Path("in/photos"), people=10, first=5)
     for _ in range(2):
         lface("calibrate", *flags, "--output=in/model/calibration.npz")

@@ -40,11 +40,16 @@ def publish(folder, tag):
 def test_an_output_that_is_written_again_keeps_its_mode(tmp_path):
     storage.write_text(tmp_path / "a.txt", "1"), publish(tmp_path / "data", 1)
     modes = {tmp_path / "a.txt": 0o600, tmp_path / "data/test.txt": 0o640, tmp_path / "data": 0o700}
-    assert (tmp_path / "a.txt").stat().st_mode == write(tmp_path / "b.txt", "").stat().st_mode
     for path, mode in modes.items():
         path.chmod(mode)
     storage.write_text(tmp_path / "a.txt", "2"), publish(tmp_path / "data", 2)
     assert {path: path.stat().st_mode & 0o777 for path in modes} == modes
+
+
+def test_an_output_that_anyone_could_read_is_closed_to_them_when_written_again(tmp_path):
+    write(tmp_path / "a.txt", "1").chmod(0o644)
+    storage.write_text(tmp_path / "a.txt", "2")
+    assert (tmp_path / "a.txt").stat().st_mode & 0o777 == 0o640
 
 
 @pytest.mark.parametrize("mine", [{}, {"notes.txt": b"1"}, {"set_aside/p1/mine.jpg": b"1"}])
