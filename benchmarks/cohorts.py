@@ -2,18 +2,13 @@
 
 LISTS holds what audit_lists.py and family_lists.py write. A MODEL is NAME=FILE, with a file from
 `lface embed`. FILE+OTHER takes the features from OTHER, and FILE+ uses none. Calibrations come
-from `lf.calibrate`, and verdicts from `lf.monitor`. True rates are counted here.
+from `lf.calibrate`. True rates are counted here.
 
     hold      thresholds for look-alikes on LFW, both ways round, against a tenth of the target
-    sizes     the same from smaller cohorts
+    sizes     the worst of eight groups with no optional flag, from 100 people to the whole cohort
     families  each method and threshold on the family photos
-    nameless  a cohort with its names, and without
-    faults    a person under three names, and few people with many photos
-    watch     draws of LFW's traffic, on an LFW cohort
-    shift     other traffic than the cohort's: NAME=COHORT,TRAFFIC, each FILE or FILE@LIST
 """
 
-import collections
 import dataclasses
 import itertools
 import logging
@@ -69,12 +64,6 @@ def some_people(faces, count, seed):
     return of_people(faces, np.random.default_rng(seed).permutation(owners(faces)[-1] + 1)[:count])
 
 
-def flat(faces):
-    """As a log holds them: with no folders, and in no order."""
-    shuffled = faces.only(np.random.default_rng(0).permutation(faces.paths).tolist())
-    return dataclasses.replace(shuffled, paths=[f"{n:05d}.jpg" for n in range(len(faces.paths))])
-
-
 def stored(faces):
     write_embeddings(path := Path(WORK.name, "faces.npz"), faces)
     return path
@@ -85,12 +74,6 @@ def calibrate(faces, **settings):
         settings["person_depth"] = 2
     output = Path(WORK.name, "c.npz")
     return lf.calibrate(embeddings=stored(faces), output=output, overwrite=True, **settings)
-
-
-def monitor(faces):
-    """On the last calibration."""
-    files = {"calibration": Path(WORK.name, "c.npz"), "output": Path(WORK.name, "monitor")}
-    return lf.monitor(embeddings=stored(flat(faces)), **files)
 
 
 class Scored:
@@ -177,18 +160,19 @@ def hold(lists, models):
 
 
 def sizes(lists, models):
-    heading("Model|People|Worst attribute, in each draw|FNMR")
+    heading("Model|People|Worst group, in each draw|FNMR|With no margin: worst group|FNMR")
     for name, files in models:
         cohort, test = halves(lists, files)
-        groups = sizeable(attributes(lists, test), test)
-        for size in (300, 1000):
-            worst, fnmrs = [], []
-            for seed in range(3):
-                fitted = calibrate(some_people(cohort, size, seed), threshold_for="lookalikes")
-                scored = Scored(test, fitted)
-                worst.append(f"{scored.worst(groups, fitted.threshold):.2f}")
-                fnmrs.append(scored.fnmr(fitted.threshold))
-            row(name, size, ", ".join(worst), ", ".join(fnmrs))
+        groups = attributes(lists, test, GROUPS)
+        for size, draws in ((100, 5), (300, 5), (1000, 3), (len(set(owners(cohort))), 1)):
+            cells = []
+            for seed in range(draws):
+                fitted = calibrate(some_people(cohort, size, seed))
+                scored, own = Scored(test, fitted), []
+                for threshold in (fitted.threshold, fitted.threshold - fitted.margin):
+                    own += [f"{scored.worst(groups, threshold):.2f}", scored.fnmr(threshold)]
+                cells.append(own)
+            row(name, size, *map(", ".join, zip(*cells, strict=True)))
 
 
 def families(lists, models):
@@ -217,93 +201,7 @@ def families(lists, models):
                 row(name, f"{method}: {chosen(fitted)}", kind, *cells, scored.fnmr(threshold))
 
 
-def nameless(lists, models):
-    """A log has the audit's test people, with up to ten photos each, and is judged on the rest."""
-    heading("Model|Photos|Names|Method|People|FMR over target|Worst group over target|Distrusted")
-    for name, files in models:
-        both = halves(lists, files)
-        for cohort, test in (both, both[::-1]):
-            groups = attributes(lists, test, GROUPS)
-            for names, faces in (("true", cohort), ("none", flat(cohort))):
-                fitted = calibrate(faces)
-                scored = Scored(test, fitted)
-                row(
-                    name, len(faces.paths), names, chosen(fitted), len(fitted.people),
-                    f"{scored.over(scored.everyone, fitted.threshold):.2f}",
-                    f"{scored.worst(groups, scored.threshold(scored.everyone)):.2f}",
-                    bool(fitted.linking and fitted.linking.distrust),
-                )  # fmt: skip
-
-
-def faults(lists, models):
-    """FILE must hold all of LFW. The FMR is that of 1,500 people who have one photo."""
-    heading("Model|Cohort|Outcome")
-    for name, files in models:
-        faces = read(files)
-        photos, random = np.bincount(owners(faces)), np.random.default_rng(0)
-        others = unit(of_people(faces, np.flatnonzero(photos == 1)[:1500]).vectors)
-        impostors = (others @ others.T)[np.triu_indices(len(others), 1)]
-        base = of_people(faces, np.flatnonzero(photos == 2)[:300])
-        often = of_people(faces, [photos.argmax()]).paths[:30]
-        joined = faces.only(base.paths + often)
-        split = base.paths + [f"name{n % 3}/{n}.jpg" for n in range(30)]
-        one = calibrate(joined, method="none")
-        three = calibrate(dataclasses.replace(joined, paths=split), method="none")
-        outcome = f"{three.threshold:.3f}, and {one.threshold:.3f} under one. {three.linking}"
-        row(name, "One person under three names", outcome)
-        for people in (15, 30, 60, 100):
-            rates = []
-            for _ in range(20):
-                many = random.permutation(np.flatnonzero((photos >= 10) & (photos <= 40)))
-                try:
-                    fitted = calibrate(of_people(faces, many[:people]), method="none")
-                    rates.append(np.mean(impostors > fitted.threshold) / FMR)
-                except lf.LfaceError:
-                    continue
-            spread = f", {np.median(rates):.2f} to {max(rates):.2f}" if rates else ""
-            row(name, f"{people} people", f"{20 - len(rates)} of 20 refused{spread}")
-
-
-def against_names(faces, calibration):
-    """The monitor's result, and the rate over the target that true names give."""
-    scored = Scored(faces, calibration)
-    groups = neighbourhoods(faces) if calibration.headroom else [scored.everyone]
-    rates = [scored.over(group, calibration.threshold) for group in groups]
-    return monitor(faces), np.percentile(rates, 95)
-
-
-def watch(lists, models):
-    heading("Model|For|People a draw|Verdicts|Estimate over truth|Cannot tell|Unlike the cohort")
-    for name, files in models:
-        cohort, test = halves(lists, files)
-        for whom, people, draws in (("everyone", 1000, 20), ("lookalikes", 2000, 3)):
-            fitted = calibrate(cohort, threshold_for=whom)
-            runs = [against_names(some_people(test, people, seed), fitted) for seed in range(draws)]
-            verdicts = collections.Counter(result.verdict for result, _ in runs)
-            ratios = [result.over_target / true for result, true in runs]
-            row(
-                name, whom, people, ", ".join(f"{n} {verdict}" for verdict, n in verdicts.items()),
-                f"{min(ratios):.2f} to {max(ratios):.2f}",
-                sum(bool(result.cannot_tell) for result, _ in runs),
-                f"{max(result.unlike_cohort.share for result, _ in runs):.1%} at most",
-            )  # fmt: skip
-
-
-def shift(lists, models):
-    heading("Case|For|Verdict|Estimate over target|Interval|With true names|Cannot tell|Unlike")
-    for name, files in models:
-        parts = (part.partition("@") for part in files.split(","))
-        cohort, traffic = (read(file, lists / listed if at else None) for file, at, listed in parts)
-        for whom in ("everyone", "lookalikes"):
-            result, true = against_names(traffic, calibrate(cohort, threshold_for=whom))
-            row(
-                name, whom, result.verdict, f"{result.over_target:.1f}",
-                " to ".join(f"{end / FMR:.1f}" for end in result.interval), f"{true:.1f}",
-                result.cannot_tell, f"{result.unlike_cohort.share:.1%}",
-            )  # fmt: skip
-
-
-TABLES = {own.__name__: own for own in (hold, sizes, families, nameless, faults, watch, shift)}
+TABLES = {own.__name__: own for own in (hold, sizes, families)}
 
 if __name__ == "__main__":
     if len(sys.argv) < 4 or sys.argv[1] not in TABLES:

@@ -60,9 +60,9 @@ class Sample:
         return Sample(embeddings, features, self.people[rows] + copy * len(self.people), {})
 
     def fit(self, method: str, fmr: float = FMR) -> Calibration:
-        return Calibration.fit(
-            self.embeddings, self.people, fmr=fmr, method=method, features=self.features
-        )
+        """These tables compare the methods' scores, so the threshold is everyone's."""
+        asked = {"fmr": fmr, "method": method, "threshold_for": "everyone"}
+        return Calibration.fit(self.embeddings, self.people, features=self.features, **asked)
 
 
 def verify(test: Sample, templates, people: bool = True) -> dict:

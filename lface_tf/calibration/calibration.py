@@ -13,14 +13,15 @@ from typing import Any
 
 import numpy as np
 
-from lface_tf.calibration.fitting import Linking, fit_cohort
+from lface_tf.calibration.fitting import Fitted, Linking, fit_cohort
 from lface_tf.calibration.formula import CohortSample, Formula
-from lface_tf.calibration.inputs import check_size, checked_rows, numbered_people
-from lface_tf.calibration.lookalikes import lookalike_threshold
+from lface_tf.calibration.inputs import MAX_IMAGES, check_size, checked_rows, numbered_people
+from lface_tf.calibration.lookalikes import lookalike_threshold, small_cohort_margin
 from lface_tf.config.calibrate import METHODS, THRESHOLD_FOR
 from lface_tf.errors import LfaceError
 from lface_tf.formats.paths import loose_name
 from lface_tf.metrics.templates import Templates, unit
+from lface_tf.metrics.trials import AllPairs
 from lface_tf.storage import open_arrays, stamp, unstamp, write_arrays
 
 # A threshold whose FMR is this many times the target, or this many times less, gets a warning.
@@ -42,6 +43,22 @@ def _check_threshold_for(whom: str) -> None:
 def _name_digest(person: object) -> str:
     name = loose_name(str(person).rpartition("/")[2])
     return hashlib.sha256(name.encode(errors="replace")).hexdigest()[:16]
+
+
+def _genuine_scores(fitted: Fitted) -> np.ndarray:
+    """Among ten photos of each person at most, so that no frequent visitor outweighs the rest."""
+    rows = fitted.cohort.sample_rows(MAX_IMAGES, per_person=10)
+    people = fitted.cohort.people[rows]
+    return AllPairs(fitted.templates.take(rows), people, people.max() + 1).genuine.scores
+
+
+def check_unused(path: Path) -> None:
+    """Refuses to replace a calibration, which a gallery may depend on."""
+    if path.is_file() and path.stat().st_size:
+        raise LfaceError(
+            f"{path} already exists, and a gallery that was made with it does not open without "
+            "it. Write to another path, or pass `overwrite` to replace it."
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +88,9 @@ class Calibration:
         headroom: how far `threshold` is above everyone's.
         linking: what was taken for one person beyond what the names said, if anything.
         other_names: digests of the names that were merged into those of `people`.
+        margin: how much of `headroom` is there because the cohort was small.
+        genuine: how many of the cohort's genuine pairs were scored, or 0 before format 5.
+        refused, refused_for_everyone: how many of them `threshold` refuses, and everyone's.
     """
 
     cohort: Formula
@@ -89,6 +109,10 @@ class Calibration:
     headroom: float = 0.0
     linking: Linking | None = None
     other_names: list[str] = dataclasses.field(default_factory=list, repr=False)
+    margin: float = 0.0
+    genuine: int = 0
+    refused: int = 0
+    refused_for_everyone: int = 0
 
     def __post_init__(self) -> None:
         if not self.impostors:
@@ -129,9 +153,11 @@ class Calibration:
         cohort = CohortSample(unit(embeddings), ids, features)
         fitted = fit_cohort(fit, cohort, names, fmr, strictly=threshold_for == "lookalikes")
         formula, everyone = fitted.formula, fitted.measured
-        threshold = everyone.threshold
+        threshold, margin = everyone.threshold, 0.0
         if threshold_for == "lookalikes":
-            threshold = lookalike_threshold(fitted.templates, fitted.cohort, fmr, everyone)
+            margin = small_cohort_margin(fitted.templates, fitted.cohort, fmr)
+            threshold = lookalike_threshold(fitted.templates, fitted.cohort, fmr, everyone) + margin
+        genuine = _genuine_scores(fitted)
         digests = dict(enumerate(map(_name_digest, names)))
         kept = [digests.pop(person, "") for person in np.unique(fitted.cohort.people).tolist()]
         return cls(
@@ -151,6 +177,10 @@ class Calibration:
             headroom=threshold - everyone.threshold,
             linking=fitted.linking,
             other_names=sorted(digests.values()),
+            margin=margin,
+            genuine=len(genuine),
+            refused=int(np.count_nonzero(genuine <= threshold)),
+            refused_for_everyone=int(np.count_nonzero(genuine <= everyone.threshold)),
         )
 
     @property
@@ -305,7 +335,9 @@ class Calibration:
         nameless = [""] * len(self.people)
         return dataclasses.replace(self, people=nameless, other_names=[], features_path="")
 
-    def save(self, path: str | Path) -> None:
+    def save(self, path: str | Path, *, overwrite: bool = False) -> None:
+        if not overwrite:
+            check_unused(Path(path))
         names = {"people": self.people, "other_names": self.other_names}
         header = stamp("calibration", self.summary() | names)
         arrays = {"header": np.frombuffer(header.encode(), np.uint8), **self.cohort.arrays()}

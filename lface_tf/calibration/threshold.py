@@ -68,7 +68,7 @@ def check_supports(people: np.ndarray, fmr: float) -> None:
         return
     raise LfaceError(
         f"The cohort {problem} too few for an FMR of {fmr:g}. Add people, or raise `fmr`: "
-        f"about {_people_needed(fmr):,} people is the least that sets it well."
+        f"about {_people_needed(fmr):,} people is the least that measures it."
     )
 
 
@@ -86,10 +86,9 @@ def measure(templates: Templates, people: np.ndarray, fmr: float) -> Measured:
     # More photos of the same few people add pairs, but no more of the look-alikes who match.
     _log.warning(
         "%d people are too few to measure an FMR of %g, so the threshold is set with a wide "
-        "margin, and refuses more genuine pairs than it need. About %s people would not need it.",
+        "margin. More people would let it refuse fewer genuine pairs.",
         len(np.unique(people)),
         fmr,
-        f"{_people_needed(fmr):,}",
     )
     cautious = _measure([AllPairs(templates, people, everyone)], fmr * matches)
     return found.raised_to(cautious.threshold)

@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from lface_tf.calibration.calibration import Calibration
+from lface_tf.calibration.calibration import Calibration, check_unused
 from lface_tf.calibration.inputs import MIN_PEOPLE, check_size
 from lface_tf.commands.running import command
 from lface_tf.config.calibrate import CalibrateConfig
@@ -23,11 +23,8 @@ def calibrate(config: CalibrateConfig) -> Calibration:
     >>> calibration.images, len(calibration.people)
     (96, 16)
     """
-    if Path(config.output).exists() and not config.overwrite:
-        raise LfaceError(
-            f"{config.output} already exists, and a gallery that was made with it does not open "
-            "without it. Choose another `output`, or pass `overwrite` to replace it."
-        )
+    if not config.overwrite:
+        check_unused(Path(config.output))
     images = open_photos(config) if config.model else stored_set(Path(config.embeddings))
     # Who is who, and whether they are too many, is settled before anything is embedded.
     paths = images.subset(config.subset)
@@ -46,8 +43,8 @@ def calibrate(config: CalibrateConfig) -> Calibration:
         features_path=Path(config.appearance_from).resolve() if config.appearance_from else "",
         threshold_for=config.threshold_for,
     )
-    calibration.save(config.output)
-    if calibration.false_matches < MIN_ERRORS:
+    calibration.save(config.output, overwrite=config.overwrite)
+    if config.threshold_for == "everyone" and calibration.false_matches < MIN_ERRORS:
         _log.warning(
             "The threshold rests on only %d false matches. Add people, or raise `fmr`.",
             calibration.false_matches,

@@ -38,9 +38,8 @@ EMBEDDINGS, PEOPLE, FEATURES = modern(600)
 
 def fit(method="auto", features=FEATURES, rows=slice(None), fmr=0.01):
     features = None if features is None else features[rows]
-    return Calibration.fit(
-        EMBEDDINGS[rows], PEOPLE[rows], fmr=fmr, method=method, features=features
-    )
+    asked = {"fmr": fmr, "method": method, "threshold_for": "everyone"}
+    return Calibration.fit(EMBEDDINGS[rows], PEOPLE[rows], features=features, **asked)
 
 
 def chosen(calibration):
@@ -122,7 +121,7 @@ def test_a_few_unusable_photos_are_no_evidence():
     generator = np.random.default_rng(0)
     faces = generator.normal(size=(600, 128))[PEOPLE] + generator.normal(0, 0.6, (1200, 128))
     faces[::30] += 3
-    assert chosen(Calibration.fit(faces, PEOPLE, method="auto")) == "none"
+    assert chosen(Calibration.fit(faces, PEOPLE)) == "none"
 
 
 def test_a_small_cohort_is_no_evidence():
@@ -207,7 +206,9 @@ def test_float32_agrees_on_a_tiny_cohort_and_with_dead_channels(faces, method):
     probes = unit(EMBEDDINGS[-50:]), features[-50:] + 1e-6
     arrays = {name: keras.ops.array(values) for name, values in formula.arrays().items()}
     served = formula.apply(keras.ops, arrays, *(keras.ops.array(x, "float32") for x in probes))[1]
-    np.testing.assert_allclose(served, formula.templates(probes[0], features[-50:])[1], atol=1e-5)
+    np.testing.assert_allclose(
+        served, formula.templates(probes[0], features[-50:]).offsets, atol=1e-5
+    )
 
 
 def test_the_discriminants_drop_what_varies_within_a_person():
@@ -228,7 +229,7 @@ def test_a_second_model_is_remembered(imported, trained, photos, tmp_path, monke
     monkeypatch.chdir(trained.parent)
     faces = {"model": imported, "images": photos, "align": "none", "appearance_from": trained.name}
     lf.embed(output=tmp_path / "e.npz", **faces)
-    asked = {"method": "appearance", "fmr": 0.1, "output": tmp_path / "c.npz"}
+    asked = {"method": "appearance", "fmr": 0.1, "output": tmp_path / "c.npz", "overwrite": True}
     stored, direct = (
         lf.calibrate(embeddings=tmp_path / "e.npz", **asked),
         lf.calibrate(**faces, **asked),
@@ -238,6 +239,6 @@ def test_a_second_model_is_remembered(imported, trained, photos, tmp_path, monke
         lf.calibrate(**faces, **asked | {"method": "local"})
     monkeypatch.chdir(tmp_path)
     model = lf.load_model(imported)
-    assert model.deciding_by("c.npz").features_model == lf.load_model(trained).info.fingerprint
+    assert model.with_settings("c.npz").features_model == lf.load_model(trained).info.fingerprint
     with pytest.raises(LfaceError, match="`appearance_from`"):
-        model.deciding_by(stored)
+        model.with_settings(stored)

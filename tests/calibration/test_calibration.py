@@ -1,5 +1,6 @@
 """Label-free calibration."""
 
+import dataclasses
 import json
 
 import naive
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 from samples import ROOT, read_metrics, save_embeddings, synthetic_faces
 
+import lface_tf as lf
 from lface_tf import Calibration, LfaceError
 from lface_tf.calibration import Cohort, Method
 from lface_tf.config.calibrate import METHODS
@@ -17,11 +19,12 @@ from lface_tf.metrics.trials import AllPairs
 PATHS, VECTORS = synthetic_faces(people=800, images=2, size=32, noise=0.5)
 PEOPLE = np.repeat(range(800), 2)
 COHORT = PEOPLE % 2 == 0
+ISOLATION = {"fmr": 0.01, "method": "isolation", "threshold_for": "everyone"}
 
 
 @pytest.fixture(scope="module")
 def calibration():
-    return Calibration.fit(VECTORS[COHORT], [f"p{n:03d}" for n in PEOPLE[COHORT]], fmr=0.01)
+    return Calibration.fit(VECTORS[COHORT], [f"p{n:03d}" for n in PEOPLE[COHORT]], **ISOLATION)
 
 
 @pytest.mark.parametrize("isolation", [0, 0.6])
@@ -88,7 +91,7 @@ def test_the_smallest_cohorts_fit(method, images):
 
 def test_a_person_with_many_photos_in_the_cohort_still_matches():
     paths, faces = synthetic_faces(people=100, images=12, size=64, noise=0.5)
-    fitted = Calibration.fit(faces, [path[:4] for path in paths], fmr=0.01)
+    fitted = Calibration.fit(faces, [path[:4] for path in paths], **ISOLATION)
     first_two = faces.reshape(100, 12, 64)[:, :2].reshape(200, 64)
     np.testing.assert_allclose(fitted.cohort.embeddings, Templates.of(first_two).vectors, atol=1e-6)
     rows = np.arange(len(faces))
@@ -101,7 +104,7 @@ def test_a_version_1_file_scores_as_it_did():
     stored = Calibration.load(ROOT / "tests/stored/calibration-1.npz")
     scores = stored.templates(np.eye(8)[:3] + 0.25).pair_scores(*np.triu_indices(3, 1))
     np.testing.assert_allclose(scores, [0.5351485, 0.46104282, 0.62257844], atol=1e-6)
-    assert stored.threshold == 0.31660908460617065
+    assert (stored.threshold, stored.threshold_for) == (0.31660908460617065, "everyone")
     assert stored.overlap(["p003", "p024"]) == ["p003"]
 
 
@@ -114,6 +117,35 @@ def test_a_template_needs_its_own_image_alone_and_survives_saving(calibration, t
     ):
         np.testing.assert_allclose(alone[0], together[7], atol=1e-12)
     assert b"p002" not in np.load(tmp_path / "c.npz")["header"].tobytes()
+
+
+def test_a_copy_without_names_holds_no_name_or_path_and_makes_the_same_templates(tmp_path):
+    names = [f"p{person}" for person in PEOPLE[:200]]
+    faces = np.concatenate([VECTORS[:200], VECTORS[:2]])
+    second = {"features": faces, "features_path": "/home/ann/y1", "method": "appearance"}
+    named = Calibration.fit(faces, [*names, "alias", "alias"], fmr=0.1, **second)
+    named = dataclasses.replace(named, other_names=[*named.other_names, "0123456789abcdef"])
+    named.without_names().save(tmp_path / "c.npz")
+    header = np.load(tmp_path / "c.npz")["header"].tobytes().decode()
+    assert not [text for text in (*named.people, *named.other_names, "/ann") if text in header]
+    copy = Calibration.load(tmp_path / "c.npz")
+    assert named.overlap(["p7"]) and not copy.overlap(names)
+    assert (copy.fingerprint, len(copy.people)) == (named.fingerprint, len(named.people))
+    assert np.array_equal(*(own.templates(faces, faces).offsets for own in (copy, named)))
+
+
+def test_a_calibration_is_replaced_only_when_that_is_asked(calibration, tmp_path):
+    calibration.save(output := tmp_path / "c.npz")
+    before = output.read_bytes()
+    with pytest.raises(LfaceError, match="`overwrite`"):
+        calibration.without_names().save(output)
+    # The refusal comes before the faces are read.
+    with pytest.raises(LfaceError, match="`overwrite`"):
+        lf.calibrate(embeddings=tmp_path / "absent.npz", output=output)
+    assert output.read_bytes() == before
+    faces = save_embeddings(tmp_path / "e.npz", PATHS[:100], VECTORS[:100])
+    lf.calibrate(embeddings=faces, fmr=0.1, output=output, overwrite=True)
+    assert Calibration.load(output).fingerprint != calibration.fingerprint
 
 
 def test_another_model_is_noticed(calibration):
@@ -145,7 +177,7 @@ def test_a_cohort_too_small_for_the_fmr_is_refused():
 
 
 def test_paths_may_be_strings_and_people_numbers(calibration, tmp_path):
-    numbered = Calibration.fit(VECTORS[COHORT].tolist(), PEOPLE[COHORT].tolist(), fmr=0.01)
+    numbered = Calibration.fit(VECTORS[COHORT].tolist(), PEOPLE[COHORT].tolist(), **ISOLATION)
     numbered.save(f"{tmp_path}/c.npz")
     loaded = Calibration.load(f"{tmp_path}/c.npz")
     assert loaded.threshold == calibration.threshold
@@ -185,10 +217,10 @@ def test_a_small_cohorts_own_model_is_not_foreign(photos):
 
 
 def test_a_threshold_for_another_scale_is_doubted(calibration):
-    plain = Calibration.fit(VECTORS[COHORT], PEOPLE[COHORT], fmr=0.01, method="none")
-    assert "set for another" in calibration.doubt(plain.threshold)
-    assert "set for another" in plain.doubt(calibration.threshold)
-    assert not calibration.doubt(calibration.threshold + 0.005)
+    plain = Calibration.fit(VECTORS[COHORT], PEOPLE[COHORT], **ISOLATION | {"method": "none"})
+    assert "set for another" in calibration.threshold_warning(plain.threshold)
+    assert "set for another" in plain.threshold_warning(calibration.threshold)
+    assert not calibration.threshold_warning(calibration.threshold + 0.005)
     test = Templates.of(VECTORS[~COHORT][::2])
     scores = test.against(test)[np.triu_indices(400, 1)]
     assert np.mean(scores > plain.threshold_at(0.2)) == pytest.approx(0.2, rel=0.1)

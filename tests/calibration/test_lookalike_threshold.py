@@ -1,5 +1,6 @@
 """A threshold that holds groups that nobody labelled."""
 
+import itertools
 import json
 
 import numpy as np
@@ -18,17 +19,21 @@ def fit(threshold_for, features=FEATURES, faces=FACES):
     return Calibration.fit(faces, PEOPLE, features=features, **asked)
 
 
+def fmr_of(strangers, threshold):
+    scores = unit(strangers) @ unit(strangers).T
+    return np.mean(scores[np.triu_indices(len(scores), 1)] > threshold)
+
+
 @pytest.fixture(scope="module")
 def both():
     return fit("everyone"), fit("lookalikes")
 
 
 def test_it_holds_a_small_group_of_other_people_where_a_tenth_of_the_target_does_not(both):
-    faces = unit(visitors(2000, most_photos=1, crowding=5, seed=1)[0][::10])
-    scores = (faces @ faces.T)[np.triu_indices(len(faces), 1)]
+    group = visitors(2000, most_photos=1, crowding=5, seed=1)[0][::10]
     everyone, lookalikes = both
-    assert np.mean(scores > everyone.threshold_at(FMR / 10)) > 2 * FMR
-    assert FMR / 10 < np.mean(scores > lookalikes.threshold) <= FMR
+    assert fmr_of(group, everyone.threshold_at(FMR / 10)) > 2 * FMR
+    assert FMR / 10 < fmr_of(group, lookalikes.threshold) <= FMR
 
 
 def test_the_choice_is_stored_and_carried_to_any_fmr_and_changes_no_template(both, tmp_path):
@@ -50,7 +55,44 @@ def test_the_choice_is_stored_and_carried_to_any_fmr_and_changes_no_template(bot
 def test_without_looks_it_says_so_and_falls_back_on_a_rule_of_thumb(caplog):
     calibration = fit("lookalikes", None, visitors(400, most_photos=2)[0])
     assert "no features" in caplog.text
-    assert calibration.fmr_at(calibration.threshold, "everyone") == pytest.approx(FMR / 30)
+    others = visitors(2000, most_photos=1, seed=1)[0]
+    assert FMR / 60 < fmr_of(others, calibration.threshold) < FMR / 20
+
+
+def test_with_no_choice_made_it_aims_at_the_lookalikes():
+    calibration = Calibration.fit(FACES, PEOPLE, features=FEATURES, fmr=FMR)
+    assert (calibration.name, calibration.threshold_for) == ("auto", "lookalikes")
+    assert calibration.headroom > 0 and calibration.margin == 0
+
+
+def test_a_small_cohort_holds_the_group_in_most_draws_only_by_its_margin():
+    group, rates = visitors(4000, most_photos=1, crowding=5, seed=99)[0][::10], []
+    for seed in range(8):
+        faces, people, features = visitors(100, most_photos=2, crowding=5, seed=seed)
+        small = Calibration.fit(faces, people, features=features, method="none")
+        rates.append([fmr_of(group, small.threshold - less) for less in (0, small.margin)])
+        cosines = [a @ b for a, b in itertools.combinations(unit(faces)[people % 2 == 1], 2)]
+        assert small.margin == pytest.approx(0.45 * np.std(cosines) * (10**0.5 - 1), rel=0.1)
+    held, bare = np.median(rates, axis=0) / 1e-3
+    assert held <= 1 and bare > 5
+
+
+@pytest.mark.parametrize("photos", [1, 2])
+def test_the_command_prints_both_thresholds_and_what_each_refuses(photos, lface, tmp_path):
+    faces, people, features = visitors(200, most_photos=photos, noise=1.2, crowding=5)
+    paths = [f"p{person}/{row}.jpg" for row, person in enumerate(people)]
+    np.savez(tmp_path / "e.npz", paths=paths, embeddings=faces, features=features)
+    files = f"--embeddings={tmp_path}/e.npz", f"--output={tmp_path}/c.npz"
+    said = lface("calibrate", *files, f"--fmr={FMR}", "--method=none")
+    stored, faces = Calibration.load(tmp_path / "c.npz"), unit(faces)
+    genuine = np.array(
+        [faces[row] @ faces[row + 1] for row in np.flatnonzero(np.diff(people) == 0)]
+    )
+    for threshold in (stored.threshold, stored.threshold - stored.headroom):
+        line = next(line for line in said.splitlines() if f"{threshold:.4f}" in line)
+        assert (f"refuses {np.sum(genuine <= threshold)} of 100 " in line) == (photos == 2)
+    assert ("cannot show how many genuine pairs" in said) == (photos == 1)
+    assert "About 316 people would need none" in said
 
 
 def test_another_choice_is_refused_when_asked_for_and_in_a_file(both, tmp_path):
