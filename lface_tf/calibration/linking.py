@@ -16,6 +16,10 @@ _CLEAR_SHARE = 0.25
 _SAMPLE, _REFITS = 2000, 2
 # Fewer people than this show nothing of how strangers score.
 _FEWEST_PEOPLE = 5
+# In deviations of impostors' cosines: photos that score under the first do not match, and a model
+# whose genuine pairs score over the second can show that one folder holds several people.
+_NO_MATCH, _CLEAR_MATCH = 1.0, 3.0
+_JUDGED_PHOTOS, _RANDOM_PAIRS = 50, 10_000
 
 
 class Links(NamedTuple):
@@ -50,6 +54,36 @@ def link(embeddings: np.ndarray, people: np.ndarray | None = None) -> Links:
     strict, usual, loose = found
     clear_share = (people.max() - clear.max()) / max(people.max() - usual.max(), 1)
     return Links(strict, usual, loose, float(clear_share))
+
+
+def in_mixed_folders(embeddings: np.ndarray, people: np.ndarray) -> np.ndarray:
+    """Which photos have a name that is not one person's, such as that of a day in a log.
+
+    If the typical name's photos do not match each other, no name is a person. Otherwise a name
+    with five photos or more is no person if a quarter of its pairs do not match.
+    """
+    embeddings, generator = unit(embeddings).astype("f4"), np.random.default_rng(0)
+    sizes, mixed = np.bincount(people), np.zeros(len(people), bool)
+    a, b = generator.integers(len(people), size=(2, _RANDOM_PAIRS))
+    across = np.einsum("ij,ij->i", embeddings[a], embeddings[b])[people[a] != people[b]]
+    if sizes.max() < 3 or not len(across):
+        return mixed
+    low, median = np.quantile(across, [0.1587, 0.5])
+    no_match, clear_match = median + np.array([_NO_MATCH, _CLEAR_MATCH]) * (median - low)
+
+    shuffled = generator.permutation(len(people))
+    by_name = np.split(shuffled[np.argsort(people[shuffled], kind="stable")], np.cumsum(sizes)[:-1])
+    quartiles, medians = np.full((2, len(sizes)), np.nan)
+    for name in np.flatnonzero(sizes > 1):
+        own = embeddings[by_name[name][:_JUDGED_PHOTOS]]
+        within = np.sort((own @ own.T)[np.tri(len(own), k=-1, dtype=bool)])
+        quartiles[name], medians[name] = within[len(within) // 4], within[len(within) // 2]
+    typical = np.nanmedian(medians)
+    if typical < no_match:
+        return ~mixed
+    if typical < clear_match and np.count_nonzero(sizes > 1) >= _FEWEST_PEOPLE:
+        return mixed
+    return ((sizes >= 5) & (quartiles < no_match))[people]
 
 
 def merge_names(embeddings: np.ndarray, people: np.ndarray) -> np.ndarray:

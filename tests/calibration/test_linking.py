@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 from samples import visitors
 
-import lface_tf as lf
 from lface_tf import Calibration, LfaceError
 from lface_tf.calibration.link_space import LinkSpace
-from lface_tf.calibration.linking import _Clusters, link, same_people
+from lface_tf.calibration.linking import _Clusters, in_mixed_folders, link, same_people
 from lface_tf.metrics.templates import unit
 
 FACES, PEOPLE, _ = visitors(300, most_photos=6)
@@ -16,7 +15,7 @@ IMPOSTORS = (STRANGERS @ STRANGERS.T)[np.triu_indices(700, 1)]
 
 
 def fit(faces, people=None, fmr=0.002):
-    return Calibration.fit(faces, people, fmr=fmr, method="none")
+    return Calibration.fit(faces, people, fmr=fmr, method="none", threshold_for="everyone")
 
 
 def over_target(calibration):
@@ -68,7 +67,8 @@ def test_a_nameless_log_gives_what_names_give(path, flags, lface, tmp_path):
     paths = [path.format(row=row, day=row % 3) for row in range(len(FACES))]
     np.savez(tmp_path / "log.npz", embeddings=FACES, **({"paths": paths} if path else {}))
     given = f"--embeddings={tmp_path}/log.npz", f"--output={tmp_path}/c.npz"
-    said = lface("calibrate", *given, "--fmr=0.002", "--method=none", *flags)
+    asked = "--fmr=0.002", "--method=none", "--threshold_for=everyone"
+    said = lface("calibrate", *given, *asked, *flags)
     stored = Calibration.load(tmp_path / "c.npz")
     assert 0.67 < over_target(stored) < 1.5
     assert len(stored.people) == stored.linking.after == pytest.approx(300, abs=4)
@@ -76,11 +76,35 @@ def test_a_nameless_log_gives_what_names_give(path, flags, lface, tmp_path):
     assert str(stored.linking) in said
 
 
-def test_a_few_folders_are_not_taken_for_people(tmp_path):
-    np.savez(tmp_path / "e.npz", embeddings=FACES[:60], paths=[f"d{n % 3}/{n}" for n in range(60)])
-    with pytest.raises(LfaceError) as refusal:
-        lf.calibrate(embeddings=tmp_path / "e.npz", output=tmp_path / "c.npz")
-    assert refusal.value.settings == ["nameless"]
+@pytest.mark.parametrize(("his", "others"), [(150, 200), (530, 1000), (400, 60)])
+def test_a_very_frequent_visitor_is_one_person(his, others):
+    faces, people, _ = visitors(others, most_photos=2)
+    often = np.random.default_rng(9).normal(size=(1 + his, 128))
+    links = link(np.concatenate([often[0] + 0.8 * often[1:], faces]))
+    assert np.bincount(links.strict[:his]).max() >= 0.98 * his
+    assert len(set(links.usual[his:]) - set(links.usual[:his])) == pytest.approx(others, rel=0.02)
+
+
+@pytest.mark.parametrize(("groups", "size", "shared"), [(2, 64, 4), (2, 32, 8), (3, 42, 5)])
+def test_tight_groups_that_never_match_across_stay_distinct_people(groups, size, shared):
+    faces = np.zeros((groups, 600 // groups, 128))
+    for group, own in enumerate(faces):
+        own[:, size * group :][:, :size] = visitors(len(own), 1, seed=group, noise=0)[0][:, :size]
+        own[:, size * group] += shared
+    faces = faces.reshape(600, 128)
+    assert same_people(faces, np.arange(600)) == [] and link(faces).usual.max() > 0.9 * 600
+
+
+@pytest.mark.parametrize("days", [3, 100])
+def test_a_folder_whose_photos_do_not_match_is_no_person(days):
+    filed = np.random.default_rng(0).permutation(len(FACES)) % days
+    assert in_mixed_folders(FACES, filed).all() and not in_mixed_folders(FACES, PEOPLE).any()
+    unsorted = np.where(PEOPLE < 10, 0, PEOPLE - 9)
+    assert (in_mixed_folders(FACES, unsorted) == (PEOPLE < 10)).all()
+
+
+def test_a_weak_models_people_are_still_people():
+    assert not in_mixed_folders(*visitors(100, most_photos=10, noise=2.2)[:2]).any()
 
 
 def test_a_name_for_each_visit_is_linked_like_a_log():
