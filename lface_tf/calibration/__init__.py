@@ -6,6 +6,5 @@ taken off its scores. `config.calibrate.METHODS` names the methods, which are in
 """
 
 from lface_tf.calibration.calibration import Calibration
-from lface_tf.calibration.neighbours import Cohort, Method
 
-__all__ = ["Calibration", "Cohort", "Method"]
+__all__ = ["Calibration"]

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import importlib
 import json
+import logging
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -15,10 +16,17 @@ import numpy as np
 
 from lface_tf.calibration.fitting import Fitted, Linking, fit_cohort
 from lface_tf.calibration.formula import CohortSample, Formula
-from lface_tf.calibration.inputs import MAX_IMAGES, check_size, checked_rows, numbered_people
+from lface_tf.calibration.inputs import (
+    MAX_IMAGES,
+    check_images,
+    check_size,
+    checked_rows,
+    numbered_people,
+)
+from lface_tf.calibration.linking import in_mixed_folders
 from lface_tf.calibration.lookalikes import lookalike_threshold, small_cohort_margin
 from lface_tf.config.calibrate import METHODS, THRESHOLD_FOR
-from lface_tf.errors import LfaceError
+from lface_tf.errors import LfaceError, some_of
 from lface_tf.formats.paths import loose_name
 from lface_tf.metrics.templates import Templates, unit
 from lface_tf.metrics.trials import AllPairs
@@ -26,6 +34,7 @@ from lface_tf.storage import open_arrays, stamp, unstamp, write_arrays
 
 # A threshold whose FMR is this many times the target, or this many times less, gets a warning.
 _FAR = 3
+_log = logging.getLogger(__name__)
 
 
 def _method(name: str) -> ModuleType:
@@ -135,6 +144,7 @@ class Calibration:
         """Fits `method` to a cohort, and sets the threshold that holds its look-alikes to `fmr`.
 
         Without `people`, or where a name is "", the photos of one person are found and linked.
+        So are those under a name that is not one person's, such as a day in a log.
         """
         fit = _method(method).fit
         if not 0 < fmr < 1:
@@ -143,12 +153,23 @@ class Calibration:
         if people is None:
             people = [""] * len(checked_rows("embeddings", embeddings))
         names, ids = numbered_people(people)
-        check_size(len(np.unique(ids)), len(ids))
+        check_images(len(ids))
         embeddings = checked_rows("embeddings", embeddings, len(ids))
         if (blank := ~embeddings.any(axis=1)).any():
             raise LfaceError(f"embeddings: row {blank.argmax()} is all zeros.")
         if features is not None:
             features = checked_rows("features", features, len(ids))
+        if (mixed := in_mixed_folders(embeddings, ids)).any():
+            _log.warning(
+                "The photos under these names are not of one person, so who is who among them is "
+                "found from the faces: %s.",
+                some_of(
+                    [repr(str(name)) for name in names[np.isin(range(len(names)), ids[mixed])]]
+                ),
+            )
+            kept = ["" if own else name for name, own in zip(people, mixed, strict=True)]
+            names, ids = numbered_people(kept)
+        check_size(len(np.unique(ids)), len(ids))
 
         cohort = CohortSample(unit(embeddings), ids, features)
         fitted = fit_cohort(fit, cohort, names, fmr, strictly=threshold_for == "lookalikes")
@@ -159,14 +180,14 @@ class Calibration:
             threshold = lookalike_threshold(fitted.templates, fitted.cohort, fmr, everyone) + margin
         genuine = _genuine_scores(fitted)
         digests = dict(enumerate(map(_name_digest, names)))
-        kept = [digests.pop(person, "") for person in np.unique(fitted.cohort.people).tolist()]
+        used = [digests.pop(person, "") for person in np.unique(fitted.cohort.people).tolist()]
         return cls(
             formula,
             threshold=threshold,
             fmr=float(fmr),
             false_matches=everyone.false_matches,
             model=model,
-            people=sorted(kept),
+            people=sorted(used),
             name=method,
             images=len(ids),
             impostors=everyone.impostors,

@@ -7,6 +7,7 @@ import numpy as np
 from lface_tf.errors import LfaceError
 
 MIN_PEOPLE, MAX_IMAGES = 10, 50_000
+_LIMITS = f"A cohort needs at least {MIN_PEOPLE} people and at most {MAX_IMAGES:,} images"
 
 
 def checked_rows(name: str, values: Any, count: int | None = None) -> np.ndarray:
@@ -40,9 +41,12 @@ def numbered_people(people: Any) -> tuple[np.ndarray, np.ndarray]:
     return names, ids
 
 
+def check_images(images: int) -> None:
+    """Refuses what can be refused before it is known who is who."""
+    if not MIN_PEOPLE <= images <= MAX_IMAGES:
+        raise LfaceError(f"{_LIMITS}; this has {images:,} images.")
+
+
 def check_size(people: int, images: int) -> None:
     if people < MIN_PEOPLE or images > MAX_IMAGES:
-        raise LfaceError(
-            f"A cohort needs at least {MIN_PEOPLE} people and at most {MAX_IMAGES:,} images; "
-            f"this has {people:,} people and {images:,} images."
-        )
+        raise LfaceError(f"{_LIMITS}; this has {people:,} people and {images:,} images.")

@@ -30,7 +30,8 @@ def _print_thresholds(calibration: Calibration) -> None:
     if calibration.margin:
         print(
             f"That includes a margin of {calibration.margin:.4f} for the look-alikes that so few "
-            f"people cannot show. About {people_needed(calibration.fmr):,} people would need none."
+            f"people cannot show. About {people_needed(calibration.fmr):,} people would need none. "
+            "A kind of face that the cohort hardly has, such as a toddler's, can still be over."
         )
     if for_lookalikes:
         print(

@@ -4,10 +4,9 @@ import logging
 from pathlib import Path
 
 from lface_tf.calibration.calibration import Calibration, check_unused
-from lface_tf.calibration.inputs import MIN_PEOPLE, check_size
+from lface_tf.calibration.inputs import check_images
 from lface_tf.commands.running import command
 from lface_tf.config.calibrate import CalibrateConfig
-from lface_tf.errors import LfaceError
 from lface_tf.formats.people import AmbiguousLayout, people_of
 from lface_tf.metrics.safe import MIN_ERRORS
 from lface_tf.recognition.image_sets import ImageSet, embed_subset, open_photos, stored_set
@@ -26,11 +25,10 @@ def calibrate(config: CalibrateConfig) -> Calibration:
     if not config.overwrite:
         check_unused(Path(config.output))
     images = open_photos(config) if config.model else stored_set(Path(config.embeddings))
-    # Who is who, and whether they are too many, is settled before anything is embedded.
+    # An ambiguous layout and too many photos are refused before anything is embedded.
     paths = images.subset(config.subset)
     people = _people(images, paths, config)
-    names = [people[path] or path for path in paths]
-    check_size(len(set(names)), len(paths))
+    check_images(len(paths))
     cohort = embed_subset(images, config.subset)
     calibration = Calibration.fit(
         cohort.vectors,
@@ -61,12 +59,5 @@ def _people(images: ImageSet, paths: list[str], config: CalibrateConfig) -> dict
     except AmbiguousLayout as error:
         raise AmbiguousLayout(f"{error} If no folder is a person, give `nameless`.") from None
     people = dict(zip(images.paths, owners, strict=True))
-    folders = {people[path] for path in paths}
-    if len(folders) == 1:
-        return dict.fromkeys(paths, "")
-    if "" not in folders and len(folders) < MIN_PEOPLE:
-        raise LfaceError(
-            f"A cohort needs at least {MIN_PEOPLE} people, and {images.origin} has "
-            f"{len(folders)} folders. If they are not people, give `nameless`."
-        )
-    return people
+    is_one_folder = len({people[path] for path in paths}) == 1
+    return dict.fromkeys(paths, "") if is_one_folder else people

@@ -6,11 +6,11 @@ import json
 import naive
 import numpy as np
 import pytest
-from samples import ROOT, read_metrics, save_embeddings, synthetic_faces
+from samples import ROOT, read_metrics, save_embeddings, synthetic_faces, visitors
 
 import lface_tf as lf
 from lface_tf import Calibration, LfaceError
-from lface_tf.calibration import Cohort, Method
+from lface_tf.calibration.neighbours import Cohort, Method
 from lface_tf.config.calibrate import METHODS
 from lface_tf.metrics.audit import audit
 from lface_tf.metrics.templates import Templates
@@ -257,3 +257,16 @@ def test_a_folder_name_that_many_people_share_is_no_overlap():
     people = [f"family {row // 4}/{'ann' if row < 4 else 'mother'}" for row in range(len(paths))]
     calibration = Calibration.fit(vectors, people, fmr=0.1, method="none")
     assert calibration.overlap(["a/mother", "b/mother", "b/ann"]) == ["b/ann"]
+
+
+@pytest.mark.parametrize("days", [7, 50])
+def test_a_log_filed_by_day_calibrates_as_it_does_with_names(days, tmp_path, caplog):
+    faces, people, _ = visitors(300, most_photos=4)
+    day = np.random.default_rng(0).integers(days, size=len(people))
+    paths = [f"day{own}/{row}.jpg" for row, own in enumerate(day)]
+    log = save_embeddings(tmp_path / "e.npz", paths, faces)
+    by_day = lf.calibrate(embeddings=log, fmr=0.01, output=tmp_path / "c.npz")
+    assert len(by_day.people) == pytest.approx(300, abs=4) and "'day0'" in caplog.text
+    assert by_day.threshold == pytest.approx(
+        Calibration.fit(faces, people, fmr=0.01).threshold, abs=0.02
+    )
