@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lface_tf.metrics.neighbourhoods import Population, draw, high_percentile, impostor_pairs
+from lface_tf.metrics.neighbourhoods import SHARE, Population, draw, high_percentile, impostor_pairs
 from lface_tf.metrics.resampling import interval, person_weights
 from lface_tf.metrics.tallies import tally_errors
 from lface_tf.metrics.templates import Templates
@@ -18,26 +18,24 @@ _MOST_SPREAD = 1.6
 # So many false matches can be due where none is seen.
 _UNSEEN = 3
 _REPLICATES = 200
-# Another draw's 95th percentile lies between these of this one, which should be within this factor.
-_OTHER_DRAWS, _CLOSE = (92, 98), 1.5
+# Another draw's 95th percentile lies between these of this one.
+_OTHER_DRAWS = 92, 98
+# With fewer people in a neighbourhood, one false match would be several times the usual target.
+_FEWEST_NEIGHBOURS = 50
 
 
 class Rate(NamedTuple):
-    """An FMR, with its 95% interval over people.
-
-    It is `unsteady` where another draw of neighbourhoods could give quite another.
-    """
+    """An FMR, with its 95% interval over people."""
 
     value: float
     low: float
     high: float
-    unsteady: bool = False
 
 
-def kept_photos(people: np.ndarray) -> np.ndarray:
-    """The rows of at most `MOST_PHOTOS` photos of each person, drawn at random."""
+def kept_photos(people: np.ndarray, most: int = MOST_PHOTOS) -> np.ndarray:
+    """The rows of at most `most` photos of each person, drawn at random."""
     shuffled = np.random.default_rng(0).permutation(len(people))
-    return np.sort(shuffled[first_of_each(people[shuffled], MOST_PHOTOS)])
+    return np.sort(shuffled[first_of_each(people[shuffled], most)])
 
 
 def everyones_fmr(templates: Templates, people: np.ndarray, threshold: float) -> Rate:
@@ -46,17 +44,22 @@ def everyones_fmr(templates: Templates, people: np.ndarray, threshold: float) ->
     return Rate(evidence.rate, *evidence.interval())
 
 
+def draw_neighbourhoods(looks: np.ndarray, num_people: int) -> np.ndarray:
+    """One mask over the faces for each neighbourhood. Among few people, each is a larger share."""
+    return draw(looks, np.random.default_rng(0), max(SHARE, _FEWEST_NEIGHBOURS / num_people))
+
+
 def lookalikes_fmr(
-    templates: Templates, people: np.ndarray, looks: np.ndarray, threshold: float
+    templates: Templates, people: np.ndarray, threshold: float, neighbourhoods: np.ndarray
 ) -> Rate:
     """Noise in the neighbourhoods' rates raises their percentile, so the two ends differ in kind.
 
     The lower is a percentile of their lower ends. The upper is from resampling the people.
     """
-    population, generator = Population(templates, people), np.random.default_rng(0)
+    population = Population(templates, people)
     copies = np.stack(list(person_weights(population.num_people, _REPLICATES, seed=0)), axis=1)
     rates, lows, resampled, sizes = [], [], [], []
-    for members in draw(looks, generator):
+    for members in neighbourhoods:
         tail = population.tail(members, threshold, fmr=0)
         if not tail.impostors:
             continue
@@ -71,14 +74,12 @@ def lookalikes_fmr(
     if not rates:
         return Rate(math.nan, 0.0, 1.0)
     rate, replicates = float(high_percentile(np.array(rates))), high_percentile(np.array(resampled))
-    below, above = np.percentile(rates, _OTHER_DRAWS)
     high = max(
         rate + interval(replicates)[1] - np.median(replicates),
         rate + _UNSEEN / np.median(sizes),
-        above,
+        np.percentile(rates, _OTHER_DRAWS[1]),
     )
-    unsteady = bool(below < rate / _CLOSE or above > rate * _CLOSE)
-    return Rate(rate, float(np.percentile(lows, _OTHER_DRAWS[0])), min(1.0, float(high)), unsteady)
+    return Rate(rate, float(np.percentile(lows, _OTHER_DRAWS[0])), min(1.0, float(high)))
 
 
 def disagreement(strict_fmr: float, loose_fmr: float) -> str:

@@ -13,6 +13,8 @@ from lface_tf.metrics.templates import unit
 # Bars, in deviations of impostors' scores. Names are overruled only far above any look-alike.
 _NAMES, _STRICT, _USUAL, _LOOSE = 7.0, 5.8, 5.1, 4.4
 _CLEAR_SHARE = 0.25
+# A frequent visitor has over so many sure photos, and they are over this share of all theirs.
+_FREQUENT, _SURE_SHARE = 20, 0.8
 _SAMPLE, _REFITS = 2000, 2
 # Fewer people than this show nothing of how strangers score.
 _FEWEST_PEOPLE = 5
@@ -53,6 +55,11 @@ def link(embeddings: np.ndarray, people: np.ndarray | None = None) -> Links:
     clear, *found = _join(space, embeddings, people, (_NAMES, _STRICT, _USUAL, _LOOSE))
     strict, usual, loose = found
     clear_share = (people.max() - clear.max()) / max(people.max() - usual.max(), 1)
+    frequent = _of_frequent_visitors(strict, loose)
+    strict, usual = (
+        np.unique(np.where(frequent, -1 - loose, own), return_inverse=True)[1]
+        for own in (strict, usual)
+    )
     return Links(strict, usual, loose, float(clear_share))
 
 
@@ -107,6 +114,16 @@ def names_joined(names: np.ndarray, before: np.ndarray, after: np.ndarray) -> li
     owners = after[np.unique(before, return_index=True)[1]]
     shared = np.flatnonzero(np.bincount(owners) > 1)
     return [names[owners == owner].tolist() for owner in shared]
+
+
+def _of_frequent_visitors(strict: np.ndarray, loose: np.ndarray) -> np.ndarray:
+    """Which photos are loosely linked to someone who surely has many.
+
+    Their poorest photos would otherwise be strangers who match them and each other.
+    """
+    surely = np.zeros(loose.max() + 1)
+    np.maximum.at(surely, loose, np.bincount(strict)[strict])
+    return ((surely > _FREQUENT) & (surely > _SURE_SHARE * np.bincount(loose)))[loose]
 
 
 def _fit_space(embeddings: np.ndarray) -> LinkSpace | None:

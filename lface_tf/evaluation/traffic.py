@@ -1,9 +1,14 @@
-"""Whether a calibration's threshold holds on photos that have no names."""
+"""Looks for signs that a calibration's threshold no longer holds, in photos that have no names.
+
+It is an alarm: it names the problems that the traffic shows, and proves nothing by finding none.
+"""
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
+from typing import Literal
 
 import numpy as np
 
@@ -11,8 +16,10 @@ from lface_tf.calibration import Calibration
 from lface_tf.calibration.formula import MOST_FACES, CohortSample
 from lface_tf.calibration.inputs import MIN_PEOPLE
 from lface_tf.calibration.linked_rates import (
+    MOST_PHOTOS,
     Rate,
     disagreement,
+    draw_neighbourhoods,
     everyones_fmr,
     kept_photos,
     lookalikes_fmr,
@@ -20,56 +27,113 @@ from lface_tf.calibration.linked_rates import (
 from lface_tf.calibration.linking import Links, link
 from lface_tf.calibration.looks import find_looks
 from lface_tf.calibration.novelty import Novelty, measure_novelty
-from lface_tf.evaluation.verdict import Verdict, against_limit
 from lface_tf.formats.embeddings import Embeddings
 from lface_tf.metrics.templates import unit
 
-# The verdict is on this many times the target.
+Verdict = Literal["meets", "fails", "undecided"]
+# The problems that traffic can show, with the verdict of each. A cause comes before its effects.
+PROBLEMS: dict[str, Verdict] = {
+    "camera": "fails",
+    "other_model": "fails",
+    "few_faces": "undecided",
+    "over_limit": "fails",
+    "unlike_cohort": "undecided",
+    "maybe_over_limit": "undecided",
+    "crowd": "undecided",
+    "few_people": "undecided",
+}
+# An FMR over this many times the target is a problem.
 TOLERANCE = 2
 MAX_PHOTOS = 10_000
+# The largest shares that are no problem: of photos with no face, and of people unlike the cohort's.
+_MOST_FAILED, _MOST_UNLIKE = 0.05, 0.05
 # Where this share of all pairs match, the photos may be those of a handful of people.
 _HANDFUL = 0.15
+# Look-alikes match about this many times as often as everyone.
+_LOOKALIKES_OVER_EVERYONE = 10
+# Traffic can show a problem if an FMR at the limit would give this many false matches.
+_FEWEST_MATCHES = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class LinkedRate:
+    """An FMR among photos that were linked into people.
+
+    Attributes:
+        interval: it allows for the sample of people, and for doubtful links.
+        at_least: the interval's lower end if the links are right.
+        cannot_tell: why `fmr` may be far from what true names would give, or "".
+    """
+
+    fmr: float = math.nan
+    interval: tuple[float, float] = (0.0, 1.0)
+    at_least: float = 0.0
+    cannot_tell: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
 class TrafficMetrics:
-    """
+    """An FMR is at the calibration's threshold, and is NaN where there is none.
+
     Attributes:
-        threshold_for: whose FMR `fmr` is: "everyone" or "lookalikes".
-        fmr: at the calibration's threshold. NaN where there is none.
-        interval: it allows for the sample of people, and for doubtful links.
-        everyones_fmr: the same as `fmr`, unless that is the look-alikes'.
-        cannot_tell: why `fmr` may be far from what true names would give, or "".
+        problems: those of `PROBLEMS` that the traffic shows, in that order.
+        threshold_for: whom the threshold was set for: "everyone" or "lookalikes".
         photos: how many were given. `sampled` of them were looked at.
         people: how many the faces were linked into. `most_photos` are of one of them.
         failures: how many of the sampled photos gave no face, by their status.
         unlike_cohort: None where there are too few people to say.
-        other_model: whether the embeddings seem to be another model's than the cohort's.
     """
 
-    verdict: Verdict
+    problems: list[str]
     threshold: float
     threshold_for: str
     target_fmr: float
-    fmr: float
-    interval: tuple[float, float]
-    everyones_fmr: float
-    cannot_tell: str
+    everyone: LinkedRate
+    lookalikes: LinkedRate
     photos: int
     sampled: int
     people: int
     most_photos: int
     failures: dict[str, int]
     unlike_cohort: Novelty | None
-    other_model: bool
+
+    @property
+    def verdict(self) -> Verdict:
+        verdicts = {PROBLEMS[problem] for problem in self.problems}
+        return "fails" if "fails" in verdicts else "undecided" if verdicts else "meets"
 
     @property
     def limit(self) -> float:
         return TOLERANCE * self.target_fmr
 
     @property
+    def other_model(self) -> bool:
+        return "other_model" in self.problems
+
+    @property
+    def promised(self) -> LinkedRate:
+        """The rate of those whom the threshold was set for."""
+        return self.everyone if self.threshold_for == "everyone" else self.lookalikes
+
+    @property
+    def fmr(self) -> float:
+        return self.promised.fmr
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        return self.promised.interval
+
+    @property
+    def cannot_tell(self) -> str:
+        return self.promised.cannot_tell
+
+    @property
     def over_target(self) -> float:
         return self.fmr / self.target_fmr
+
+    @property
+    def everyones_fmr(self) -> float:
+        return self.everyone.fmr
 
 
 def sample_paths(paths: list[str]) -> list[str]:
@@ -79,74 +143,146 @@ def sample_paths(paths: list[str]) -> list[str]:
 
 
 def assess_traffic(calibration: Calibration, traffic: Embeddings, photos: int) -> TrafficMetrics:
-    """`traffic` is a sample of so many `photos`, and has at least one face."""
-    calibration.check_model(traffic.model, traffic.vectors.shape[1])
-    features = traffic.features
-    calibration.check_features(traffic.features_model, 0 if features is None else features.shape[1])
-    links = link(traffic.vectors)
-    faces = CohortSample(unit(traffic.vectors), links.usual, features)
-    cohort_links = link(calibration.cohort.embeddings[:MOST_FACES])
+    """`traffic` is a sample of so many `photos`."""
+    sampled, problems = len(traffic.paths) + len(traffic.failures), set[str]()
+    if _is_over(len(traffic.failures), sampled, _MOST_FAILED) or not traffic.paths:
+        problems.add("camera")
+    everyone = lookalikes = LinkedRate(cannot_tell="no photo gave a face")
+    photos_each, novelty = np.zeros(0, int), None
 
-    rows = kept_photos(links.usual)
-    everyone, rate_of, obstacle = _rates(calibration, faces.take(rows))
-    strict, usual, loose = (rate_of(own[rows]) for own in (links.strict, links.usual, links.loose))
-    interval = min(loose.low, usual.low), max(strict.high, usual.high)
-    if not obstacle and not (links.are_clear or cohort_links.are_clear):
-        # Unlinked genuine pairs can only raise the rate, so its upper end still holds.
-        interval = 0.0, interval[1]
-        obstacle = (
-            "hardly any photos are clearly of one person, here or in the cohort, so the model may "
-            "be too weak to show repeat visitors"
+    if traffic.paths:
+        features = traffic.features
+        calibration.check_model(traffic.model, traffic.vectors.shape[1])
+        calibration.check_features(
+            traffic.features_model, 0 if features is None else features.shape[1]
         )
-    if not obstacle and usual.unsteady:
-        obstacle = "a few neighbourhoods are far above the rest, so it depends on which are drawn"
+        links, cohort_links = (
+            link(own) for own in (traffic.vectors, calibration.cohort.embeddings[:MOST_FACES])
+        )
+        faces = CohortSample(unit(traffic.vectors), links.usual, features)
+        photos_each = np.bincount(links.usual)
+        people = len(photos_each)
+        can_link = links.are_clear or cohort_links.are_clear
+        everyone, lookalikes = _rates(calibration, faces, links, can_link)
+        novelty = _novelty(calibration, faces, cohort_links)
+
+        problems |= _rate_problems(calibration, everyone, lookalikes)
+        if _is_other_model(calibration, traffic, faces):
+            problems.add("other_model")
+        if novelty and _is_over(novelty.share * people, people, _MOST_UNLIKE):
+            problems.add("unlike_cohort")
+        if _passes_for_one_person(faces):
+            problems.add("crowd")
+        if math.comb(people, 2) * TOLERANCE * calibration.fmr < _FEWEST_MATCHES:
+            problems.add("few_people")
+
     return TrafficMetrics(
-        verdict=against_limit(*interval, TOLERANCE * calibration.fmr),
+        problems=[problem for problem in PROBLEMS if problem in problems],
         threshold=calibration.threshold,
         threshold_for=calibration.threshold_for,
         target_fmr=calibration.fmr,
-        fmr=usual.value,
-        interval=interval,
-        everyones_fmr=everyone,
-        cannot_tell=obstacle or disagreement(strict.value, loose.value),
+        everyone=everyone,
+        lookalikes=lookalikes,
         photos=photos,
-        sampled=len(traffic.paths) + len(traffic.failures),
-        people=len(np.unique(links.usual)),
-        most_photos=int(np.bincount(links.usual).max()),
+        sampled=sampled,
+        people=len(photos_each),
+        most_photos=int(photos_each.max(initial=0)),
         failures=dict(collections.Counter(why.status for why in traffic.failures.values())),
-        unlike_cohort=_novelty(calibration, faces, links, cohort_links),
-        other_model=calibration.looks_foreign(traffic.vectors),
+        unlike_cohort=novelty,
     )
 
 
+def _is_over(count: float, total: int, share: float) -> bool:
+    """Whether `count` is over that share of `total` by more than its standard error."""
+    return count > share * total + math.sqrt(share * total)
+
+
 def _rates(
-    calibration: Calibration, faces: CohortSample
-) -> tuple[float, Callable[[np.ndarray], Rate], str]:
-    """Everyone's FMR; the promised one, for any way to link `faces`; and why there is none."""
-
-    def unknown(people: np.ndarray) -> Rate:
-        return Rate(math.nan, 0.0, 1.0)
-
+    calibration: Calibration, faces: CohortSample, links: Links, can_link: bool
+) -> tuple[LinkedRate, LinkedRate]:
+    """Everyone's FMR, and the look-alikes'."""
     if len(np.unique(faces.people)) < MIN_PEOPLE:
-        return math.nan, unknown, f"there seem to be fewer than {MIN_PEOPLE} people"
+        unknown = LinkedRate(cannot_tell=f"there seem to be fewer than {MIN_PEOPLE} people")
+        return unknown, unknown
     templates = calibration.templates(faces.embeddings, faces.features)
-    threshold = calibration.threshold
-    everyone = everyones_fmr(templates, faces.people, threshold).value
-    if everyone > max(_HANDFUL, 2 * TOLERANCE * calibration.fmr):
-        return everyone, unknown, f"{everyone:.0%} of all pairs match, as if a few people made them"
-    if calibration.threshold_for == "everyone":
-        return everyone, lambda people: everyones_fmr(templates, people, threshold), ""
-    looks, reason = find_looks(faces)
+
+    def measure(rate_of: Callable[..., Rate], rows: np.ndarray) -> LinkedRate:
+        strict, usual, loose = (
+            rate_of(templates.take(rows), people[rows], calibration.threshold)
+            for people in (links.strict, links.usual, links.loose)
+        )
+        low, high = min(loose.low, usual.low), max(strict.high, usual.high)
+        doubt = disagreement(strict.value, loose.value)
+        if not can_link:
+            # Unlinked genuine pairs can only raise the rate, so its upper end still holds.
+            low, doubt = 0.0, "the model may be too weak to show who came twice"
+        return LinkedRate(usual.value, (low, high), usual.low, doubt)
+
+    everyone = measure(everyones_fmr, kept_photos(links.usual))
+    if everyone.fmr > max(_HANDFUL, 2 * TOLERANCE * calibration.fmr):
+        unknown = LinkedRate(cannot_tell=f"{everyone.fmr:.0%} of all pairs match")
+        return unknown, unknown
+    looks, reason = find_looks(faces.take(kept := kept_photos(links.usual)))
     if looks is None:
-        return everyone, unknown, f"look-alikes cannot be found: {reason}"
-    return everyone, lambda people: lookalikes_fmr(templates, people, looks, threshold), ""
+        return everyone, LinkedRate(cannot_tell=reason)
+    # As in a calibration, two photos of a person count. One who came often would fill a
+    # neighbourhood, and each photo of theirs that was not linked would match all the others.
+    two_each = kept_photos(links.usual[kept], 2)
+    neighbourhoods = draw_neighbourhoods(looks[two_each], links.usual.max() + 1)
+    rate_of = functools.partial(lookalikes_fmr, neighbourhoods=neighbourhoods)
+    return everyone, measure(rate_of, kept[two_each])
 
 
-def _novelty(
-    calibration: Calibration, faces: CohortSample, links: Links, cohort_links: Links
-) -> Novelty | None:
+def _rate_problems(
+    calibration: Calibration, everyone: LinkedRate, lookalikes: LinkedRate
+) -> set[str]:
+    """The look-alikes are judged whomever the threshold is for, since they are served worst.
+
+    Their rate is a high percentile of noisy rates, and is often over the limit by chance. So it
+    is a problem only if its lower end is over the target as well.
+    """
+    target, limit = calibration.fmr, TOLERANCE * calibration.fmr
+    if math.isnan(everyone.fmr):
+        return {"few_faces"}
+    if any(rate.interval[0] > limit for rate in (everyone, lookalikes)):
+        return {"over_limit"}
+    judged = [(rate.fmr, rate.at_least) for rate in (everyone, lookalikes)]
+    if calibration.threshold_for == "lookalikes" and math.isnan(lookalikes.fmr):
+        times = _LOOKALIKES_OVER_EVERYONE
+        judged.append((times * everyone.fmr, times * everyone.at_least))
+    seems_over = any(fmr > limit and at_least > target for fmr, at_least in judged)
+    return {"maybe_over_limit"} if seems_over else set()
+
+
+def _is_other_model(calibration: Calibration, traffic: Embeddings, faces: CohortSample) -> bool:
+    """Fingerprints settle it. Without one, enough different people's embeddings may show it."""
+    firsts = np.unique(faces.people, return_index=True)[1]
+    if (traffic.model and calibration.model) or len(firsts) < MIN_PEOPLE:
+        return False
+    return calibration.looks_foreign(faces.embeddings[firsts])
+
+
+def _passes_for_one_person(faces: CohortSample) -> bool:
+    """Whether the most frequent visitor's photos are less alike than nearly any other visitor's.
+
+    People whom the model cannot tell apart are linked into one, which hides their false matches.
+    """
+    photos = np.bincount(faces.people)
+    repeated = np.flatnonzero(photos > 1)
+    if photos.max() <= MOST_PHOTOS or len(repeated) < 2 * MIN_PEOPLE:
+        return False
+    sums = np.zeros((len(photos), faces.embeddings.shape[1]))
+    np.add.at(sums, faces.people, faces.embeddings)
+    counts = photos[repeated]
+    cosines = ((sums[repeated] ** 2).sum(axis=1) - counts) / (counts * (counts - 1))
+    return bool(cosines[counts.argmax()] < np.quantile(cosines, 0.02))
+
+
+def _novelty(calibration: Calibration, faces: CohortSample, cohort_links: Links) -> Novelty | None:
     """By their looks, where the calibration has them. Each person counts by one photo."""
-    visitors, known = (np.unique(own.usual, return_index=True)[1] for own in (links, cohort_links))
+    visitors, known = (
+        np.unique(people, return_index=True)[1] for people in (faces.people, cohort_links.usual)
+    )
     firsts = faces.take(visitors)
     theirs, cohorts = calibration.cohort.likenesses(firsts.embeddings, firsts.features)
     return measure_novelty(theirs, cohorts[known])

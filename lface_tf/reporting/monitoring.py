@@ -5,20 +5,20 @@ import math
 from pathlib import Path
 from typing import Any
 
-from lface_tf.calibration.linked_rates import MOST_PHOTOS
-from lface_tf.evaluation import words
 from lface_tf.evaluation.provenance import Provenance
 from lface_tf.evaluation.stored import METRICS, REPORT
-from lface_tf.evaluation.traffic import TOLERANCE, TrafficMetrics
-from lface_tf.metrics.catalogue import FMR, round_percent
+from lface_tf.evaluation.traffic import TOLERANCE, LinkedRate, TrafficMetrics
+from lface_tf.metrics.catalogue import round_percent
 from lface_tf.reporting.pages import render_page
 from lface_tf.reporting.text import paragraphs, printable, table
 from lface_tf.storage import replacing_files, stamp, write_text
 
-# Shares that are pointed out: of people unlike the cohort's, and of photos that gave no face.
-_MANY_UNLIKE, _MANY_FAILED = 0.05, 0.05
-_ONE_VISITOR = 0.05
-_FAR_UNDER = 3
+# Fewer people than this would make a poor cohort, so calibrating on them is not advised.
+_FEWEST_TO_CALIBRATE = 100
+_DERIVED = (
+    "verdict", "advice", "cautions", "fmr", "interval", "over_target", "limit", "everyones_fmr",
+    "cannot_tell", "other_model",
+)  # fmt: skip
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -26,98 +26,90 @@ class Monitoring(TrafficMetrics):
     """What `lf.monitor` returns. It holds no face and no name. A notebook shows it as its page.
 
     Attributes:
-        calibrate_command: the command that calibrates on this traffic, with no absolute path.
-        local_command: the same with the paths as they were given. It is printed, and not stored.
+        calibrate_command: the command that calibrates on this traffic. It runs from any folder.
     """
 
     provenance: Provenance
     calibrate_command: str
-    local_command: str
 
     @property
     def finding(self) -> str:
         """The reason for the verdict."""
-        subject = f"{self._whose} FMR"
-        limit = f"{round_percent(self.limit)}, which is {TOLERANCE} times the target"
-        if self.verdict == "meets":
-            return f"The threshold holds. {subject} is surely under {limit}."
-        if self.verdict == "fails":
-            return f"The threshold does not hold here. {subject} is surely over {limit}."
-        return f"{subject} may be under or over {limit}."
-
-    @property
-    def advice(self) -> str:
-        """What to do."""
-        calibrate = f"Calibrate on this traffic: `{self.calibrate_command}`"
-        if self.other_model:
-            return "First check that this model is the one that the calibration was made for."
-        if self.verdict == "fails":
-            return calibrate
-        if self.verdict == "undecided" and self.cannot_tell:
-            return "Monitor a longer period, or name some of these photos and evaluate them."
-        if self.verdict == "undecided":
-            more = "Monitor a longer period, with more people."
-            return f"{more} Or play safe. {calibrate}" if self.fmr > self.limit else more
-        if self._many_unlike:
-            return f"People unlike the cohort's may match each other too often. {calibrate}"
-        if self.threshold_for == "everyone" and self.interval[1] < self.target_fmr / _FAR_UNDER:
-            return f"The threshold is stricter here than the target needs. {calibrate}"
-        return "Nothing. Monitor the next period."
+        return self._describe(self.problems[0]) if self.problems else "Nothing points to a problem."
 
     @property
     def cautions(self) -> list[str]:
-        """What a reader must know before trusting the figures."""
-        found = []
-        if self.cannot_tell:
-            found.append(f"Without names, it cannot tell the FMR closely: {self.cannot_tell}.")
-        if self.other_model:
-            found.append("These embeddings lie unlike the cohort's, as another model's would.")
-        if self.most_photos > max(MOST_PHOTOS, _ONE_VISITOR * self.sampled):
-            found.append(
-                f"{self.most_photos:,} photos were taken for one person. If nobody came that "
-                "often, the model cannot tell some people apart, and the FMR leaves them out."
-            )
-        if (failed := sum(self.failures.values()) / self.sampled) > _MANY_FAILED:
-            found.append(f"{failed:.0%} of the photos gave no face. Check the camera and light.")
-        return found
+        """Any further problems. With a wrong model or a handful of faces, they mean nothing."""
+        if self.problems[:1] in (["other_model"], ["few_faces"]):
+            return []
+        return [self._describe(problem) for problem in self.problems[1:]]
 
-    def figures(self) -> list[list[str]]:
-        """Each one's name, its value, and what to read it by."""
-        rows = [[f"{self._whose} FMR", *self._fmr_cells()]]
-        if self.threshold_for == "lookalikes":
-            rows.append(["Everyone's FMR", FMR.format(self.everyones_fmr), ""])
-        if unlike := self.unlike_cohort:
-            chance = f"{unlike.by_chance:.1%} would be by chance"
-            rows.append(["People unlike any in the cohort", f"{unlike.share:.1%}", chance])
-        failed = sum(self.failures.values())
-        kinds = ", ".join(f"{count:,} {status}" for status, count in sorted(self.failures.items()))
-        return [*rows, ["Photos that gave no face", f"{failed / self.sampled:.1%}", kinds]]
+    @property
+    def advice(self) -> str:
+        """The next step, with its cause and any command."""
+        step, command = self.next_step()
+        return f"{step} `{command}`" if command else step
+
+    def next_step(self) -> tuple[str, str]:
+        """A sentence, and the command that follows it or ""."""
+        problem = self.problems[0] if self.problems else ""
+        if problem == "camera":
+            return "Check the camera and the light, then monitor new photos.", ""
+        if problem == "few_faces":
+            return "Check that the camera is not frozen, then monitor a longer period.", ""
+        if problem == "crowd":
+            return "Name some of these photos, and audit them with `lface evaluate`.", ""
+        if problem == "few_people":
+            return "Monitor a longer period, with more people.", ""
+        if not problem and self.threshold_for == "lookalikes":
+            return "Nothing. Monitor the next period.", ""
+
+        if problem == "other_model":
+            step = "Go back to the model that the calibration was made for, or calibrate this one"
+        elif "unlike_cohort" in self.problems:
+            step = (
+                "These faces are unlike the cohort's. Unless the camera or the model has changed "
+                "by mistake, calibrate on them"
+            )
+        elif self.threshold_for == "everyone":
+            step = "A threshold for everyone does not protect look-alikes. Calibrate for them"
+        else:
+            step = "Strangers match too often here. Calibrate on this traffic"
+        if self.people < _FEWEST_TO_CALIBRATE:
+            return f"{step}, once you have photos of {_FEWEST_TO_CALIBRATE} people or more.", ""
+        return f"{step}:", self.calibrate_command
 
     def scope(self) -> str:
-        """What was looked at."""
-        photos = words.counted(self.photos, "photo")
+        """The threshold, and whom it was set for."""
+        whom = "everyone" if self.threshold_for == "everyone" else "look-alikes"
+        target = round_percent(self.target_fmr)
+        return f"The threshold is {self.threshold:.4f}, for an FMR of {target} among {whom}."
+
+    def figures(self) -> list[list[str]]:
+        """Each one's name, its value, and what to read it by. Those served worst come first."""
+        rows = [
+            ["Look-alikes' FMR", *self._rate_cells(self.lookalikes)],
+            ["Everyone's FMR", *self._rate_cells(self.everyone)],
+        ]
+        if unlike := self.unlike_cohort:
+            chance = f"of {self.people:,} people; {unlike.by_chance:.1%} would be by chance"
+            rows.append(["Unlike the cohort", f"{unlike.share:.1%}", chance])
+        photos = f"of {self.sampled:,} photos"
         if self.sampled < self.photos:
-            photos = f"A sample of {self.sampled:,} of the {photos}"
-        return (
-            f"{photos}, linked into {words.people(self.people)}. The threshold is "
-            f"{self.threshold:.4f}, for an FMR of {round_percent(self.target_fmr)}."
-        )
+            photos += f", drawn from {self.photos:,}"
+        return [*rows, ["No usable face", f"{self._failed_share:.1%}", photos]]
 
     def summary(self) -> str:
-        """What `lface monitor` prints, without the cautions."""
-        command = f"\n  {printable(self.local_command)}"
-        advice = "What to do: " + self.advice.replace(f" `{self.calibrate_command}`", command)
-        verdict = paragraphs([f"Verdict: {self.verdict}. {self.finding}"])
-        return f"{paragraphs([self.scope()])}\n\n{table(self.figures())}\n\n{verdict}\n{advice}"
+        """What `lface monitor` prints."""
+        step, command = self.next_step()
+        verdict = paragraphs([f"Verdict: {self.verdict}. {self.finding}", *self.cautions])
+        advice = paragraphs([step], "What to do: ") + f"\n  {printable(command)}" * bool(command)
+        return f"{verdict}\n{self.scope()}\n\n{table(self.figures())}\n\n{advice}"
 
     def to_dict(self) -> dict[str, Any]:
         """What metrics.json holds. A figure that is unknown is None."""
-        derived = {"limit": self.limit, "over_target": self.over_target}
-        values = dataclasses.asdict(self) | derived | {"interval": list(self.interval)}
-        values |= {"advice": self.advice, "cautions": self.cautions}
-        del values["local_command"]
-        unknown = [key for key, own in values.items() if isinstance(own, float) and math.isnan(own)]
-        return values | dict.fromkeys(unknown)
+        derived = {name: getattr(self, name) for name in _DERIVED}
+        return _plain(derived | dataclasses.asdict(self))
 
     def save(self, folder: str | Path) -> Path:
         """Writes what `lface monitor` writes, and returns the report's path."""
@@ -127,24 +119,50 @@ class Monitoring(TrafficMetrics):
         return Path(folder, REPORT)
 
     def __repr__(self) -> str:
-        return f"{self.summary()}\n\n{paragraphs(self.cautions, 'Warning: ')}".rstrip()
+        return self.summary()
 
     def _repr_html_(self) -> str:
         title = "Does the threshold still hold?"
         return render_page("monitor.html", title=title, provenance=self.provenance, result=self)
 
     @property
-    def _whose(self) -> str:
-        return "Everyone's" if self.threshold_for == "everyone" else "The look-alikes'"
+    def _failed_share(self) -> float:
+        return sum(self.failures.values()) / self.sampled
 
-    @property
-    def _many_unlike(self) -> bool:
-        return self.unlike_cohort is not None and self.unlike_cohort.share > _MANY_UNLIKE
+    def _describe(self, problem: str) -> str:
+        limit = f"{TOLERANCE} times the target"
+        whose = "Everyone's" if self.everyone.fmr > self.limit else "The look-alikes'"
+        unlike = self.unlike_cohort.share if self.unlike_cohort else 0
+        return {
+            "camera": f"{self._failed_share:.1%} of the photos gave no usable face.",
+            "other_model": "These embeddings seem to come from another model than the cohort's.",
+            "few_faces": f"No FMR can be measured: {self.everyone.cannot_tell}.",
+            "over_limit": f"{whose} FMR is over {limit}.",
+            "unlike_cohort": f"{unlike:.1%} of the people are unlike anyone in the cohort.",
+            "maybe_over_limit": f"{whose} FMR seems to be over {limit}.",
+            "crowd": f"{self.most_photos:,} photos pass for one visitor, but may be of several "
+            "people whom the model cannot tell apart.",
+            "few_people": f"{self.people:,} people are too few to show a problem.",
+        }[problem]
 
-    def _fmr_cells(self) -> tuple[str, str]:
-        if math.isnan(self.fmr):
-            return "cannot tell", ""
-        between = " to ".join(map(FMR.format, self.interval))
-        if self.cannot_tell:
-            return between, "it cannot tell more closely"
-        return FMR.format(self.fmr), f"{between}; {self.over_target:.2g} times the target"
+    def _rate_cells(self, rate: LinkedRate) -> tuple[str, str]:
+        if math.isnan(rate.fmr):
+            no_looks = not math.isnan(self.everyone.fmr)
+            return "unknown", "it needs the features that `lface embed` writes" * no_looks
+        value, low, high = (_digits(100 * own) + "%" for own in (rate.fmr, *rate.interval))
+        return value, f"{low} to {high}; {_digits(rate.fmr / self.target_fmr)} times the target"
+
+
+def _digits(value: float) -> str:
+    """Two significant digits, or all those before the point, and never an exponent."""
+    decimals = max(0, 1 - math.floor(math.log10(value))) if value else 0
+    return f"{value:,.{decimals}f}"
+
+
+def _plain(value: Any) -> Any:
+    """As JSON holds it: with lists for tuples, and None for NaN."""
+    if isinstance(value, dict):
+        return {key: _plain(own) for key, own in value.items()}
+    if isinstance(value, tuple):
+        return list(value)
+    return None if isinstance(value, float) and math.isnan(value) else value

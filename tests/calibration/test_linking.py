@@ -78,10 +78,11 @@ def test_a_nameless_log_gives_what_names_give(path, flags, lface, tmp_path):
 
 @pytest.mark.parametrize(("his", "others"), [(150, 200), (530, 1000), (400, 60)])
 def test_a_very_frequent_visitor_is_one_person(his, others):
-    faces, people, _ = visitors(others, most_photos=2)
+    faces = visitors(others, most_photos=2)[0]
     often = np.random.default_rng(9).normal(size=(1 + his, 128))
+    often[1:6] *= 1.9  # A few of his photos are poor.
     links = link(np.concatenate([often[0] + 0.8 * often[1:], faces]))
-    assert np.bincount(links.strict[:his]).max() >= 0.98 * his
+    assert np.bincount(links.strict[:his]).max() == his
     assert len(set(links.usual[his:]) - set(links.usual[:his])) == pytest.approx(others, rel=0.02)
 
 
