@@ -28,7 +28,7 @@ result.save(output / "audit")
 print(result)
 
 # The audit's threshold suits people like these. `lf.calibrate` sets one on a cohort of others.
-model = model.deciding_by(threshold=result.threshold)
+model = model.with_settings(threshold=result.threshold)
 for other in (paths[1], paths[-1]):
     found = model.verify(paths[0], other)
     print(f"{people[0]} and {other.parent.name}: score {found.score:.2f}, match {found.match}")

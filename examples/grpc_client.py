@@ -1,4 +1,4 @@
-"""Asks TF Serving over gRPC: one photo gives its embedding, and two give a decision.
+"""Asks TF Serving over gRPC: one photo gives its template, and two give a decision.
 
 Needs: pip install tensorflow-serving-api
 """
@@ -17,7 +17,7 @@ from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
 def request_for(photos: list[Path], find: bool = False) -> predict_pb2.PredictRequest:
     request = predict_pb2.PredictRequest()
     request.model_spec.name = "lface"
-    embed, verify = ("embed_photos", "verify_photos") if find else ("serving_default", "verify")
+    embed, verify = ("embed_photos", "verify_photos") if find else ("template", "verify")
     request.model_spec.signature_name = embed if len(photos) == 1 else verify
     names = ["image_bytes"] if len(photos) == 1 else ["image_a", "image_b"]
     for name, photo in zip(names, photos, strict=True):
@@ -41,7 +41,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--server", default="127.0.0.1:8500")
     parser.add_argument("--wait", default=300.0, type=float, help="seconds to wait for the server")
-    parser.add_argument("--find", action="store_true", help="the photos are not aligned crops")
+    parser.add_argument("--find", action="store_true", help="search for a face even in a crop")
     parser.add_argument("photos", nargs="+", type=Path)
     arguments = parser.parse_args()
     if len(arguments.photos) > 2 or not all(photo.is_file() for photo in arguments.photos):
@@ -57,4 +57,6 @@ if __name__ == "__main__":
         except grpc.RpcError as error:
             sys.exit(f"{arguments.server}: {error.code().name}: {error.details()}")
     answer = {name: tf.make_ndarray(value).tolist()[0] for name, value in outputs.items()}
+    if not any(name.startswith("status") for name in answer):
+        sys.exit("This export would take a photo for an aligned crop. Export the model again.")
     print(json.dumps(answer, default=bytes.decode))

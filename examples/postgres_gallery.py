@@ -42,7 +42,7 @@ if __name__ == "__main__":
     parser.add_argument("--calibration", default="")
     parser.add_argument("photos", nargs="+")
     arguments = parser.parse_args()
-    model = lf.load_model(arguments.model).deciding_by(arguments.calibration)
+    model = lf.load_model(arguments.model).with_settings(arguments.calibration)
     with (
         lf.Gallery(arguments.gallery, model) as gallery,
         psycopg.connect(arguments.connection, autocommit=True) as db,

@@ -81,10 +81,6 @@ def recognised(digest: str) -> Named | None:
     return next((n for n in (EMBEDDERS | DETECTORS).values() if n.sha256 == digest), None)
 
 
-def is_on_hub(source: str, names: dict[str, Named]) -> bool:
-    return source.lower() in names or source.startswith(_PREFIX)
-
-
 def locate(source: str, names: dict[str, Named]) -> Path:
     """`source` is one of `names`, hf://OWNER/REPO[@REVISION]/FILE, or a path."""
     if named := names.get(source.lower()):

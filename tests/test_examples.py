@@ -66,7 +66,7 @@ def test_postgres_gives_the_gallerys_answers(example, postgres, imported, photos
     cohort = tmp_path / "c.npz"
     lf.calibrate(model=imported, images=photos, method="offset", fmr=0.05, output=cohort)
     asked = sorted(photos.glob("*/*6.jpg"))
-    with lf.Gallery(tmp_path / "desk.db", lf.load_model(imported).deciding_by(cohort)) as gallery:
+    with lf.Gallery(tmp_path / "desk.db", lf.load_model(imported).with_settings(cohort)) as gallery:
         gallery.enroll_all({f"o'{n}\t": photos.glob(f"p00{n}/*[12].jpg") for n in range(10)})
         expected = [gallery.identify(photo) for photo in asked]
     flags = (postgres, tmp_path / "desk.db", imported, f"--calibration={cohort}")

@@ -136,7 +136,7 @@ def test_calibrations_are_fitted_as_they_were(values, method):
 def test_an_imported_model_and_its_export_give_the_same_templates(values, folder):
     model = lf.load_model(folder)
     if folder == "imported":
-        model = model.deciding_by("imported.npz")
+        model = model.with_settings("imported.npz")
     embedded = model.embed_photos(sorted(Path("visitors").glob("*/*3.jpg")), align="none")
     close(embedded.embeddings, values["imported"])
     close(embedded.templates.offsets, values["imported_offsets"])
@@ -146,7 +146,7 @@ def test_an_imported_model_and_its_export_give_the_same_templates(values, folder
 @since_2592580
 @pytest.mark.parametrize("file", ["gallery.db", "killed.db"])
 def test_a_gallery_keeps_everyone_even_in_its_write_ahead_log(values, file):
-    model = lf.load_model("imported").deciding_by("imported.npz")
+    model = lf.load_model("imported").with_settings("imported.npz")
     with lf.Gallery(file, model, align="none") as gallery:
         assert gallery.names == [f"p{person:03d}" for person in range(10)]
         found = [gallery.identify(path) for path in sorted(Path("visitors").glob("*/*3.jpg"))]
@@ -156,7 +156,7 @@ def test_a_gallery_keeps_everyone_even_in_its_write_ahead_log(values, file):
 
 @since_2592580
 def test_a_photo_that_an_older_finder_cut_is_noticed_when_enrolled_again(values):
-    model = lf.load_model("imported").deciding_by("imported.npz")
+    model = lf.load_model("imported").with_settings("imported.npz")
     photo = Image.open("visitors/p011/p011_0001.jpg").resize((160, 160))
     moved = photo.transform(photo.size, Image.Transform.AFFINE, (1, 0, 1, 0, 1, 0))
     assert 0.95 < np.prod(model.embed_photos([photo, moved]).embeddings, axis=0).sum() < 0.9999
@@ -214,7 +214,7 @@ def test_a_verdict_keeps_its_keys_and_its_outcome(values):
 
 @since_2592580
 def test_what_is_returned_keeps_its_attributes(values):
-    model = lf.load_model("imported").deciding_by("imported.npz")
+    model = lf.load_model("imported").with_settings("imported.npz")
     photos = sorted(Path("visitors").glob("p011/*"))
     with lf.Gallery("gallery.db", model, align="none") as gallery:
         returned = {

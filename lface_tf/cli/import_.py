@@ -17,7 +17,7 @@ def run(config: ImportConfig, *sources: str) -> None:
     model = import_model(**vars(config))
     spec = model.info.spec
     if spec.alignment == "none":
-        faces = "It takes images framed as it was trained. With --detector=yunet it finds faces."
+        faces = "It has no detector, so it takes only images that are framed as it was trained."
     elif model.detector:
         faces = "Faces are found by YuNet."
     else:

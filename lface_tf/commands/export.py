@@ -1,15 +1,12 @@
 """`lf.export`."""
 
-import dataclasses
 import logging
 from pathlib import Path
 
 from lface_tf.commands.running import command
 from lface_tf.config.export import ExportConfig
-from lface_tf.errors import LfaceError
 from lface_tf.recognition.loading import load_model
 from lface_tf.recognition.model import LoadedModel
-from lface_tf.recognition.support import warn_if_threshold_is_loose
 from lface_tf.runtime import start_tensorflow
 
 _log = logging.getLogger(__name__)
@@ -30,33 +27,26 @@ def export(config: ExportConfig) -> Path:
         return _export_file(model, config)
     from lface_tf.serving.export import export_saved_model
 
-    version = export_saved_model(model, Path(config.output))
+    version = export_saved_model(model, Path(config.output), replace=config.replace)
     if model.info.threshold is None:
         _log.warning(
             "The model has no threshold, so `verify` gives a score and no decision. "
             "Pass `calibration` or `threshold`."
         )
-    warn_if_threshold_is_loose(model.info)
     if model.info.spec.alignment != "none" and not model.detector:
-        _log.warning("It takes aligned crops alone. With `detector=yunet` it would take photos.")
+        _log.info("It takes aligned crops alone. With `detector=yunet` it would take photos.")
     return version
 
 
 def _export_file(model: LoadedModel, config: ExportConfig) -> Path:
-    from lface_tf.serving.portable import export_portable, holds_calibration
+    from lface_tf.serving.portable import export_portable
 
-    if model.calibration and not holds_calibration(model, config.format):
-        problem = "LiteRT cannot hold a calibration whose second model takes another size of image"
-        if config.calibration:
-            raise LfaceError(f"{problem}. Use `format=onnx`.")
-        _log.warning("%s, so that file holds the embedder alone.", problem)
-        model = dataclasses.replace(model, calibration=None, appearance=None)
     file = export_portable(model, config.format, Path(config.output))
+    _log.info("The fingerprint of its templates is %s.", model.template_fingerprint)
     if model.calibration:
         _log.info(
             "Two templates match when vector_a · vector_b − (offset_a + offset_b) / 2 is above "
             "%.6f. The file holds the cohort's embeddings, which are biometric data.",
             model.info.threshold,
         )
-        warn_if_threshold_is_loose(model.info)
     return file

@@ -38,7 +38,7 @@ def _from_memory_too(from_file: Callable[..., LoadedModel]) -> Callable[..., Loa
         with tempfile.TemporaryDirectory() as scratch:
             file = Path(scratch, NETWORK_FILES["keras"])
             save_embedder(source, file)
-            return from_file(file, **settings)
+            return from_file(file, **settings | {"detector": settings.get("detector") or "none"})
 
     return run
 
@@ -49,7 +49,8 @@ def import_model(config: ImportConfig) -> LoadedModel:
     """Makes a model's folder, and loads it. It takes `lface import`'s flags.
 
     `source` is an ONNX file, a `.keras` file or a Keras model in memory. Of a `FaceModel`, or of a
-    model that takes images and labels, the head is dropped.
+    model that takes images and labels, the head is dropped. A file gets YuNet unless `detector`
+    says otherwise. A model in memory gets none, since the program knows how it framed its images.
 
     >>> file = lf.export(model="run", format="onnx", output="face.onnx")
     >>> model = lf.import_model(file, output="models/face")
@@ -61,19 +62,12 @@ def import_model(config: ImportConfig) -> LoadedModel:
         raise LfaceError(f"Give the source: {SOURCE}")
     if is_imported(output) and not config.overwrite:
         raise LfaceError(f"{output} already exists. Pass `overwrite` to replace it.")
-    finder = str(config.detector) or ("yunet" if hub.is_on_hub(source, hub.EMBEDDERS) else "")
-    try:
-        path = hub.locate(source, hub.EMBEDDERS)
-    except hub.DownloadError as error:
-        if config.detector:
-            raise
-        raise LfaceError(f"{error} A file brings no detector, so add --detector=yunet.") from None
-    detector = None if finder.lower() == "mtcnn" else hub.read_detector(finder)
-    if detector:
-        from lface_tf.importing.detector import check_translation
-
-        check_translation(detector)
-    network, record = _convert(source, path, _convention(config), bool(finder))
+    path, finder = hub.locate(source, hub.EMBEDDERS), str(config.detector)
+    detector = None if finder.lower() in ("", "mtcnn", "none") else _read_detector(finder)
+    aligns = finder.lower() != "none" if finder else None
+    network, record = _convert(source, path, _convention(config), aligns)
+    if not finder and record.spec.alignment != "none":
+        detector = _read_detector("yunet")
     with replacing_files(output, "model", replace=config.overwrite) as draft:
         (draft / NETWORK_FILES[record.spec.backbone]).write_bytes(network)
         if detector:
@@ -89,6 +83,21 @@ def import_model(config: ImportConfig) -> LoadedModel:
     return load_model(output)
 
 
+def _read_detector(source: str) -> bytes:
+    from lface_tf.importing.detector import check_translation
+
+    try:
+        detector = hub.read_detector(source)
+    except hub.DownloadError as error:
+        raise LfaceError(
+            f"{error} That is a value of `detector`. If your images are already aligned crops, "
+            "`detector=none` needs no download."
+        ) from None
+    assert detector
+    check_translation(detector)
+    return detector
+
+
 def _convention(config: ImportConfig) -> Convention:
     scaling = SCALINGS.get(config.scaling)
     if numbers := config.mean_and_std():
@@ -99,14 +108,15 @@ def _convention(config: ImportConfig) -> Convention:
 
 
 def _convert(
-    source: str, path: Path, convention: Convention, has_detector: bool
+    source: str, path: Path, convention: Convention, aligns: bool | None
 ) -> tuple[bytes, Imported]:
+    """`aligns` says whether a detector finds the faces, and is None if the user did not say."""
     if path.suffix.lower() == ".keras" or is_keras_archive(path):
         start_tensorflow()
         from lface_tf.importing.keras_model import convert_keras
 
-        return convert_keras(path, convention, has_detector)
+        return convert_keras(path, convention, aligns is not False)
     from lface_tf.formats.onnx_file import read_onnx
     from lface_tf.importing.onnx_model import convert_onnx
 
-    return convert_onnx(read_onnx(path, hub.beside(source, path)), path, convention, has_detector)
+    return convert_onnx(read_onnx(path, hub.beside(source, path)), path, convention, aligns)

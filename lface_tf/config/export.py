@@ -19,6 +19,9 @@ class ExportConfig(DecisionOptions):
         kind="export",
     )
     format: str = option("savedmodel", "What to write.", choices=("savedmodel", "onnx", "litert"))
+    replace: bool = option(
+        False, "Publish the next version even if the last is another model or calibration."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -27,3 +30,5 @@ class ExportConfig(DecisionOptions):
                 f"`format={self.format}` takes aligned crops, and makes no decision. "
                 "`detector` and `threshold` need `format=savedmodel`."
             )
+        if self.format != "savedmodel" and self.replace:
+            raise LfaceError("`replace` needs `format=savedmodel`. A file is never overwritten.")

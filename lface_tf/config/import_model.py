@@ -39,10 +39,9 @@ class ImportConfig(Options):
     )
     output_name: str = option("", "The embedding, where the network gives several vectors.")
     detector: PathLike = reads(
-        "What finds its faces: yunet, which is downloaded; YuNet's .onnx file; or mtcnn. "
-        "Default: yunet for a model that is downloaded, mtcnn for an .onnx file, and none for a "
-        "Keras model.",
-        names=("yunet", "mtcnn"),
+        "What finds its faces: yunet, which is downloaded; YuNet's .onnx file; mtcnn; or none, for "
+        "images that are already framed as it was trained. Default: yunet.",
+        names=("yunet", "mtcnn", "none"),
     )
     overwrite: bool = option(False, "Replace an imported model that is already at `output`.")
 

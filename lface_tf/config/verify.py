@@ -12,6 +12,6 @@ from lface_tf.config.photos import (
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class VerifyConfig(DecisionOptions):
-    """Say whether two photos show the same person."""
+    """Say whether two photos show one person: status 0 if so, 3 if not, 4 for no decision."""
 
     align: str = option("auto", ALIGN, choices=ALIGNS)

@@ -20,7 +20,7 @@ _RATIOS = (1, 2, 4, 8)
 def kept_whole(*signature: object) -> Callable[[Callable[..., Any]], Any]:
     """For a function of which a server holds and optimises one copy, however often it is called."""
     return tf.function(
-        None, signature, autograph=False, experimental_attributes={"_noinline": True}
+        None, signature or None, autograph=False, experimental_attributes={"_noinline": True}
     )
 
 
@@ -29,13 +29,24 @@ def decode_pixels(encoded: tf.Tensor, ratio: int = 1) -> tf.Tensor:
     return tf.io.decode_jpeg(encoded, channels=3, ratio=ratio, dct_method="INTEGER_ACCURATE")
 
 
-def decode_image(encoded: tf.Tensor, size: int) -> tf.Tensor:
-    """Upright uint8 (size, size, 3). Anything but a JPEG or PNG within the limits is an error."""
+def decode_image(encoded: tf.Tensor, size: int, stretch: bool = True) -> tf.Tensor:
+    """Upright uint8 (size, size, 3). Anything but a JPEG or PNG within the limits is an error.
+
+    Without `stretch`, so is an image of another size.
+    """
     fits = _within(_sides(encoded), MAX_SERVED_PIXELS, MAX_SERVED_SIDE)
     limit = f"An image may have {MAX_SERVED_PIXELS} pixels, and {MAX_SERVED_SIDE} a side, at most."
     with tf.control_dependencies([tf.debugging.Assert(fits, [limit])]):
         image = _as_shown(encoded, lambda: decode_pixels(encoded))
-    return resize(_turned(image, encoded), size)
+    if stretch:
+        return resize(_turned(image, encoded), size)
+    wanted = (
+        f"This export has no detector, so it takes aligned crops of {size} by {size} pixels. "
+        "To send photos, export the model with --detector=yunet."
+    )
+    is_crop = tf.reduce_all(tf.shape(image)[:2] == size)
+    with tf.control_dependencies([tf.debugging.Assert(is_crop, [wanted])]):
+        return tf.reshape(_turned(image, encoded), (size, size, 3))
 
 
 def decode_upright(jpeg: tf.Tensor, ratio: tf.Tensor) -> tf.Tensor:

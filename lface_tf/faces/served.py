@@ -108,26 +108,39 @@ def _network(layers: Any) -> Any:
     return run
 
 
-def served_finder(layers: Any, size: int) -> Any:
-    """A function of one file's bytes that never fails, and runs on the CPU.
+def without_box(code: tf.Tensor | str, crop: tf.Tensor) -> Tensors:
+    """The outputs of `served_finder` for a file that was not searched, or that showed no face."""
+    ops = GraphOps()
+    return {
+        "status": tf.convert_to_tensor(code),
+        "crop": crop,
+        "box": tf.zeros(4),
+        "several_faces": tf.constant(False),
+        "shortfalls": tf.zeros(len(quality.LEAST), tf.bool),
+        "empty": ops.any(quality.emptiness(ops, crop)),
+    }
 
-    `layers` are the detector's, from `translate_detector`.
+
+def served_finder(layers: Any, size: int) -> Any:
+    """A function of one file's bytes and a flag. It never fails, and runs on the CPU.
+
+    `layers` are the detector's, from `translate_detector`. If the flag is true, an image of `size`
+    pixels a side is taken for an aligned crop, and is not searched.
 
     It gives `status`, which is never "low_quality"; `crop`, uint8 (size, size, 3); `box`;
-    `several_faces`; and `shortfalls`, which is true for each measure of `quality` that is too low.
+    `several_faces`; `shortfalls`, which is true for each measure of `quality` that is too low; and
+    `empty`, which is true for a crop that shows nothing.
     """
     ops = GraphOps()
     finder = Finder(ops, _network(layers), size)
 
-    def missed(code: tf.Tensor | str) -> Tensors:
-        return {
-            "status": tf.convert_to_tensor(code),
-            "crop": tf.zeros((size, size, 3), tf.uint8),
-            "box": tf.zeros(4),
-            "several_faces": tf.constant(False),
-            "shortfalls": tf.zeros(len(quality.LEAST), tf.bool),
-        }
+    shape = (size, size, 3)
 
+    def missed(code: tf.Tensor | str) -> Tensors:
+        return without_box(code, tf.zeros(shape, tf.uint8))
+
+    # As a function of its own, it costs a server nothing until a signature gets its first photo.
+    @kept_whole(tf.TensorSpec((), tf.string), Decoded(_PIXELS, _FLOAT))
     def search(encoded: tf.Tensor, photo: Decoded) -> Tensors:
         face = finder.main_face(photo)
 
@@ -135,19 +148,29 @@ def served_finder(layers: Any, size: int) -> Any:
             aligned = finder.aligned(photo, face, lambda ratio: decode_upright(encoded, ratio))
             return {
                 "status": tf.constant(status.OK),
-                "crop": tf.ensure_shape(aligned.crop, (size, size, 3)),
+                "crop": tf.ensure_shape(aligned.crop, shape),
                 "box": face.box,
                 "several_faces": face.several_faces,
                 "shortfalls": quality.shortfalls(aligned.quality),
+                "empty": ops.any(quality.emptiness(ops, aligned.crop)),
             }
 
         return tf.cond(face.found, found, lambda: missed(status.NO_FACE))
 
-    @kept_whole(tf.TensorSpec((), tf.string))
-    def find(encoded: tf.Tensor) -> Tensors:
+    @kept_whole(tf.TensorSpec((), tf.string), tf.TensorSpec((), tf.bool))
+    def find(encoded: tf.Tensor, takes_crops: tf.Tensor) -> Tensors:
         with tf.device("CPU"):
             code, pixels, ratio = try_decoding(encoded, lambda sides: search_ratio(ops, sides))
-            photo = Decoded(pixels, ratio)
-            return tf.cond(code == status.OK, lambda: search(encoded, photo), lambda: missed(code))
+            is_crop = takes_crops & (ratio == 1) & tf.reduce_all(tf.shape(pixels)[:2] == size)
+
+            def read() -> Tensors:
+                # With `ensure_shape` for `reshape`, Grappler takes every image for a crop.
+                return tf.cond(
+                    is_crop,
+                    lambda: without_box(status.OK, tf.reshape(pixels, shape)),
+                    lambda: search(encoded, Decoded(pixels, ratio)),
+                )
+
+            return tf.cond(code == status.OK, read, lambda: missed(code))
 
     return find

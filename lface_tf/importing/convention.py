@@ -1,7 +1,6 @@
 """How a network wants its pixels, and where it gives its embedding."""
 
 import dataclasses
-import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +8,6 @@ import numpy as np
 
 from lface_tf.errors import LfaceError, some_of
 
-_log = logging.getLogger(__name__)
 DEFAULT_SIDE, SIDES = 112, range(16, 513)
 
 
@@ -59,12 +57,12 @@ class Convention:
             raise LfaceError(
                 f"`output_name` must be one of {some_of(vectors, 12)}; got {self.output_name!r}."
             )
-        likely = [name for name in vectors if "embed" in name.lower()]
-        chosen = self.output_name or (likely or vectors)[0]
-        if len(vectors) > 1 and not self.output_name:
-            _log.warning(
-                "The model gives several vectors: %s. %s is taken for the embedding. "
-                "`output_name` names another.",
-                *(some_of(vectors, 12), chosen),
+        if self.output_name:
+            return self.output_name
+        likely = [name for name in vectors if "embed" in name.lower()] or vectors
+        if len(likely) > 1:
+            raise LfaceError(
+                f"The model gives several vectors: {some_of(vectors, 12)}. Say which is the "
+                "embedding, with `output_name` of `lface import`."
             )
-        return chosen
+        return likely[0]

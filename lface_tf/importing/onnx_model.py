@@ -23,9 +23,12 @@ _FLOAT16_TOLERANCE = 1e-2
 
 
 def convert_onnx(
-    source: onnx.ModelProto, path: Path, convention: Convention, has_detector: bool
+    source: onnx.ModelProto, path: Path, convention: Convention, aligns: bool | None
 ) -> tuple[bytes, Imported]:
-    """The graph to store, and its record. `source` was read from `path`, and is changed."""
+    """The graph to store, and its record. `source` was read from `path`, and is changed.
+
+    If `aligns` is None, faces are aligned unless it is our own export of a model that aligned none.
+    """
     digest, content = hub.digest_of(path), source.SerializeToString()
     takes, named = onnx_input.Input.of(source, convention), hub.recognised(digest)
     own = {entry.key: entry.value for entry in source.metadata_props}.get(onnx_input.OWN_EXPORT)
@@ -55,7 +58,7 @@ def convert_onnx(
         raise LfaceError(f"{path} gives NaN or infinity for a face, scaled as {chosen.name}.")
     model, expected = _in_float32(model, probes, expected)
     onnx_input.drop_negligible_weights(model)
-    alignment = own if own in ("none", "landmarks") and not has_detector else "detect"
+    alignment = "detect" if (own != "none" if aligns is None else aligns) else "none"
     spec, obstacles = _translate(model, takes.height, alignment, probes, expected)
     graph = model.SerializeToString()
     batched = _difference(graph, True, probes, expected) <= TOLERANCE

@@ -12,7 +12,7 @@ from lface_tf.backbones import build_backbone
 from lface_tf.backbones.keras_file import USERS_OWN, load_keras_backbone
 from lface_tf.errors import LfaceError
 from lface_tf.recognition.engine import Described
-from lface_tf.runs.spec import NETWORK_FILES, EmbedderSpec
+from lface_tf.runs.spec import NETWORK_FILES, EmbedderSpec, network_file
 from lface_tf.runtime import at_least_two, require_keras_on_tensorflow
 from lface_tf.storage import open_arrays
 
@@ -26,7 +26,7 @@ def new_backbone(spec: EmbedderSpec, folder: Path | None = None) -> keras.Model:
         return build_backbone(spec.backbone, spec.image_size, spec.embedding_size)
     if folder is None:
         raise TypeError(f"A backbone of the kind {spec.backbone!r} needs its folder.")
-    file = folder / NETWORK_FILES[spec.backbone]
+    file = network_file(spec, folder)
     if spec.backbone == "keras":
         return load_keras_backbone(file)
     from lface_tf.backbones.translation import translate_embedder

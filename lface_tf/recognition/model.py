@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import weakref
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -16,9 +15,9 @@ from lface_tf.errors import LfaceError
 from lface_tf.faces.cropping import Cropper
 from lface_tf.faces.photo import Photo, is_one_photo, whole_pixels
 from lface_tf.formats import images
-from lface_tf.formats.status import NO_MATCH, OK
+from lface_tf.formats.status import NO_MATCH, OK, SEVERAL_FACES, Failure
 from lface_tf.hub import read_detector
-from lface_tf.metrics.templates import Templates
+from lface_tf.metrics.templates import Templates, template_fingerprint
 from lface_tf.recognition.engine import Described, Engine
 from lface_tf.recognition.gate import Gate
 from lface_tf.recognition.gate_source import GateSource
@@ -26,14 +25,12 @@ from lface_tf.recognition.metadata import ModelInfo
 from lface_tf.recognition.parts import Parts, read_parts
 from lface_tf.recognition.photos import Outcomes, PhotoEmbedder
 from lface_tf.recognition.results import Detection, EmbeddedPhotos, Verification
-from lface_tf.recognition.support import warn_if_threshold_is_loose
 
 _log = logging.getLogger(__name__)
-# The models whose threshold `verify` has checked, so that it warns once for each.
-_CHECKED: "weakref.WeakSet[LoadedModel]" = weakref.WeakSet()
+_CROWDED = Failure(SEVERAL_FACES, "several faces, and the largest is not the one in the middle")
 
 
-@dataclasses.dataclass(frozen=True, slots=True, weakref_slot=True, init=False, eq=False, repr=False)
+@dataclasses.dataclass(frozen=True, slots=True, eq=False, repr=False)
 class LoadedModel:
     """A float32 embedder with its threshold, and its calibration if it has one.
 
@@ -49,28 +46,21 @@ class LoadedModel:
         detector: YuNet's graph, if that finds its faces.
         appearance: the second model, if the features come from one.
         gate_source: where `gate` comes from.
+        template_fingerprint: identifies the weights and the calibration. Its templates carry it.
     """
 
     info: ModelInfo
     embedder: Engine
-    calibration: Calibration | None
-    detector: bytes | None
-    appearance: "LoadedModel | None"
-    gate_source: GateSource
+    calibration: Calibration | None = None
+    _: dataclasses.KW_ONLY
+    detector: bytes | None = None
+    appearance: "LoadedModel | None" = None
+    gate_source: GateSource = dataclasses.field(default_factory=GateSource)
+    template_fingerprint: str = dataclasses.field(init=False)
 
-    def __init__(
-        self,
-        info: ModelInfo,
-        embedder: Engine,
-        calibration: Calibration | None = None,
-        backbone: Any = None,  # It only holds its released place: the embedder has the backbone.
-        detector: bytes | None = None,
-        appearance: "LoadedModel | None" = None,
-        gate_source: GateSource | None = None,
-    ) -> None:
-        values = (info, embedder, calibration, detector, appearance, gate_source or GateSource())
-        for field, value in zip(dataclasses.fields(self), values, strict=True):
-            object.__setattr__(self, field.name, value)
+    def __post_init__(self) -> None:
+        fingerprint = template_fingerprint(self.info.fingerprint, self.calibration)
+        object.__setattr__(self, "template_fingerprint", fingerprint)
 
     def __repr__(self) -> str:
         return f"LoadedModel({self.info})"
@@ -128,17 +118,21 @@ class LoadedModel:
         [[1.0, 0.0], [0.0, 1.0]]
         """
         if self.calibration:
-            return self.calibration.templates(embeddings, features)
-        return Templates.of(embeddings)
+            vectors, offsets = self.calibration.templates(embeddings, features)
+        else:
+            vectors, offsets = Templates.of(embeddings)
+        return Templates(vectors, offsets, self.template_fingerprint)
 
     def embed_photos(self, photos: Iterable[Photo] | Photo, align: str = "auto") -> EmbeddedPhotos:
         """Finds, aligns and embeds paths, open files, files' bytes, PIL images or RGB arrays.
 
         `align` is "auto", as the model was trained, "none" or "detect". A bad photo gets a status
-        and fails no other.
+        and fails no other. So does one whose largest face is not the one in the middle; use
+        `find_faces` to choose among its faces.
 
-        >>> lf.load_model("run").embed_photos([np.zeros((50, 40, 3), np.uint8), "no.jpg"]).status
-        ['ok', 'unreadable']
+        >>> photos = ["photos/p000/p000_0001.jpg", np.zeros((50, 40, 3), np.uint8), "no.jpg"]
+        >>> lf.load_model("run").embed_photos(photos).status
+        ['ok', 'low_quality', 'unreadable']
         """
         listed: Any = [photos] if is_one_photo(photos) else photos
         path = photo_embedder(self, self.alignment_for(align))
@@ -179,9 +173,6 @@ class LoadedModel:
         match = None if threshold is None else score > threshold
         if not faces.ok.all():
             match, score = False, -NO_MATCH
-        if self not in _CHECKED:
-            _CHECKED.add(self)
-            warn_if_threshold_is_loose(self.info)
         first, second = faces.status
         return Verification(match, score, threshold, first, second, tuple(faces.reasons))
 
@@ -213,8 +204,6 @@ class LoadedModel:
             model = model._with_info(quality_gate=quality_gate)
         model._check_features()
         return model if threshold is None else model._with_threshold(float(threshold))
-
-    deciding_by = with_settings  # Its released name.
 
     def alignment_for(self, align: str = "auto") -> str:
         """What `align` comes to with this model: "none" or "detect".
@@ -251,7 +240,7 @@ class LoadedModel:
         )
 
     def _with_threshold(self, threshold: float) -> "LoadedModel":
-        if self.calibration and (warning := self.calibration.doubt(threshold)):
+        if self.calibration and (warning := self.calibration.threshold_warning(threshold)):
             _log.warning(warning)
         return self._with_info(
             threshold=threshold, fmr=None, threshold_people=None, threshold_pairs=None
@@ -274,13 +263,23 @@ class LoadedModel:
         return whole_pixels(pixels)
 
     def _in_rows(self, outcomes: Outcomes) -> EmbeddedPhotos:
-        ok, features = outcomes.ok, outcomes.features
-        vectors, offsets = self.templates(outcomes.embeddings, features)
+        """A row for each photo. One with several faces might show anyone, so it is refused."""
+        failures = [
+            _CROWDED if several else failure
+            for failure, several in zip(outcomes.failures, outcomes.several_faces, strict=True)
+        ]
+        ok = outcomes.ok & ~outcomes.several_faces
+        kept = ok[outcomes.ok]
+        embeddings = outcomes.embeddings[kept]
+        features = None if outcomes.features is None else outcomes.features[kept]
+        vectors, offsets = self.templates(embeddings, features)
         return EmbeddedPhotos(
-            status=[failure.status if failure else OK for failure in outcomes.failures],
-            reasons=[failure.reason if failure else "" for failure in outcomes.failures],
-            embeddings=_spread(outcomes.embeddings, ok),
-            templates=Templates(_spread(vectors, ok), _spread(offsets, ok, NO_MATCH)),
+            status=[failure.status if failure else OK for failure in failures],
+            reasons=[failure.reason if failure else "" for failure in failures],
+            embeddings=_spread(embeddings, ok),
+            templates=Templates(
+                _spread(vectors, ok), _spread(offsets, ok, NO_MATCH), self.template_fingerprint
+            ),
             boxes=_spread(outcomes.boxes[ok], ok),
             features=None if features is None else _spread(features, ok),
             several_faces=outcomes.several_faces,
@@ -295,7 +294,7 @@ def model_of(parts: Parts) -> LoadedModel:
         parts.calibration,
         detector=parts.detector,
         appearance=second,
-        gate_source=parts.gate_source,
+        gate_source=parts.gate_source or GateSource(),
     )
 
 

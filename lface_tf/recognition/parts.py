@@ -16,6 +16,7 @@ from lface_tf.recognition.gate import GATE_FILE
 from lface_tf.recognition.gate_source import GateSource
 from lface_tf.recognition.imported import Imported, OnnxEngine, is_imported
 from lface_tf.recognition.metadata import ModelInfo
+from lface_tf.recognition.support import RUN_FMR, supports_threshold
 from lface_tf.runs.folder import RunFolder, RunRecord, read_progress
 from lface_tf.runs.spec import DETECTOR_FILE
 from lface_tf.runtime import start_tensorflow
@@ -94,7 +95,23 @@ def _read_run(run: RunFolder) -> Parts:
     engine = embedder.KerasEngine(backbone, record.spec)
     exported = [version / metadata.GATE for version in metadata.versions(run.exports)]
     gate = GateSource(exported, functools.partial(read_own_crops, RunFolder(run.path.absolute())))
-    return Parts(info, engine, detector=_detector(run.path / DETECTOR_FILE), gate_source=gate)
+    detector = _detector(run.path / DETECTOR_FILE)
+    return Parts(_without_loose_threshold(info), engine, detector=detector, gate_source=gate)
+
+
+def _without_loose_threshold(info: ModelInfo) -> ModelInfo:
+    """Drops a threshold that an older run set for a high FMR, or on too few people.
+
+    A calibration's threshold stays, as does one that the user gave, which has no FMR.
+    """
+    if info.calibration or info.fmr is None:
+        return info
+    supported = info.threshold_people is None or supports_threshold(info.threshold_people)
+    if info.threshold is not None and info.fmr <= RUN_FMR and supported:
+        return info
+    return dataclasses.replace(
+        info, threshold=None, fmr=None, threshold_people=None, threshold_pairs=None
+    )
 
 
 def _method(record: RunRecord) -> str:
@@ -104,7 +121,7 @@ def _method(record: RunRecord) -> str:
 
 
 def _read_export(version: Path) -> Parts:
-    info = metadata.read_info(version)
+    info = _without_loose_threshold(metadata.read_info(version))
     start_tensorflow()
     import tensorflow as tf
 

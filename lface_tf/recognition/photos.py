@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lface_tf.faces import quality
 from lface_tf.faces.crop import Crop
 from lface_tf.faces.cropping import Cropper
+from lface_tf.faces.offline import NUMPY
 from lface_tf.formats.status import LOW_QUALITY, Failure
 from lface_tf.recognition.engine import Described
 from lface_tf.recognition.gate import Gate
@@ -79,7 +81,7 @@ class PhotoEmbedder:
             return [None] * len(crops)
         return [
             Failure(LOW_QUALITY, f"no face good enough: {', '.join(faults)}") if faults else None
-            for faults in self.gate().faults(embeddings, [crop.shortfalls for crop in crops])
+            for faults in self.gate().faults(embeddings, [_shortfalls(crop) for crop in crops])
         ]
 
     def _stacked(self, parts: list[Described]) -> Described:
@@ -96,3 +98,8 @@ class PhotoEmbedder:
                 "If they are not already cropped like the training images, the scores mean little.",
                 self.cropper.size,
             )
+
+
+def _shortfalls(crop: Crop) -> tuple[str, ...]:
+    empty = itertools.compress(quality.EMPTY, quality.emptiness(NUMPY, crop.pixels))
+    return (*empty, *crop.shortfalls)

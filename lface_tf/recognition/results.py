@@ -13,13 +13,13 @@ class EmbeddedPhotos:
     """One row for each photo, in order. A photo that is not ok has zeros, and matches nothing.
 
     Attributes:
-        status: "ok", "no_face", "unreadable", "too_large" or "low_quality".
+        status: "ok", "no_face", "unreadable", "too_large", "low_quality" or "several_faces".
         reasons: what was wrong, or "".
         embeddings: unit length, and not calibrated.
         templates: `vectors` and `offsets`. A pair scores its dot product less its mean offset.
         boxes: each face's x, y, width and height in the upright photo.
         features: what an appearance calibration needs, if the model gives them.
-        several_faces: true where the photo's largest face is not the one that was taken.
+        several_faces: true where the photo's largest face is not the one in the middle.
     """
 
     status: list[str]

@@ -20,6 +20,7 @@ from lface_tf.recognition.model import LoadedModel
 
 # A kernel of this many values stays a variable, of which all signatures share one copy.
 _LARGE = 2**18
+Shape = tuple[int | None, ...]
 
 
 class _Affine(NamedTuple):
@@ -34,6 +35,9 @@ class _Channels(layers.Layer):
     def __init__(self, source: layers.Layer, affine: _Affine) -> None:
         super().__init__(name=f"{source.name}_folded", dtype="float32")
         self.scale, self.shift, self.slope = affine
+
+    def compute_output_shape(self, shape: Shape) -> Shape:
+        return shape
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
         if np.any(self.scale != 1) or np.any(self.shift):
@@ -52,7 +56,7 @@ class _Convolution(layers.Layer):
         super().__init__(name=f"{source.name}_folded", dtype="float32")
         self.depthwise = isinstance(source, layers.DepthwiseConv2D)
         self.strides, self.padding = (1, *source.strides, 1), source.padding.upper()
-        self.activation = source.activation
+        self.activation, self._shape_after = source.activation, source.compute_output_shape
         kernel = np.asarray(source.kernel)
         outputs = kernel.shape[2:] if self.depthwise else kernel.shape[3:]
         scale = np.broadcast_to(affine.scale, int(np.prod(outputs))).astype(np.float32)
@@ -65,6 +69,15 @@ class _Convolution(layers.Layer):
             values = self.kernel[0, 0] if self.as_product else self.kernel
             self.kernel = self.add_weight(shape=values.shape, initializer="zeros", trainable=False)
             self.kernel.assign(values)
+
+    def compute_output_shape(self, shape: Shape) -> Shape:
+        """Without this, Keras traces `call` to find the shape.
+
+        Keras 3.12 to 3.15 mark `tensor * scalar` as sparse, and would then trace it with a sparse
+        tensor. See `Multiply.compute_output_spec` in
+        https://github.com/keras-team/keras/blob/v3.12.0/keras/src/ops/numpy.py
+        """
+        return tuple(self._shape_after(shape))
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
         if self.as_product:

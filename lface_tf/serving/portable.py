@@ -17,7 +17,7 @@ from lface_tf.serving.templates import Tensors, templates_of
 from lface_tf.storage import atomic_file
 
 _PACKAGES = {"onnx": ("tf2onnx",), "litert": ("ai_edge_litert",)}
-THRESHOLD = "lface_threshold"
+THRESHOLD, FINGERPRINT = "lface_threshold", "lface_fingerprint"
 # A file's bytes, and its outputs for the probes.
 Converted = tuple[bytes, dict[str, np.ndarray]]
 
@@ -28,7 +28,18 @@ def export_portable(model: LoadedModel, kind: str, path: Path) -> Path:
         raise missing_extra(f"`format={kind}`", kind)
     if path.exists():
         raise LfaceError(f"{path} already exists. Remove it, or choose another `output`.")
-    _, pixels = probe_images(model.info.spec.image_size)
+    size = model.info.spec.image_size
+    # LiteRT's converter fails on the loop that resizes crops for a second model.
+    if (
+        kind == "litert"
+        and model.calibration
+        and (model.appearance or model).info.spec.image_size != size
+    ):
+        raise LfaceError(
+            "LiteRT cannot hold a calibration whose second model takes another size of image. "
+            "Use `format=onnx`."
+        )
+    _, pixels = probe_images(size)
     convert = _to_onnx if kind == "onnx" else _to_litert
     with native_log_hidden(), exact_float32():
         content, outputs = convert(_function(model), model, pixels.astype(np.float32))
@@ -40,12 +51,6 @@ def export_portable(model: LoadedModel, kind: str, path: Path) -> Path:
     with atomic_file(path, replace=False, shared=True) as file:
         file.write(content)
     return path
-
-
-def holds_calibration(model: LoadedModel, kind: str) -> bool:
-    """LiteRT's converter fails on the loop that resizes crops for a second model."""
-    size = (model.appearance or model).info.spec.image_size
-    return kind != "litert" or size == model.info.spec.image_size
 
 
 def _function(model: LoadedModel) -> Any:
@@ -68,6 +73,7 @@ def _to_onnx(function: Any, model: LoadedModel, pixels: np.ndarray) -> Converted
 
     graph, _ = tf2onnx.convert.from_function(function, function.input_signature, opset=17)
     graph.metadata_props.add(key=OWN_EXPORT, value=model.info.spec.alignment)
+    graph.metadata_props.add(key=FINGERPRINT, value=model.template_fingerprint)
     if model.info.threshold is not None:
         graph.metadata_props.add(key=THRESHOLD, value=str(model.info.threshold))
     content = graph.SerializeToString()

@@ -1,4 +1,4 @@
-"""Synthetic images on which every export must agree with the offline model."""
+"""The images on which every export must agree with the offline model."""
 
 import io
 
@@ -14,23 +14,23 @@ from lface_tf.runtime import TOLERANCE
 PHOTO_COSINE = 0.999
 
 
-def probe_images(size: int) -> tuple[list[bytes], np.ndarray]:
-    """JPEG and PNG files of several sizes, and the crops that the offline path makes of them."""
-    generator, files = np.random.default_rng(0), []
-    for kind, shape in (
-        ("JPEG", (size, size)),
-        ("PNG", (size + 37, size // 2)),
-        ("JPEG", (250, 301)),
-        ("PNG", (size, size)),
-    ):
-        colours = Image.fromarray(generator.integers(256, size=(9, 9, 3), dtype=np.uint8))
+def probe_images(size: int, stretched: bool = False) -> tuple[list[bytes], np.ndarray]:
+    """JPEG and PNG files of bundled faces, and the crops that the offline path makes of them.
+
+    With `stretched`, some files have another size than the model's. No export holds any of them.
+    """
+    shapes = [(size, size)] * 4
+    if stretched:
+        shapes[1:3] = (size + 37, size + 9), (250, 301)
+    files = []
+    for face, kind, shape in zip(bundled_faces()[0], ("JPEG", "PNG") * 2, shapes, strict=False):
         file = io.BytesIO()
-        colours.resize(shape, Image.Resampling.BICUBIC).save(file, kind)
+        Image.fromarray(face).resize(shape, Image.Resampling.BICUBIC).save(file, kind)
         files.append(file.getvalue())
     return files, np.array([images.resize(images.decode(file).image, size) for file in files])
 
 
-def probe_face() -> bytes:
+def probe_face(shape: tuple[int, int] = (200, 240)) -> bytes:
     """A drawing that a detector takes for a face, so that a warm-up goes all the way."""
     image = Image.new("RGB", (200, 240), (90, 120, 150))
     draw = ImageDraw.Draw(image)
@@ -48,7 +48,7 @@ def probe_face() -> bytes:
     ):
         draw.ellipse(box, colour)
     file = io.BytesIO()
-    image.save(file, "JPEG")
+    image.resize(shape).save(file, "JPEG")
     return file.getvalue()
 
 

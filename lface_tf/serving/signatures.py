@@ -10,7 +10,7 @@ import tensorflow as tf
 from lface_tf.backbones.translation import translate_detector
 from lface_tf.faces import quality
 from lface_tf.faces.decoding import decode_image, kept_whole
-from lface_tf.faces.served import served_finder
+from lface_tf.faces.served import served_finder, without_box
 from lface_tf.formats import status
 from lface_tf.recognition.gate import Gate
 from lface_tf.recognition.model import LoadedModel
@@ -20,6 +20,7 @@ from lface_tf.serving.templates import Tensors, templates_of
 
 # Files are decoded one at a time and embedded this many at a time, which bounds the memory.
 _CHUNK = 32
+_FILES, _FLAG = tf.TensorSpec([None], tf.string), tf.TensorSpec((), tf.bool)
 
 
 def serving_module(model: LoadedModel) -> tuple[tf.Module, dict[str, Any]]:
@@ -33,28 +34,84 @@ def serving_module(model: LoadedModel) -> tuple[tf.Module, dict[str, Any]]:
     embed = _in_chunks(lambda pixels: {"embedding": module.embedder.embed(pixels)}, crop)
     describe = _in_chunks(lambda pixels: templates_of(pixels, model, *parts), crop)
 
-    @kept_whole(tf.TensorSpec([None], tf.string))
-    def crops(files: tf.Tensor) -> tf.Tensor:
-        with tf.device("CPU"):  # Only the finished crops then cross to a GPU.
-            return _each(lambda encoded: decode_image(encoded, size), files, crop)
+    read, judge = _reader(model), _judge(model.gate if model.info.quality_gate else None)
+
+    def embedding(files: tf.Tensor) -> Tensors:
+        """It has one output, since REST clients get a bare list only then."""
+        faces = read(files, True)
+        made = embed(faces["crop"])["embedding"]
+        return {"embedding": tf.where((judge(faces, made) == status.OK)[:, None], made, 0.0)}
+
+    @tf.function(input_signature=[_FILES, _FLAG], autograph=False)
+    def outcomes(files: tf.Tensor, takes_crops: tf.Tensor) -> Tensors:
+        faces = read(files, takes_crops)
+        made = describe(faces["crop"]) | {"box": faces["box"]}
+        said = judge(faces, made["embedding"])
+        ok = said == status.OK
+        offsets = tf.where(ok, made.pop("offset"), status.NO_MATCH)
+        return {name: tf.where(ok[:, None], rows, 0.0) for name, rows in made.items()} | {
+            "offset": offsets,
+            "fingerprint": tf.fill(tf.shape(files), model.template_fingerprint),
+            "status": said,
+            "several_faces": faces["several_faces"],
+        }
 
     def template(files: tf.Tensor) -> Tensors:
-        made = describe(crops(files))
-        return {"vector": made["vector"], "offset": made["offset"]}
+        made = outcomes(files, True)
+        return {name: made[name] for name in ("vector", "offset", "fingerprint", "status")}
+
+    def photos(files: tf.Tensor) -> Tensors:
+        return outcomes(files, False)
 
     signatures = {
-        "serving_default": _of_files(lambda files: embed(crops(files))),
+        "serving_default": _of_files(embedding),
         "embed_pixels": _of_pixels(embed, size),
         "template": _of_files(template),
         "verify": _verifier(template, model.info.threshold),
     }
     if model.detector:
-        detector = folded(translate_detector(onnx.load_model_from_string(model.detector)))
-        gate = model.gate if model.info.quality_gate else None
-        photos = _photo_embedder(served_finder(detector, size), describe, gate)
         signatures["embed_photos"] = _of_files(photos)
         signatures["verify_photos"] = _verifier(photos, model.info.threshold)
     return module, signatures
+
+
+def _reader(model: LoadedModel) -> Any:
+    """A function from files and `served_finder`'s flag to its outputs, with a row for each file."""
+    spec = model.info.spec
+
+    def as_crop(encoded: tf.Tensor, _: tf.Tensor) -> Tensors:
+        # A model that was trained on aligned faces makes nonsense of a photo that is only resized.
+        crop = decode_image(encoded, spec.image_size, stretch=spec.alignment == "none")
+        return without_box(status.OK, crop)
+
+    if model.detector:
+        detector = folded(translate_detector(onnx.load_model_from_string(model.detector)))
+        find = served_finder(detector, spec.image_size)
+    else:
+        find = kept_whole(tf.TensorSpec((), tf.string), _FLAG)(as_crop)
+    gives = find.get_concrete_function().structured_outputs
+    gives = tf.nest.map_structure(tf.TensorSpec.from_tensor, gives)
+
+    @kept_whole(_FILES, _FLAG)
+    def read(files: tf.Tensor, takes_crops: tf.Tensor) -> Tensors:
+        with tf.device("CPU"):  # Only the finished crops then cross to a GPU.
+            return _each(lambda encoded: find(encoded, takes_crops), files, gives)
+
+    return read
+
+
+def _judge(gate: Gate | None) -> Any:
+    """A function from `_reader`'s faces and their embeddings to each file's status."""
+
+    @kept_whole()
+    def judge(faces: Tensors, embeddings: tf.Tensor) -> tf.Tensor:
+        said = faces["status"]
+        if gate:
+            poor = faces["empty"] | _is_refused(gate, embeddings, faces["shortfalls"])
+            said = tf.where(poor & (said == status.OK), status.LOW_QUALITY, said)
+        return tf.where(faces["several_faces"], status.SEVERAL_FACES, said)
+
+    return judge
 
 
 def _of_files(work: Callable[[tf.Tensor], Tensors]) -> Any:
@@ -105,27 +162,6 @@ def _in_chunks(work: Callable[[tf.Tensor], Tensors], crop: tf.TensorSpec) -> Any
     return run
 
 
-def _photo_embedder(find: Any, describe: Any, gate: Gate | None) -> Any:
-    gives = find.get_concrete_function().structured_outputs
-    gives = tf.nest.map_structure(tf.TensorSpec.from_tensor, gives)
-
-    @tf.function(input_signature=[tf.TensorSpec([None], tf.string)], autograph=False)
-    def embed_photos(image_bytes: tf.Tensor) -> Tensors:
-        faces = _each(find, image_bytes, gives)
-        made = describe(faces["crop"])
-        said = faces["status"]
-        if gate:
-            poor = _is_refused(gate, made["embedding"], faces["shortfalls"])
-            said = tf.where(poor & (said == status.OK), status.LOW_QUALITY, said)
-        ok = said == status.OK
-        offsets = tf.where(ok, made.pop("offset"), status.NO_MATCH)
-        made["box"] = faces["box"]
-        kept = {name: tf.where(ok[:, None], rows, 0.0) for name, rows in made.items()}
-        return kept | {"offset": offsets, "status": said, "several_faces": faces["several_faces"]}
-
-    return embed_photos
-
-
 def _is_refused(gate: Gate, embeddings: tf.Tensor, shortfalls: tf.Tensor) -> tf.Tensor:
     poor = tf.reduce_any(shortfalls & [fault not in gate.waived for fault in quality.LEAST], 1)
     for place in gate.places.values():
@@ -145,11 +181,9 @@ def _verifier(template: Callable[[tf.Tensor], Tensors], threshold: float | None)
         both = template(tf.concat([image_a, image_b], 0))
         a, b = tf.split(both["vector"], 2)
         score = tf.reduce_sum(a * b, 1) - tf.add(*tf.split(both["offset"], 2)) / 2
-        outputs, ok = {}, tf.constant(True)
-        if "status" in both:
-            outputs["status_a"], outputs["status_b"] = tf.split(both["status"], 2)
-            ok = tf.logical_and(*tf.split(both["status"] == status.OK, 2))
-            score = tf.where(ok, score, -status.NO_MATCH)
+        outputs = dict(zip(("status_a", "status_b"), tf.split(both["status"], 2), strict=True))
+        ok = tf.logical_and(*tf.split(both["status"] == status.OK, 2))
+        score = tf.where(ok, score, -status.NO_MATCH)
         if threshold is not None:
             limit = tf.fill(tf.shape(score), tf.constant(threshold, tf.float32))
             outputs |= {"threshold": limit, "match": ok & (score > limit)}

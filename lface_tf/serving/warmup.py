@@ -17,11 +17,11 @@ WARMUP = Path("assets.extra/tf_serving_warmup_requests")
 
 
 def write_warmup(version: Path, requests: Mapping[str, Mapping[str, Any]]) -> None:
-    """`requests` holds the inputs for each signature. The first row of each is enough."""
+    """`requests` holds the inputs for each signature."""
     with atomic_file(version / WARMUP) as file:
         for signature, inputs in requests.items():
             request = field(1, field(3, signature.encode()))  # model_spec.signature_name
             for name, value in inputs.items():
-                tensor = tf.make_tensor_proto(value[:1])
+                tensor = tf.make_tensor_proto(value)
                 request += map_entry(2, name, tensor.SerializeToString())
             file.write(framed(field(6, field(1, request))))  # predict_log.request

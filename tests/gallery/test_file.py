@@ -70,7 +70,7 @@ def test_a_deleted_gallery_has_nobody_and_is_made_anew(gallery, own, desk):
 
 def test_a_gallery_of_another_model_put_in_its_place_is_refused(gallery, own, desk, tmp_path):
     file = write_embedder(tmp_path / "b.onnx", seed=1)
-    other = lf.import_model(file, scaling="raw", output=tmp_path / "b")
+    other = lf.import_model(file, scaling="raw", detector="none", output=tmp_path / "b")
     with pytest.raises(lf.LfaceError, match="another model"):
         lf.Gallery(desk, other)
     lf.Gallery(tmp_path / "other.db", other)

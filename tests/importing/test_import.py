@@ -75,7 +75,8 @@ def test_a_graph_with_no_translation_does_all_but_train_and_export(
     g = Graph([1, 3, 32, 32])
     x = g.dense(g.Softmax(g.Reshape(g.Mul("x", 0.01), [1, 3072])), 3072)
     onnx.save(g.model((x, [1, 16]), (g.ReduceL2(x, axes=[1]), [1, 1])), tmp_path / "vit.onnx")
-    said = lface("import", tmp_path / "vit.onnx", "--scaling=raw", f"--output={tmp_path}/m")
+    flags = ("--scaling=raw", "--detector=none", f"--output={tmp_path}/m")
+    said = lface("import", tmp_path / "vit.onnx", *flags)
     assert "ONNX Runtime alone" in said and "assumed to be in RGB" in said
     model = f"--model={tmp_path}/m"
     found = lf.embed(model=tmp_path / "m", images=photos, align="none", output=tmp_path / "e.npz")
@@ -136,9 +137,11 @@ def test_a_float16_model_with_two_squeezed_outputs_becomes_layers(tmp_path):
     other, wanted = g.Squeeze(g.Neg(pooled)), g.Reshape(pooled, [-1])
     onnx.save(g.model((other, [6]), (wanted, [6])), tmp_path / "m.onnx")
     settings = {"source": tmp_path / "m.onnx", "mean": 100, "std": 50, "output": tmp_path / "m"}
+    with pytest.raises(LfaceError, match="several vectors"):
+        lf.import_model(**settings)
     with pytest.raises(LfaceError, match=f"output_name.*{other}, {wanted}"):
         lf.import_model(output_name="fc1", **settings)
-    model = lf.import_model(output_name=wanted, **settings)
+    model = lf.import_model(output_name=wanted, detector="none", **settings)
     patches = ((PIXELS - 100.0) / 50).reshape(5, 8, 4, 8, 4, 3)
     expected = np.einsum("nrycxd,fdyx->nrcf", patches, kernel).clip(0).mean((1, 2))
     expected /= np.linalg.norm(expected, axis=1, keepdims=True)
@@ -221,9 +224,9 @@ def test_a_folder_is_kept_checked_and_replaced_only_on_request(imported, refused
     assert "is not a YuNet" in refused(
         "import", file, f"--detector={file}", f"--output={tmp_path}/n"
     )
-    again = lf.import_model(file, scaling="raw", output=folder, overwrite=True)
+    again = lf.import_model(file, scaling="raw", detector="mtcnn", output=folder, overwrite=True)
     assert again.info.fingerprint == lf.load_model(imported).info.fingerprint
-    assert again.detector is None
+    assert again.detector is None and again.info.spec.alignment == "detect"
     write_embedder(folder / "embedder.onnx", seed=1)
     with pytest.raises(LfaceError, match="damaged"):
         lf.load_model(folder)
@@ -274,8 +277,9 @@ def test_named_models_are_downloaded_and_pinned(stand_in, lface, refused, tmp_pa
     sface = hub.EMBEDDERS["sface"]
     said = refused(*command)
     assert sface.file in said and sface.repository in said and "put it in this folder" in said
-    assert "add --detector=yunet" in said  # The file alone would be imported with MTCNN.
-    assert "--detector" not in refused(*command, "--detector=mtcnn")
+    own = ("import", write_embedder(tmp_path / "e"), "--scaling=raw", f"--output={tmp_path}/own")
+    said = refused(*own)
+    assert hub.DETECTORS["yunet"].file in said and "--detector=none" in said
 
     made = {"sface": write_embedder(tmp_path / "e"), "yunet": write_detector(tmp_path / "d")}
     for name, named in (hub.EMBEDDERS | hub.DETECTORS).items():
@@ -289,7 +293,8 @@ def test_named_models_are_downloaded_and_pinned(stand_in, lface, refused, tmp_pa
         monkeypatch.setitem(names, name, pinned)
     said = lface(*command)
     assert said.count("Apache 2.0") == said.count("WIDER FACE") == 1
-    assert lf.load_model(tmp_path / "m").detector
+    lface(*own)
+    assert lf.load_model(tmp_path / "m").detector and lf.load_model(tmp_path / "own").detector
 
 
 @pytest.mark.parametrize(

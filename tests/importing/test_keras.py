@@ -48,7 +48,7 @@ def test_a_file_becomes_a_folder_that_gives_its_embeddings_and_features(
     transferred, lface, tmp_path
 ):
     embedder, backbone = transferred
-    said = lface("import", saved(embedder, tmp_path), f"--output={tmp_path}/m")
+    said = lface("import", saved(embedder, tmp_path), "--detector=none", f"--output={tmp_path}/m")
     assert "Warning" not in said
     model = lf.load_model(tmp_path / "m")
     embeddings, features = model.embed_with_features(PIXELS)

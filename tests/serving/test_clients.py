@@ -21,7 +21,7 @@ def test_both_clients_send_what_the_signatures_take(trained, photos):
     rest, rpc = (
         runpy.run_path(str(ROOT / f"examples/{kind}_client.py")) for kind in ("rest", "grpc")
     )
-    for count, outputs in ((1, {"embedding"}), (2, {"score", "threshold", "match"})):
+    for count, outputs in ((1, {"vector", "fingerprint", "status"}), (2, {"score", "status_a"})):
         files = sorted(photos.glob("p000/*"))[:count]
         body, message = rest["request_for"](files), rpc["request_for"](files)
         inputs = {name: [base64.b64decode(v["b64"])] for name, v in body["instances"][0].items()}
@@ -30,7 +30,7 @@ def test_both_clients_send_what_the_signatures_take(trained, photos):
         signature = model.signatures[body["signature_name"]]
         result = signature(**{name: tf.constant(value) for name, value in inputs.items()})
         # REST's row format needs the batch as every output's first dimension.
-        assert {name: value.shape[0] for name, value in result.items()} == dict.fromkeys(outputs, 1)
+        assert outputs <= result.keys() and {value.shape[0] for value in result.values()} == {1}
 
 
 def test_the_rest_client_waits_for_a_starting_server_and_reports_errors(capsys):
@@ -61,20 +61,24 @@ def test_the_grpc_client_prints_an_answer_or_one_line_of_error(photos, monkeypat
         def Predict(self, request, context):
             if request.model_spec.signature_name == "verify":
                 context.abort(grpc.StatusCode.INVALID_ARGUMENT, "bad image")
-            outputs = {"embedding": tf.make_tensor_proto([[0.5, 0.25]])}
+            outputs = {name: tf.make_tensor_proto([row]) for name, row in answer.items()}
             return predict_pb2.PredictResponse(outputs=outputs)
 
     def client(*files):
         monkeypatch.setattr("sys.argv", ["client", f"--server=127.0.0.1:{port}", *map(str, files)])
         runpy.run_path(str(ROOT / "examples/grpc_client.py"), run_name="__main__")
 
+    answer = {"vector": [0.5, 0.25], "status": "ok"}
     server, photo = grpc.server(ThreadPoolExecutor(1)), next(photos.glob("p000/*"))
     prediction_service_pb2_grpc.add_PredictionServiceServicer_to_server(Canned(), server)
     port = server.add_insecure_port("127.0.0.1:0")
     server.start()
     try:
         client(photo)
-        assert json.loads(capsys.readouterr().out) == {"embedding": [0.5, 0.25]}
+        assert json.loads(capsys.readouterr().out) == answer
+        del answer["status"]  # As an export of 0.3 answers, which looks for no face.
+        with pytest.raises(SystemExit, match="Export the model again"):
+            client(photo)
         with pytest.raises(SystemExit, match="INVALID_ARGUMENT: bad image"):
             client(photo, photo)
     finally:

@@ -40,6 +40,14 @@ def test_folding_changes_no_output(large, monkeypatch):
     assert len(folded.weights) == 8 + 6 * (large == 1)
 
 
+def test_a_tensor_that_keras_marks_as_sparse_is_folded():
+    """Keras 3.12 to 3.15 so mark the product of a tensor and a number."""
+    layer = layers.Conv2D(2, 3)
+    layer.build((None, 4, 4, 3))
+    marked = keras.KerasTensor((None, 4, 4, 3), sparse=True)
+    assert folding._Convolution(layer, folding._Affine())(marked).shape == (None, 2, 2, 2)
+
+
 @pytest.mark.parametrize(("size", "large", "slow"), [(3, 1, True), (1, 1, False), (3, 99, False)])
 def test_a_lone_image_is_doubled_only_for_a_convolution_of_variables(
     size, large, slow, monkeypatch

@@ -18,9 +18,10 @@ from samples import ROOT, encoded, pattern, python, write, write_people
 from tensorflow.core.protobuf import saved_model_pb2
 
 import lface_tf as lf
-from lface_tf.recognition.metadata import ModelInfo
-from lface_tf.recognition.support import people_needed, warn_if_threshold_is_loose
+from lface_tf.cli import main
+from lface_tf.faces import finder
 from lface_tf.serving.requests import MAX_IMAGES
+from lface_tf.serving.signatures import serving_module
 
 
 def face(seed, size=96):
@@ -109,6 +110,75 @@ def test_a_photo_that_is_not_ok_never_matches(served, export):
         assert offline.score == pytest.approx(found["score"][row], abs=5e-3)
     templates = model.embed_photos(FILES[:2]).templates
     assert templates.against(templates)[1].max() < -9
+
+
+def test_every_signature_that_takes_files_treats_photos_alike(served, export):
+    photos = served("embed_photos", image_bytes=FILES)
+    for signature in ("serving_default", "template"):
+        for name, values in served(signature, image_bytes=FILES).items():
+            if values.dtype == object:
+                assert values.tolist() == photos[name].tolist()
+            else:
+                np.testing.assert_allclose(values, photos[name], atol=1e-5)
+    pairs = {"image_a": FILES, "image_b": FILES[3:] + FILES[:3]}
+    np.testing.assert_equal(served("verify", **pairs), served("verify_photos", **pairs))
+    offline = lf.load_model(export).embed_photos(FILES[0]).templates.fingerprint
+    assert "+" in offline and set(photos["fingerprint"]) == {offline.encode()}
+
+
+def test_a_crop_keeps_its_embedding_unless_it_shows_nothing(served, export):
+    noise = np.random.default_rng(0).integers(256, size=(32, 32, 3), dtype=np.uint8)
+    crops = np.array([face(0, 32), np.zeros_like(noise), np.full_like(noise, 255), noise])
+    files, model = [encoded(Image.fromarray(crop), "PNG") for crop in crops], lf.load_model(export)
+    expected = model.embed(crops) * np.array([[1], [0], [0], [0]])
+    found = served("serving_default", image_bytes=files)
+    assert found.keys() == {"embedding"}  # A second output would change the form of REST's answer.
+    np.testing.assert_allclose(found["embedding"], expected, atol=1e-5)
+    np.testing.assert_allclose(model.embed_photos(files, "none").embeddings, expected, atol=1e-5)
+    assert served("verify", image_a=files, image_b=files)["match"].tolist() == [1, 0, 0, 0]
+
+
+def test_a_photo_with_a_larger_face_at_the_side_matches_nothing(
+    imported, tmp_path, monkeypatch, capsys
+):
+    main_face = finder.Finder.main_face
+
+    def crowded_if_wide(self, photo):
+        return main_face(self, photo)._replace(several_faces=self.extent(photo)[1] > 100)
+
+    monkeypatch.setattr(finder.Finder, "main_face", crowded_if_wide)
+    model = lf.load_model(imported).with_settings(threshold=-9)
+    alone, crowded = encoded(face(0)), encoded(face(0, 120))
+    found = model.verify(alone, crowded)
+    assert (found.match, found.status_a, found.status_b) == (False, "ok", "several_faces")
+    assert not model.embed_photos(crowded).templates.vectors.any()
+    signatures = serving_module(model)[1]
+    for name in ("verify", "verify_photos"):
+        found = signatures[name](tf.constant([alone] * 2), tf.constant([alone, crowded]))
+        assert found["match"].numpy().tolist() == [True, False]
+        assert found["status_b"].numpy().tolist() == [b"ok", b"several_faces"]
+    files = [str(write(tmp_path / name, file)) for name, file in (("a", alone), ("b", crowded))]
+    assert main(["verify", f"--model={imported}", "--threshold=-9", *files]) == 4
+    assert "several faces" in capsys.readouterr().out
+
+
+def test_the_status_of_verify_is_its_decision(imported, tmp_path):
+    a, b, blank, junk = (str(write(tmp_path / str(row), FILES[row])) for row in (0, 3, 7, 1))
+
+    def status(*arguments):
+        return main(["verify", f"--model={imported}", *arguments])
+
+    assert [status("--threshold=.99", a, other) for other in (a, b, blank, junk)] == [0, 3, 4, 1]
+    assert status(a, a) == 4
+
+
+def test_an_export_holds_nothing_of_the_cohorts_names_or_of_this_machine(export, trained):
+    original = lf.Calibration.load(export.parents[1] / "c.npz")
+    held = lf.load_model(export).calibration
+    assert all(original.people) and not any(held.people) and not held.other_names
+    assert held.fingerprint == original.fingerprint
+    content = b"".join(path.read_bytes() for path in export.rglob("*") if path.is_file())
+    assert not any(text.encode() in content for text in (*original.people, str(trained)))
 
 
 def test_requests_of_any_size_up_to_the_limit(served):
@@ -203,19 +273,3 @@ def test_crops_that_would_be_misread_are_refused(imported):
     ):
         with pytest.raises(lf.LfaceError, match=said):
             model.embed(pixels)
-
-
-def test_a_threshold_from_too_few_people_draws_a_warning(trained, photos, lface, caplog):
-    pair = sorted(photos.glob("p000/*"))[:2]
-    said = lface("verify", f"--model={trained}/export", *pair)
-    assert "set on 4 people (216 impostor pairs)" in said and "About 15 people" in said
-    assert "Warning" not in lface("verify", f"--model={trained}", "--threshold=.5", *pair)
-
-    def warning(people, pairs):
-        caplog.clear()
-        warn_if_threshold_is_loose(ModelInfo(None, "", "", 0.3, 1e-3, None, people, pairs))
-        return caplog.text
-
-    assert people_needed(1e-3) == 142 == next(n for n in range(999) if n * (n - 1) / 2 >= 1e4)
-    assert warning(141, 10**6) and not warning(142, 10**6)
-    assert "About 400 people" in warning(200, 2500)

@@ -1,5 +1,6 @@
 """Exports, and the commands that run a model."""
 
+import dataclasses
 import json
 import os
 import shutil
@@ -19,13 +20,14 @@ from samples import ROOT, encoded, pattern, python, read_metrics, write, write_p
 from tensorflow.core.protobuf import saved_model_pb2
 from tensorflow_serving.apis import prediction_log_pb2
 
-from lface_tf import load_model
+from lface_tf import Calibration, load_model
 from lface_tf.cli import main
 from lface_tf.data.cache import open_data
 from lface_tf.data.pipeline import Batches
 from lface_tf.faces.cropping import Cropper
 from lface_tf.faces.source_image import SourceImage
 from lface_tf.onnx_session import Session
+from lface_tf.recognition import parts
 from lface_tf.recognition.embedder import SavedModelEngine
 from lface_tf.recognition.image_sets import embed_faces
 from lface_tf.recognition.metadata import ModelInfo
@@ -44,6 +46,7 @@ def export(trained, photos, tmp_path_factory):
         f"--images={photos}",
         "--fmr=.05",
         "--method=isolation",
+        "--threshold_for=everyone",
         f"--output={folder}/c.npz",
     ]
     assert main(["calibrate", *calibrate]) == 0
@@ -93,7 +96,7 @@ def test_training_evaluation_and_serving_feed_the_same_tensor(tmp_path):
     echo = tf.Module()
     echo.embed = tf.function(lambda pixels: tf.reshape(tf.cast(pixels, tf.float32), (-1, 3072)))
     model = LoadedModel(ModelInfo(EmbedderSpec("echo", 32, 3072), "", ""), SavedModelEngine(echo))
-    training = training.reshape(1, 3072)
+    model, training = model.with_settings(quality_gate=False), training.reshape(1, 3072)
     np.testing.assert_array_equal(
         embed_faces(model, [SourceImage(str(file), "", Path())]).vectors, training
     )
@@ -101,7 +104,7 @@ def test_training_evaluation_and_serving_feed_the_same_tensor(tmp_path):
     np.testing.assert_array_equal(serving["embedding"], training)
 
 
-def test_served_and_offline_results_agree(served, export, trained, mixed, lface, tmp_path):
+def test_served_and_offline_results_agree(served, export, trained, mixed, lface, tmp_path, capfd):
     lface("embed", f"--model={trained}", f"--images={tmp_path}/in", f"--output={tmp_path}/e.npz")
     offline, files = np.load(tmp_path / "e.npz"), [path.read_bytes() for path in mixed]
     assert offline["paths"].tolist() == ["a/1.jpg", "a/2.png", "b/1.jpg"]
@@ -126,7 +129,8 @@ def test_served_and_offline_results_agree(served, export, trained, mixed, lface,
     template = served("template", image_bytes=files[1:])
     stored = template["vector"][0] @ template["vector"][1] - template["offset"].mean()
     assert stored == pytest.approx(verdict["score"][0], abs=1e-5)
-    said = lface("verify", f"--model={export.parent}", *mixed[1:])
+    assert main(["verify", f"--model={export.parent}", *map(str, mixed[1:])]) == 3
+    said = capfd.readouterr().out
     assert float(said.split()[1]) == pytest.approx(verdict["score"][0], abs=2e-4)
     assert f"{verdict['threshold'][0]:.4f}" in said and "different people" in said
 
@@ -136,6 +140,53 @@ def test_bad_requests_fail_and_never_match(served):
     for a, b in (([b"junk"], [b"junk"]), ([good, good[:-99]], [good, good]), ([good] * 3, [good])):
         with pytest.raises(tf.errors.InvalidArgumentError):
             served("verify", image_a=a, image_b=b)
+
+
+def test_with_no_detector_blank_images_match_nothing(served):
+    black, white = (encoded(Image.new("RGB", (50, 40), colour)) for colour in ("black", "white"))
+    found = served("verify", image_a=[black, black], image_b=[black, white])
+    assert not found["match"].any() and set(found["status_b"]) == {b"low_quality"}
+
+
+def test_a_model_of_aligned_faces_with_no_detector_refuses_photos(imported):
+    model = dataclasses.replace(load_model(imported), detector=None)
+    template = serving_module(model)[1]["template"]
+    assert template(tf.constant([encoded(pattern(0))]))["status"].numpy().tolist() == [b"ok"]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="--detector=yunet"):
+        template(tf.constant([encoded(pattern(0, (64, 64)))]))
+
+
+def test_another_model_or_calibration_is_published_only_on_request(
+    export, trained, imported, lface, refused, tmp_path
+):
+    base, cohort = shutil.copytree(export.parent, tmp_path / "served"), export.parents[1] / "c.npz"
+    dataclasses.replace(Calibration.load(cohort), threshold=0.123).save(tmp_path / "other.npz")
+    publish = ("export", f"--output={base}", f"--model={trained}")
+    assert "another model" in refused(*publish[:2], f"--model={imported}")
+    assert "this export lacks" in refused(*publish)
+    assert "another calibration" in refused(*publish, f"--calibration={tmp_path}/other.npz")
+    assert [path.name for path in base.iterdir()] == ["1"]
+    lface(*publish, f"--calibration={cohort}")
+    lface(*publish, "--replace")
+    assert "has no calibration" in refused(*publish, f"--calibration={cohort}")
+    assert sorted(path.name for path in base.iterdir()) == ["1", "2", "3"]
+
+
+def test_a_loose_threshold_of_an_older_run_decides_nothing(trained_copy, export, monkeypatch):
+    file, progress = trained_copy / "export/1/assets.extra/lface.json", parts.read_progress
+    for fmr, people, threshold in ((0.1, 500, None), (0.001, 60, None), (0.001, 500, 0.25)):
+        held = {"threshold": 0.25, "fmr": fmr, "threshold_people": people}
+        write(file, json.dumps(json.loads(file.read_text()) | held))
+        stored = progress(max((trained_copy / "checkpoints").glob("step-*")))
+        stored.history[-1].update(val_threshold=0.25, val_fmr=fmr, val_people=people)
+        monkeypatch.setattr(parts, "read_progress", lambda _, stored=stored: stored)
+        for source in (trained_copy, trained_copy / "export"):
+            assert load_model(source).info.threshold == threshold
+    calibrated = load_model(export)
+    assert (calibrated.info.fmr, calibrated.info.threshold) == (
+        0.05,
+        calibrated.calibration.threshold,
+    )
 
 
 def test_an_export_holds_the_embedder_once_and_nothing_of_the_classes(trained):
@@ -298,4 +349,3 @@ def test_the_real_bin_evaluates(trained, reference, lface, tmp_path):
     )
     result = read_metrics(tmp_path)
     assert (result["genuine"], result["impostor"], result["eer"]) == (10, 0, None)
-    assert 0 <= result["stored_threshold"]["fnmr"] <= 1

@@ -1,1 +1,0 @@
-"""Where 0.2 kept `lface_tf.gallery`."""
