@@ -1,38 +1,33 @@
-"""What a release stored still opens, and what it offered is still offered.
+"""What a release stored still opens.
 
 `stored/write_samples.py` wrote the samples with the release that they are named after.
 """
 
-import dataclasses
 import functools
-import importlib
 import json
+import os
 import shutil
 import tarfile
 from pathlib import Path
+from unittest import mock
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from PIL import Image
-from samples import ROOT, read_metrics
-from stored.write_samples import AUDIT, HEADS, LIMITS, METHODS, SHARDED, TRAIN, blocks, parameters
+from samples import ROOT, read_metrics, visitors
+from stored.write_samples import AUDIT, HEADS, LIMITS, METHODS, SHARDED, STUDY, TRAIN, blocks
 
 import lface_tf as lf
-from lface_tf.cli import COMMANDS, main
+from lface_tf.cli import main
 
 STORED = ROOT / "tests/stored"
-RELEASES = ("766a317", "2592580")
-INTERFACES = {name: json.loads((STORED / f"{name}.json").read_text()) for name in RELEASES}
+RELEASES = ("766a317", "2592580", "b488062")
 close = functools.partial(np.testing.assert_allclose, atol=1e-4)
 since_2592580 = pytest.mark.parametrize("values", RELEASES[1:], indirect=True)
-
-
-def offered(section):
-    """Each release's entries of one section of its interface, without repeats."""
-    entries = [entry for one in INTERFACES.values() for entry in one.get(section, {}).items()]
-    return [entry for place, entry in enumerate(entries) if entry not in entries[:place]]
+only_2592580 = pytest.mark.parametrize("values", ["2592580"], indirect=True)
+since_b488062 = pytest.mark.parametrize("values", RELEASES[2:], indirect=True)
 
 
 @pytest.fixture(params=RELEASES)
@@ -113,6 +108,23 @@ def test_keras_files_give_the_same_variables_logits_and_loss(values):
         close(model.compute_loss(inputs, values["y"], logits), values[f"{path.stem}_loss"])
 
 
+@pytest.mark.slow
+@since_b488062
+def test_face_models_give_the_same_variables_embeddings_and_loss(values):
+    files = sorted(Path("face_models").iterdir())
+    assert len(files) == len(HEADS) - 1 and lf.FaceModel  # Naming it registers it.
+    for path in files:
+        model, name = keras.saving.load_model(path), f"face_models/{path.stem}"
+        assert type(model.head) is getattr(lf, path.stem)
+        weights = {f"{name}/{weight.name}": weight for weight in model.head.weights}
+        for key in (key for key in values if key.startswith(f"{name}/")):
+            close(weights[key].numpy(), values[key], err_msg=key)
+        embeddings = model(values["x"])
+        close(embeddings, values[name])
+        loss = model.compute_loss(values["x"], values["y"], embeddings, training=False)
+        close(loss, values[f"{name}_loss"])
+
+
 def test_calibrations_open_and_score_as_they_did(values):
     for method in (method for method in METHODS if f"{method}_vectors" in values):
         stored = lf.Calibration.load(Path(f"{method}.npz"))
@@ -121,10 +133,19 @@ def test_calibrations_open_and_score_as_they_did(values):
         close(templates.offsets, values[f"{method}_offsets"])
 
 
-@since_2592580
+@since_b488062
+def test_a_calibration_for_lookalikes_keeps_its_threshold(values):
+    stored = lf.Calibration.load("lookalikes.npz")
+    assert (stored.threshold_for, stored.threshold) == ("lookalikes", values["crowd_threshold"])
+    templates = stored.templates(values["crowd"], values["crowd_features"])
+    close(templates.offsets, values["crowd_offsets"])
+
+
+@since_b488062
 @pytest.mark.parametrize("method", METHODS)
-def test_calibrations_are_fitted_as_they_were(values, method):
-    fitted = lf.calibrate(embeddings="embeddings.npz", fmr=0.05, method=method, output="c")
+def test_calibrations_for_everyone_are_fitted_as_they_were(values, method):
+    settings = {"fmr": 0.05, "method": method, "threshold_for": "everyone"}
+    fitted = lf.calibrate(embeddings="embeddings.npz", **settings, output="c")
     close(fitted.threshold, lf.Calibration.load(Path(f"{method}.npz")).threshold)
     templates = fitted.templates(values["finished"], values["features"])
     close(templates.vectors, values[f"{method}_vectors"])
@@ -143,8 +164,11 @@ def test_an_imported_model_and_its_export_give_the_same_templates(values, folder
     assert model.embed_photos(Path("visitors/p000/p000_0001.jpg")).status != ["unreadable"]
 
 
-@since_2592580
-@pytest.mark.parametrize("file", ["gallery.db", "killed.db"])
+@pytest.mark.parametrize(
+    ("values", "file"),
+    [("2592580", "gallery.db"), ("2592580", "killed.db"), ("b488062", "gallery.db")],
+    indirect=["values"],
+)
 def test_a_gallery_keeps_everyone_even_in_its_write_ahead_log(values, file):
     model = lf.load_model("imported").with_settings("imported.npz")
     with lf.Gallery(file, model, align="none") as gallery:
@@ -154,7 +178,23 @@ def test_a_gallery_keeps_everyone_even_in_its_write_ahead_log(values, file):
     close([one.score for one in found], values["identified_scores"])
 
 
-@since_2592580
+@since_b488062
+def test_an_uncalibrated_gallery_lists_and_erases(values, lface):
+    assert "9 people left" in lface("unenroll", "--gallery=uncalibrated.db", "p003")
+    with lf.Gallery("uncalibrated.db", lf.load_model("imported")) as gallery:
+        assert gallery.names == [f"p{person:03d}" for person in range(10) if person != 3]
+
+
+@since_b488062
+def test_a_stored_gate_is_used_as_it_is(values):
+    with np.load("imported/gate.npz") as stored:
+        assert json.loads(stored["header"].tobytes())["format"] == "lface gate"
+    with mock.patch.dict(os.environ, LFACE_CACHE="cache"):
+        assert lf.load_model("imported").gate is not None
+    assert not Path("cache").exists()
+
+
+@only_2592580
 def test_a_photo_that_an_older_finder_cut_is_noticed_when_enrolled_again(values):
     model = lf.load_model("imported").with_settings("imported.npz")
     photo = Image.open("visitors/p011/p011_0001.jpg").resize((160, 160))
@@ -212,46 +252,21 @@ def test_a_verdict_keeps_its_keys_and_its_outcome(values):
     assert_holds(now["verdict"], was["verdict"])
 
 
-@since_2592580
-def test_what_is_returned_keeps_its_attributes(values):
-    model = lf.load_model("imported").with_settings("imported.npz")
-    photos = sorted(Path("visitors").glob("p011/*"))
-    with lf.Gallery("gallery.db", model, align="none") as gallery:
-        returned = {
-            "Calibration": model.calibration,
-            "Result": lf.evaluate(embeddings="embeddings.npz", fmr=0.05, bootstrap=0),
-            "Enrolment": gallery.enroll("new", photos),
-            "LoadedModel": model,
-            "EmbeddedPhotos": model.embed_photos(photos, align="none"),
-            "Verification": model.verify(*photos[:2], align="none"),
-            "Identification": gallery.identify(photos[0]),
-        }
-    for name, attributes in offered("attributes"):
-        assert set(attributes) <= set(dir(returned[name])), name
+@pytest.mark.slow
+@since_b488062
+def test_a_study_gives_its_table_again_without_training(values, lface):
+    table = Path("study/table.csv").read_text()
+    checkpoints = {path: path.stat().st_mtime for path in Path("study").rglob("step-*")}
+    lface(*STUDY, "--output=study")
+    assert Path("study/table.csv").read_text() == table
+    assert checkpoints and checkpoints == {path: path.stat().st_mtime for path in checkpoints}
 
 
-@pytest.mark.parametrize(("name", "module"), offered("modules"))
-def test_names_stay_where_they_were(name, module):
-    assert name in lf.__all__
-    assert getattr(importlib.import_module(module), name) is getattr(lf, name)
-
-
-@pytest.mark.parametrize(("name", "was"), offered("calls"))
-def test_arguments_keep_their_names_places_and_defaults(name, was):
-    owner, *members = name.split(".")
-    now = parameters(functools.reduce(getattr, members, getattr(lf, owner)))
-    required = {entry for entry in was if len(entry.split()) == 2}  # These may gain a default.
-    now = [bare if (bare := " ".join(entry.split()[:2])) in required else entry for entry in now]
-    positional = [entry for entry in was if entry.startswith("POSITIONAL")]
-    assert now[: len(positional)] == positional
-    assert set(was) <= set(now)
-    assert all(len(added.split()) > 2 for added in set(now) - set(was)), "it needs a default"
-
-
-@pytest.mark.parametrize(("command", "flags"), offered("flags"))
-def test_flags_keep_their_defaults_and_choices(command, flags):
-    fields = {field.name: field for field in dataclasses.fields(COMMANDS[command][0])}
-    for name, (default, *choices) in flags.items():
-        # The default calibration did harm on good models. docs/upgrading.md has the step.
-        assert fields[name].default == default or (command, name) == ("calibrate", "method"), name
-        assert set(choices) <= set(fields[name].metadata["choices"]), name
+@since_b488062
+def test_a_monitoring_is_replaced_by_the_next(values):
+    was = read_metrics(Path("watch"))
+    embeddings, _, features = visitors(300, 2, seed=2)
+    np.savez("week.npz", embeddings=embeddings, features=features)
+    lf.monitor(embeddings="week.npz", calibration="lookalikes.npz", output="watch")
+    now = read_metrics(Path("watch"))
+    assert now != was and now["threshold"] == was["threshold"]

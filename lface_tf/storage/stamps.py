@@ -9,7 +9,7 @@ from lface_tf.errors import LfaceError
 
 FORMAT_VERSIONS = {
     "prepared data": 1,
-    "run": 1,
+    "run": 2,
     "export": 2,
     "model": 1,
     "gallery": 2,

@@ -31,7 +31,7 @@ from lface_tf.storage import PARTIAL, writing
 
 # Each command's inputs, which lie in `in`, and its other arguments.
 JOBS = {
-    "import": (["--source=in/face.onnx"], ["--scaling=raw", "--overwrite"]),
+    "import": (["--source=in/face.onnx"], ["--scaling=raw", "--detector=none", "--overwrite"]),
     "prepare": (["--source=in/photos"], ["--image_size=32", "--test_share=.4", "--overwrite"]),
     "train": (["--data=in/records"], [*TINY, "--epochs=1"]),
     "evaluate": (["--embeddings=in/faces.npz", "--attributes=in/people.csv"], ["--bootstrap=0"]),
@@ -82,7 +82,12 @@ def inputs(tmp_path_factory, prepared, undrawn):
     folder = tmp_path_factory.mktemp("inputs")
     write_people(folder / "photos", people=5)
     shutil.copytree(prepared, folder / "records")
-    lf.import_model(write_embedder(folder / "face.onnx"), scaling="raw", output=folder / "model")
+    lf.import_model(
+        write_embedder(folder / "face.onnx"),
+        scaling="raw",
+        detector="none",
+        output=folder / "model",
+    )
     write(folder / "people.csv", "person,close\np000,1\np001,1\n")
     for seed, name in enumerate(("old", "new")):
         faces = save_embeddings(folder / "faces.npz", *synthetic_faces(seed=seed))

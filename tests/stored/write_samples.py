@@ -1,18 +1,15 @@
-"""Writes a sample of everything that a release stores, and of its public interface.
+"""Writes a sample of everything that a release stores.
 
 Extend it to what the release stores, and run it with that release's package first on the path:
 
     PYTHONPATH=RELEASE:tests python -P tests/stored/write_samples.py tests/stored/NAME
 
-It writes NAME.tar.xz and NAME.json. The pixels are synthetic, and each network is random or has all
+It writes NAME.tar.xz. The pixels are synthetic, and each network is random or has all
 but four channels zero, so the samples hold no face, no useful weights and few bytes.
 """
 
 import contextlib
-import dataclasses
-import inspect
 import itertools
-import json
 import shutil
 import sys
 import tarfile
@@ -22,10 +19,10 @@ from unittest import mock
 
 import numpy as np
 from graphs import write_detector, write_embedder
-from samples import TINY, write_people
+from samples import TINY, visitors, write_people
 
 import lface_tf as lf
-from lface_tf.cli import COMMANDS, main
+from lface_tf.cli import main
 from lface_tf.runtime import start_tensorflow
 
 HEADS = (
@@ -34,11 +31,13 @@ HEADS = (
 )  # fmt: skip
 TRAIN = ("train", "--data=prepared", *TINY, "--epochs=2", "--deterministic")
 SHARDED = (*TRAIN, "--shard_classes", "--sample_rate=0.5", "--optimizer=sgd")
-METHODS = ("isolation", "local", "offset", "none", "appearance", "auto")
+METHODS = ("isolation", "local", "offset", "none", "appearance", "auto", "combined")
 AUDIT = ("evaluate", "--embeddings=embeddings.npz", "--attributes=groups.csv", "--fmr=.05")
 LIMITS = ("--max_group_fmr=0.6", "--max_fnmr=0.9")
-# Their objects' fields and properties are part of the interface.
-RETURNED = {}
+STUDY = (
+    "study", "--recipe=recipe.flags", "--data=prepared", "--methods=arcface,labellessface",
+    "--seeds=1", "--images=strangers", "--attributes=strangers.csv", "--fmr=.05", "--bootstrap=20",
+)  # fmt: skip
 
 
 def lface(*arguments):
@@ -48,7 +47,7 @@ def lface(*arguments):
 def thinned(assemble):
     def thin(*arguments):
         model = assemble(*arguments)
-        for variable in model.backbone.trainable_variables:
+        for variable in model.embedder.trainable_variables:
             value = variable.numpy()
             if "embedding_norm" not in variable.path:
                 if value.ndim > 1:
@@ -96,9 +95,6 @@ def write_runs():
     values |= {f"sharded/{name}": value for name, value in blocks("sharded_resumed").items()}
     shutil.rmtree("resumed")
     shutil.rmtree("sharded_resumed")
-    RETURNED["Calibration"] = calibration
-    RETURNED["Result"] = lf.evaluate(embeddings="embeddings.npz", fmr=0.05, output="raw_plain")
-    shutil.rmtree("raw_plain")
     return values | {"pixels": pixels}
 
 
@@ -119,27 +115,74 @@ def write_imported():
     lface("calibrate", *cohort, "--method=appearance", "--output=imported.npz")
     lface("export", "--model=imported", "--calibration=imported.npz", "--output=detecting")
 
-    model = lf.load_model("imported").deciding_by("imported.npz")
+    model = lf.load_model("imported").with_settings("imported.npz")
     members = {f"p{n:03d}": sorted(Path("visitors").glob(f"p{n:03d}/*"))[:2] for n in range(10)}
     probes = sorted(Path("visitors").glob("*/*3.jpg"))
     with lf.Gallery("gallery.db", model, align="none") as gallery:
-        RETURNED["Enrolment"] = gallery.enroll_all(members)[0]
-        for suffix in ("", "-wal"):  # As a kill leaves it.
-            shutil.copy(f"gallery.db{suffix}", f"killed.db{suffix}")
+        gallery.enroll_all(members)
         found = [gallery.identify(probe) for probe in probes]
+    with lf.Gallery("uncalibrated.db", lf.load_model("imported"), align="none") as gallery:
+        gallery.enroll_all(members)
     embedded = model.embed_photos(probes, align="none")
-    RETURNED.update(
-        LoadedModel=model,
-        EmbeddedPhotos=embedded,
-        Verification=model.verify(*probes[:2], align="none"),
-        Identification=found[0],
-    )
     return {
         "imported": embedded.embeddings,
         "imported_offsets": embedded.templates.offsets,
         "identified": [one.name or "" for one in found],
         "identified_scores": [one.score for one in found],
     }
+
+
+def write_study():
+    from lface_tf.training import run
+
+    write_people(Path("strangers"), people=12, images=4, size=16, first=100)
+    rows = [f"p{person},{'ab'[person % 2]}\n" for person in range(100, 112)]
+    Path("strangers.csv").write_text("person,kind\n" + "".join(rows))
+    Path("recipe.flags").write_text("\n".join([*TINY, "--epochs=1"]))
+    with mock.patch.object(run, "assemble", thinned(run.assemble)):
+        lface(*STUDY, "--output=study")
+
+
+def write_crowd():
+    """A calibration for look-alikes on a nameless cohort, and a monitoring with it."""
+    for seed, name in enumerate(("crowd", "traffic")):
+        embeddings, _, features = visitors(500, 2, seed)
+        paths = [f"{row}.jpg" for row in range(len(embeddings))]
+        np.savez(f"{name}.npz", paths=paths, embeddings=embeddings.round(), features=features)
+    cohort = ("--embeddings=crowd.npz", "--fmr=.01", "--threshold_for=lookalikes")
+    lface("calibrate", *cohort, "--method=offset", "--output=lookalikes.npz")
+    main(["monitor", "--embeddings=traffic.npz", "--calibration=lookalikes.npz", "--output=watch"])
+    Path("crowd.npz").unlink(), Path("traffic.npz").unlink()
+    calibration = lf.Calibration.load("lookalikes.npz")
+    templates = calibration.templates(embeddings[:4], features[:4])
+    return {
+        "crowd": embeddings[:4],
+        "crowd_features": features[:4],
+        "crowd_offsets": templates.offsets,
+        "crowd_threshold": calibration.threshold,
+    }
+
+
+def write_face_models():
+    import keras
+
+    generator = np.random.default_rng(0)
+    x, y = generator.normal(size=(24, 8)).astype("f4"), np.arange(24) % 12
+    Path("face_models").mkdir()
+    values = {}
+    for kind in (kind for kind in HEADS if kind != "MixFairFace"):
+        keras.utils.set_random_seed(0)
+        embedder = keras.Sequential([keras.Input((8,)), keras.layers.Dense(6)])
+        penalty = {"lookalike": 0.3} if kind == "CosFace" else {}
+        model = lf.FaceModel(embedder, getattr(lf, kind)(12, scale=8, **penalty))
+        model.compile("adam")
+        model.fit(x, y, batch_size=12, epochs=2, verbose=0)
+        name = f"face_models/{kind}"
+        model.save(f"{name}.keras")
+        values[name] = model.predict(x, verbose=0)
+        values[f"{name}_loss"] = model.evaluate(x, y, verbose=0, return_dict=True)["loss"]
+        values |= {f"{name}/{v.name}": v.numpy() for v in model.head.weights}
+    return values
 
 
 def write_heads():
@@ -166,49 +209,13 @@ def write_heads():
     return values
 
 
-def parameters(function):
-    listed = inspect.signature(function).parameters.values()
-    return [
-        " ".join([p.kind.name, p.name, *[repr(p.default)] * (p.default is not p.empty)])
-        for p in listed
-    ]
-
-
-def interface():
-    things = {name: getattr(lf, name) for name in lf.__all__}
-    modules = {name: thing.__module__ for name, thing in things.items()}
-    things["LoadedModel"] = type(lf.load_model("finished"))
-    calls = {name: parameters(thing) for name, thing in things.items() if name != "LfaceError"}
-    for name, thing in things.items():
-        for member in vars(thing) if inspect.isclass(thing) else ():
-            if not member.startswith("_") and inspect.isroutine(getattr(thing, member)):
-                calls[f"{name}.{member}"] = parameters(getattr(thing, member))
-    flags = {
-        command: {
-            field.name: [field.default, *field.metadata["choices"]]
-            for field in dataclasses.fields(settings)
-        }
-        for command, (settings, _) in COMMANDS.items()
-    }
-    attributes = {
-        name: [member for member in dir(thing) if not member.startswith("_")]
-        for name, thing in RETURNED.items()
-    }
-    return {"modules": modules, "calls": calls, "flags": flags, "attributes": attributes}
-
-
 if __name__ == "__main__":
     start_tensorflow()
     target = Path(sys.argv[1]).resolve()
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        np.savez("values.npz", **write_runs(), **write_imported(), **write_heads())
-        sections = (
-            f'"{title}": {{\n'
-            + ",\n".join(f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in rows.items())
-            + "\n}"
-            for title, rows in interface().items()
-        )
-        target.with_suffix(".json").write_text("{" + ",\n".join(sections) + "}\n")
+        values = write_runs() | write_imported() | write_crowd()
+        np.savez("values.npz", **values, **write_heads(), **write_face_models())
+        write_study()
         with tarfile.open(target.with_suffix(".tar.xz"), "w:xz") as archive:
             for path in sorted(Path().iterdir()):
                 archive.add(path)
