@@ -274,8 +274,6 @@ class Calibration:
             "scale: was this threshold set for another?"
         )
 
-    doubt = threshold_warning
-
     def check_model(self, fingerprint: str, size: int) -> None:
         """Refuses embeddings that are known to come from another model."""
         own = self.cohort.embeddings.shape[1]
