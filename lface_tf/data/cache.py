@@ -9,7 +9,7 @@ from pathlib import Path
 
 from lface_tf.data.prepare import prepare
 from lface_tf.data.prepared import PreparedData, is_prepared
-from lface_tf.data.sources import read_source
+from lface_tf.data.sources import Source, read_source, source_of_files
 from lface_tf.errors import LfaceError, some_of
 from lface_tf.faces.cropping import Cropper
 from lface_tf.formats.folder import list_folder
@@ -42,11 +42,8 @@ def open_data(
     state = DEMO if data == DEMO else _state(Path(data))
     if detector:
         state += f"+{hashlib.sha256(detector).hexdigest()}"
-    if is_prepared(cache):
-        cached = PreparedData(cache)
-        was = cached.manifest
-        if (was.source_state, was.image_size, was.alignment) == (state, image_size, alignment):
-            return cached
+    if cached := _cached(cache, state, image_size, alignment):
+        return cached
     with tempfile.TemporaryDirectory() as scratch:
         try:
             source = read_source(unpack_demo(Path(scratch)) if data == DEMO else Path(data))
@@ -54,8 +51,32 @@ def open_data(
             raise LfaceError(
                 f"{error} Give that to `lface prepare`, and train on its output."
             ) from None
-        cropper = Cropper(image_size, alignment, detector)
-        summary = prepare(source, cache, cropper, overwrite=True, source_state=state)
+        return _pack(source, cache, Cropper(image_size, alignment, detector), state)
+
+
+def open_originals(data: PreparedData, cache: Path, cropper: Cropper) -> PreparedData:
+    """The same people and photos as in `data`, cropped afresh from its source folder."""
+    if cached := _cached(cache, data.manifest.digest, cropper.size, cropper.alignment):
+        return cached
+    folder, names = data.originals()
+    people = dict(
+        zip(names, map(data.manifest.classes.__getitem__, data.index["label"]), strict=True)
+    )
+    source = source_of_files(data.folder, folder, people, {}, None)
+    return _pack(source, cache, cropper, data.manifest.digest)
+
+
+def _cached(cache: Path, state: str, image_size: int, alignment: str) -> PreparedData | None:
+    if not is_prepared(cache):
+        return None
+    cached = PreparedData(cache)
+    was = cached.manifest
+    same = (was.source_state, was.image_size, was.alignment) == (state, image_size, alignment)
+    return cached if same else None
+
+
+def _pack(source: Source, cache: Path, cropper: Cropper, state: str) -> PreparedData:
+    summary = prepare(source, cache, cropper, overwrite=True, source_state=state)
     if summary.left_out:
         reasons = some_of([f"{path} ({reason})" for path, reason in summary.left_out.items()])
         _log.warning("Left out: %s. The full list is %s.", reasons, cache / "left_out.csv")

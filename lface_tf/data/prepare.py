@@ -97,7 +97,7 @@ def prepare(
             shards=shards,
             classes=list(classes.values()),
         )
-        write_manifest(draft, manifest, index)
+        write_manifest(draft, manifest, index, _originals(source, rows) if spool.resized else ())
         del rows, index  # Hundreds of megabytes, for the largest sets.
         if cropper.detector:
             (draft / DETECTOR).write_bytes(cropper.detector)
@@ -114,6 +114,12 @@ def prepare(
     several_faces = [face.name for face in crowded.faces]
     images = source.folder or output / copies.SET_ASIDE
     return PrepareSummary(manifest, left_out, len(duplicates), set_aside, images, several_faces)
+
+
+def _originals(source: Source, rows: np.ndarray) -> list[str]:
+    """Fine-tuning finds the faces in these photos, since stretching them has lost their detail."""
+    faces = source.only(rows).faces
+    return [] if faces[0].spans else [str(faces[0].origin.resolve()), *(f.name for f in faces)]
 
 
 def _names(people: list[str]) -> dict[str, str]:

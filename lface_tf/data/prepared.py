@@ -1,8 +1,9 @@
 """A prepared folder: shards, an index of their records, and a manifest."""
 
 import dataclasses
+import os
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -57,8 +58,14 @@ def write_shard(path: Path, shard: int, examples: Iterable[tuple[bytes, int]]) -
     return np.array(rows, INDEX)
 
 
-def write_manifest(folder: Path, manifest: Manifest, index: np.ndarray) -> None:
-    write_arrays(folder / INDEX_FILE, {"records": index})
+def write_manifest(
+    folder: Path, manifest: Manifest, index: np.ndarray, originals: Sequence[str] = ()
+) -> None:
+    """`originals` is a folder, then the path in it of the photo that each record was made of."""
+    joined = np.frombuffer(os.fsencode("\0".join(originals)), np.uint8)
+    write_arrays(
+        folder / INDEX_FILE, {"records": index} | ({"originals": joined} if originals else {})
+    )
     write_text(folder / MANIFEST, stamp("prepared data", dataclasses.asdict(manifest)))
 
 
@@ -87,6 +94,17 @@ class PreparedData:
             self.index = arrays["records"]
         if self.index.dtype != INDEX or self.index.shape != (self.manifest.num_images,):
             raise LfaceError(f"{folder / INDEX_FILE} is damaged. Prepare the data again.")
+
+    def originals(self) -> tuple[Path, list[str]]:
+        """The source folder and each record's photo. Only photos that were resized are listed."""
+        with open_arrays(self.folder / INDEX_FILE) as arrays:
+            joined = arrays["originals"].tobytes() if "originals" in arrays.names else b""
+        folder, *names = os.fsdecode(joined).split("\0")
+        return Path(folder), names
+
+    def has_originals(self) -> bool:
+        folder, names = self.originals()
+        return bool(names) and all((folder / name).is_file() for name in names)
 
     def read(self, rows: np.ndarray) -> list[bytes]:
         """The serialised examples at `rows` of the index."""

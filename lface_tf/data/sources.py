@@ -83,7 +83,7 @@ def read_source(path: Path, person_depth: int = 0, images: Path | None = None) -
             return _listed(table, images)
         _unused(path, images=images)
         paths, people, left_out = list_people(path, person_depth)
-        return _of_files(path, path, dict(zip(paths, people, strict=True)), left_out, path)
+        return source_of_files(path, path, dict(zip(paths, people, strict=True)), left_out, path)
     if path.suffix.lower() not in _LISTS:
         raise LfaceError(f"{path} is not a folder, a .rec file, a .tfrecord file or a .csv file.")
     _unused(path, person_depth=person_depth)
@@ -101,12 +101,12 @@ def _listed(table: Path, images: Path | None) -> Source:
     by_folder = all(
         person_of(name) == person and name[0] not in "./" for name, person in people.items()
     )
-    source = _of_files(table, folder, people, left_out, folder if by_folder else None)
+    source = source_of_files(table, folder, people, left_out, folder if by_folder else None)
     examples = {person_of(name): name for name in people}.values()
     return dataclasses.replace(source, listed=[folder / name for name in examples])
 
 
-def _of_files(
+def source_of_files(
     origin: Path, root: Path, people: dict[str, str], left_out: dict[str, str], folder: Path | None
 ) -> Source:
     numbers = {person: number for number, person in enumerate(dict.fromkeys(people.values()))}

@@ -30,6 +30,7 @@ class Spool:
         lengths: of each face's crop, or 0 where it has none.
         digests: of each face's file, or zeros where it has not been read.
         several_faces: true where a larger face than the crop's was passed over.
+        resized: whether any photo was stretched to the square, with no face looked for.
     """
 
     def __init__(self, source: Source, file: IO[bytes]) -> None:
@@ -38,6 +39,7 @@ class Spool:
         self._offsets, self.lengths = np.zeros(count, np.uint64), np.zeros(count, np.uint32)
         self.digests = np.zeros(count, DIGEST)
         self.several_faces = np.zeros(count, bool)
+        self.resized = False
 
     def fill(self, rows: np.ndarray, cropper: Cropper) -> dict[str, str]:
         """Crops these faces, and returns the reasons of those that failed."""
@@ -47,7 +49,8 @@ class Spool:
                 failed[self._source.faces[row].name] = result.reason
             else:
                 self._offsets[row] = self._file.tell()
-                crop, self.digests[row], self.several_faces[row] = result
+                crop, self.digests[row], self.several_faces[row], resized = result
+                self.resized |= resized
                 self.lengths[row] = self._file.write(crop)
         return failed
 
@@ -72,13 +75,16 @@ class Spool:
         return sizes, index
 
 
-def _encode(cropper: Cropper, face: SourceImage) -> tuple[bytes, bytes, bool]:
-    """The bytes to store, without loss; a digest of the file; and whether it has a larger face."""
+def _encode(cropper: Cropper, face: SourceImage) -> tuple[bytes, bytes, bool, bool]:
+    """The bytes to store, without loss, then the face's `digests`, `several_faces`, `resized`."""
     data = face.read()
     photo: bytes | Image.Image = data
+    resized = False
     if cropper.alignment == "none":
         photo, plain_jpeg = images.decode(data)
-        if plain_jpeg and photo.size == (cropper.size, cropper.size):
-            return data, digest_of(data), False
+        resized = photo.size != (cropper.size, cropper.size)
+        if plain_jpeg and not resized:
+            return data, digest_of(data), False, False
     crop = cropper.crop(photo, face.landmarks)
-    return images.encode_png(Image.fromarray(crop.pixels)), digest_of(data), crop.several_faces
+    stored = images.encode_png(Image.fromarray(crop.pixels))
+    return stored, digest_of(data), crop.several_faces, resized

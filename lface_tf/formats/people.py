@@ -19,8 +19,6 @@ _OCCASION = re.compile(
     r"|(19|20)\d\d\W?[01]\d\W?[0-3]\d(\D.*)?",
     re.IGNORECASE,
 )
-# Other folders above people are believed only when they are this few, and this full.
-_MAX_GROUPS, _MIN_PEOPLE_IN_A_GROUP = 8, 8
 _MAX_RECURRING = 0.25
 _log = logging.getLogger(__name__)
 
@@ -105,16 +103,6 @@ def _by_layout(folders: set[str], origin: object) -> dict[str, str]:
     elif _recur([tops[own] for own in inner_ones]):
         doubtful = inner_ones[0]
     elif all(_SPLIT.fullmatch(_name(fork)) for fork in shared):
-        return person
-    elif len(shared) <= min(_MAX_GROUPS, len(inner_ones) / _MIN_PEOPLE_IN_A_GROUP):
-        _log.warning(
-            "%s: taking folders such as %s as %s people, and %s as groups of them. "
-            "Say which folder is the person with `person_depth`.",
-            origin,
-            inner_ones[0],
-            f"{len(folders):,}",
-            some_of(sorted(shared)),
-        )
         return person
     else:
         doubtful = inner_ones[0]

@@ -14,7 +14,7 @@ from lface_tf.importing.keras_model import convert_keras
 from lface_tf.recognition.embedder import load_backbone_weights
 from lface_tf.recognition.imported import Imported, is_imported
 from lface_tf.runs.folder import RunFolder
-from lface_tf.runs.spec import DETECTOR_FILE, NETWORK_FILES, EmbedderSpec
+from lface_tf.runs.spec import DETECTOR_FILE, NETWORK_FILES, EmbedderSpec, network_file
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Origin:
     """
     Attributes:
         network: for a backbone from outside the registry, the file that `new_backbone` needs in
-            the run folder, as `NETWORK_FILES[spec.backbone]`. It holds the first weights too.
+            the run folder, as `UNTUNED_FILES[spec.backbone]`. It holds the first weights too.
         detector: the file that finds its faces, if it has one.
         checkpoint: for one of our own runs, its weights.
     """
@@ -54,7 +54,7 @@ def open_origin(path: Path) -> Origin:
             f"`init_from`: {path} is not a run folder, an imported model or a .keras file. "
             "An .onnx file goes through `lface import` first."
         )
-    network = path / NETWORK_FILES[spec.backbone] if spec.backbone in NETWORK_FILES else None
+    network = network_file(spec, path) if spec.backbone in NETWORK_FILES else None
     detector = path / DETECTOR_FILE
     return Origin(spec, network, detector if detector.is_file() else None, checkpoint)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lface_tf.errors import LfaceError
-from lface_tf.runs.spec import DETECTOR_FILE, NETWORK_FILES, EmbedderSpec
+from lface_tf.runs.spec import DETECTOR_FILE, UNTUNED_FILES, EmbedderSpec
 from lface_tf.storage import open_arrays, read_stamped, stamp, unstamp, write_text
 
 # In a checkpoint with sharded classes: the first class of each block, then the number of classes.
@@ -59,7 +59,7 @@ class RunFolder:
 
     def parts(self) -> list[Path]:
         """Everything that a run may write."""
-        copies = [self.path / name for name in (DETECTOR_FILE, *NETWORK_FILES.values())]
+        copies = [self.path / name for name in (DETECTOR_FILE, *UNTUNED_FILES.values())]
         return [part for part in vars(self).values() if part != self.path] + copies
 
     def exists(self) -> bool:
@@ -73,6 +73,11 @@ class RunFolder:
 
     def write_record(self, record: RunRecord) -> None:
         write_text(self.record_file, stamp("run", dataclasses.asdict(record)))
+
+    def trained_on(self) -> set[str]:
+        """The names of the training people, or none if their list has been deleted."""
+        listed = self.classes.read_bytes() if self.classes.is_file() else b""
+        return set(listed.decode(errors="replace").split("\n")[:-1])
 
     def checkpoint_at(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:010d}.npz"

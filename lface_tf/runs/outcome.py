@@ -5,10 +5,15 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from lface_tf.errors import LfaceError
 from lface_tf.metrics.difference import Difference
 
 if TYPE_CHECKING:
     from lface_tf.reporting.evaluation import Evaluation
+
+
+class Diverged(LfaceError):
+    """Training stopped, because its numbers were not finite or its embeddings collapsed."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,15 +46,17 @@ class Change:
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """A run, finished or paused. Only a finished run's first worker has the last four attributes.
+    """A run, finished or paused. Only a finished run's first worker has `export` and what follows.
 
     Attributes:
         history: each finished epoch's row of history.csv.
         signal: the signal that paused the run, or 0.
-        export: the SavedModel.
+        export: the SavedModel. A run that made its model worse has none.
         evaluation: the figures on new people, if some were held out.
         known: the figures on held-out photos of the training people, if there are some.
         change: start against end, for a run with `init_from` and held-out people.
+        threshold: the one that the model is served with, if enough people were held out.
+        at_chance: whether the figures are no better than guessing would give.
     """
 
     run_dir: Path
@@ -61,3 +68,10 @@ class Outcome:
     evaluation: "Evaluation | None" = dataclasses.field(default=None, repr=False)
     known: "Evaluation | None" = dataclasses.field(default=None, repr=False)
     change: Change | None = None
+    threshold: float | None = None
+    at_chance: bool = False
+
+    @property
+    def worse(self) -> bool:
+        """Whether fine-tuning made the model worse on the held-out people."""
+        return self.change is not None and self.change.verdict == "worse"

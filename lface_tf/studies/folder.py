@@ -19,6 +19,8 @@ from lface_tf.formats.folder import list_folder
 from lface_tf.storage import read_stamped, stamp, write_text
 
 RECORD = "study.json"
+# What a study reuses of a run. The others outlast the checkpoints, if those are deleted.
+_RESULTS = ("checkpoints/step-*", "embeddings-*", "audit-*", "cohort-*", "calibrat*")
 _FIELDS = {field.name: field for field in dataclasses.fields(StudyConfig)}
 
 
@@ -55,7 +57,8 @@ def bind_to_recipe(output: Path, recipe: Mapping[str, Any]) -> None:
     """Records the recipe, or refuses one that differs from what the runs there were trained by."""
     settings = TrainConfig(**recipe, run_dir=output).recipe()
     record = {"recipe": settings, "data": _describe_data(recipe["data"])}
-    if (output / RECORD).exists() and any(output.glob("runs/*/*/checkpoints/step-*")):
+    results = (found for pattern in _RESULTS for found in output.glob(f"runs/*/*/{pattern}"))
+    if (output / RECORD).exists() and any(results):
         stored = read_stamped("study", output / RECORD)
         before, now = IMPLIED | stored["recipe"], IMPLIED | settings
         changes = [

@@ -40,7 +40,7 @@ class Run:
 
     def finish(self) -> list[str]:
         """Takes the steps that are missing, and returns the cautions of its new audits."""
-        if not self._is_trained():
+        if not self.is_trained():
             outcome = train(**self.method.settings, seed=self.seed, run_dir=self.folder)
             if outcome.signal:
                 _log.info("Saved at step %d. The same command continues the study.", outcome.step)
@@ -64,7 +64,7 @@ class Run:
         wanted = (False, True) if self.config.cohort else (False,)
         return [c for c in wanted if not (self.audit(calibrated=c) / "metrics.json").exists()]
 
-    def _is_trained(self) -> bool:
+    def is_trained(self) -> bool:
         run = RunFolder(self.folder)
         saved = run.saved_checkpoints()
         if not saved or not is_intact(saved[-1]):
@@ -89,6 +89,7 @@ class Run:
             embeddings=self._embedded(self.steps.cohort, photos),
             method=config.calibration_method,
             fmr=config.fmr,
+            threshold_for="everyone",  # Every row of the table is at one FMR over all pairs.
             person_depth=0 if Path(config.cohort).is_dir() else config.person_depth,
             output=file,
         )

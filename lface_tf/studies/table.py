@@ -29,11 +29,17 @@ class Table:
     Attributes:
         rows: in the order of `methods`, then the same with "+calibration".
         audits: for each row, the folder of each seed's evaluation, as `lf.compare` takes them.
+        diverged: the methods that have no row, because one of their runs diverged.
     """
 
-    def __init__(self, comparison: Mapping[str, Any], audits: Mapping[str, Sequence[Path]]) -> None:
+    def __init__(
+        self,
+        comparison: Mapping[str, Any],
+        audits: Mapping[str, Sequence[Path]],
+        diverged: Sequence[str] = (),
+    ) -> None:
         self.rows = tuple(read_row(comparison, method) for method in audits)
-        self.audits = audits
+        self.audits, self.diverged = audits, tuple(diverged)
         first = audits[self.rows[0].method][0]
         self._audit = json.loads((first / "metrics.json").read_bytes())
         self._columns = [
@@ -130,6 +136,8 @@ class Table:
             )
         if any(row.seeds == 1 for row in self.rows):
             notes.append("A row with one seed speaks for that model, not for its method.")
+        if self.diverged:
+            notes.append(f"These methods diverged, and have no row: {', '.join(self.diverged)}.")
         return notes
 
 

@@ -14,9 +14,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from lface_tf.errors import LfaceError
 from lface_tf.recognition.embedder import named_variables
 from lface_tf.runs.folder import BLOCKS, Progress, RunFolder, class_blocks
+from lface_tf.runs.outcome import Diverged
 from lface_tf.storage import open_arrays, stamp, write_arrays
 from lface_tf.training.assembly import Trained
 from lface_tf.training.head_variables import head_variables, may_be_absent
@@ -133,10 +133,10 @@ def _optimizer_variables(optimizer: Any, weights: dict[str, Any]) -> dict[str, k
     return {f"optimizer/{name}": variable for name, variable in named.items()}
 
 
-def diverged(what: str, step: int, run: RunFolder) -> LfaceError:
+def diverged(what: str, step: int, run: RunFolder) -> Diverged:
     saved = run.saved_checkpoints()
     kept = f"The last good checkpoint is {saved[-1]}." if saved else "No checkpoint was saved."
-    return LfaceError(
+    return Diverged(
         f"Training diverged: {what} at step {step:,}. {kept} "
         "A lower `learning_rate` or more `warmup_epochs` usually cures it."
     )

@@ -8,6 +8,7 @@ from lface_tf.errors import LfaceError
 from lface_tf.recognition.loading import load_model
 from lface_tf.recognition.metadata import read_info, versions
 from lface_tf.recognition.model import LoadedModel
+from lface_tf.reporting.evaluation import Evaluation
 from lface_tf.runs.folder import RunFolder
 from lface_tf.runs.outcome import Outcome
 from lface_tf.serving.export import export_saved_model
@@ -16,11 +17,13 @@ from lface_tf.training.plan import Plan
 from lface_tf.training.validation import Validation
 
 _log = logging.getLogger(__name__)
+# Guessing gives an EER of 0.5. One above this, or whose interval reaches 0.5, counts as chance.
+_CHANCE_EER = 0.45
 
 
 def conclude(outcome: Outcome, plan: Plan, run: RunFolder) -> Outcome:
     model, size = load_model(run.path), plan.record.spec.image_size
-    export, evaluation, known, change = _export(model, run), None, None, None
+    evaluation, known, change = None, None, None
     if plan.validation:
         validation = Validation(plan.validation)
         embeddings = plan.validation.embedded(model.embed, size)
@@ -30,18 +33,30 @@ def conclude(outcome: Outcome, plan: Plan, run: RunFolder) -> Outcome:
         photos = plan.known.capped()
         embeddings = photos.embedded(model.embed, size)
         known = Validation(photos).report(model.info, embeddings, run.path, run.known)
-    if change and change.verdict == "worse":
-        _log.warning(
-            "This run made the model worse: %s. Keep using %s. A lower `learning_rate`, fewer "
-            "`epochs` or a higher `freeze_trunk` changes it less.",
-            change,
-            plan.config.init_from,
-        )
+    outcome = dataclasses.replace(
+        outcome,
+        evaluation=evaluation,
+        known=known,
+        change=change,
+        threshold=model.info.threshold,
+        at_chance=_is_at_chance(outcome.history[-1], evaluation, len(plan.training.names)),
+    )
+    if outcome.at_chance:
+        _log.warning("This model is no better than chance.")
+    if outcome.worse:
+        _log.warning("This run made the model worse, so it is not exported: %s.", change)
+        return outcome
     if plan.config.init_from and not plan.validation:
         _log.warning("Nobody was held out, so nothing shows whether this run harmed the model.")
-    return dataclasses.replace(
-        outcome, export=export, evaluation=evaluation, known=known, change=change
-    )
+    return dataclasses.replace(outcome, export=_export(model, run))
+
+
+def _is_at_chance(last_epoch: dict[str, float], evaluation: Evaluation | None, people: int) -> bool:
+    """With nobody held out, it goes by how many training images were given the right class."""
+    if not evaluation:
+        return last_epoch["accuracy"] < min(3 / people, 1 / people + 0.1)
+    _, highest = evaluation.eer.interval or (0, 0)
+    return evaluation.eer > _CHANCE_EER or highest >= 0.5
 
 
 def _export(model: LoadedModel, run: RunFolder) -> Path:

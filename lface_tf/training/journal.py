@@ -82,6 +82,7 @@ class Journal:
             (epoch, name, images, *("" if math.isnan(v) else float(f"{v:.8g}") for v in values))
             for name, images, *values in zip(self._classes, *favoritism, strict=True)
         )
+        self._run.favoritism.touch(0o600)  # It names the people.
         with self._run.favoritism.open("ab") as file:
             if not file.tell():
                 file.write(csv_text([_COLUMNS]).encode())

@@ -17,6 +17,7 @@ from lface_tf.layers.favoritism import Favoritism
 from lface_tf.layers.margin_head import MarginHead
 from lface_tf.recognition.embedder import Embedder, embed_pixels, new_backbone
 from lface_tf.runs.folder import Progress, RunFolder
+from lface_tf.runs.outcome import Diverged
 from lface_tf.training.assembly import Trained
 from lface_tf.training.change import save_start
 from lface_tf.training.checkpoints import Checkpoints, diverged
@@ -32,6 +33,11 @@ from lface_tf.training.user_callbacks import Relay, UserCallbacks
 from lface_tf.training.validation import Validation
 
 _log = logging.getLogger(__name__)
+_WATCHED_IMAGES = 32
+# Unit embeddings have collapsed when their mean squared distance from their centre is below this.
+_COLLAPSED = 1e-5
+# Until BatchNorm's moving statistics have caught up, a healthy network's embeddings are alike too.
+_BATCH_NORM_STEPS = 200
 
 
 class Loop:
@@ -90,6 +96,7 @@ class Loop:
                 figures |= summary.figures
                 self.rebalancer.update(epochs_done=epoch + 1)
                 if journal:
+                    self._check_for_collapse(progress.step)
                     if plan.validation:
                         figures |= Validation(plan.validation).figures(self._embed(plan.validation))
                     if table := self._class_table(summary.favoritism):
@@ -132,6 +139,22 @@ class Loop:
             "learning_rate": float(self._model.optimizer.learning_rate),
             "images_per_second": steps * self._batches.batch_size / (time.monotonic() - start),
         }
+
+    def _check_for_collapse(self, step: int) -> None:
+        """The loss stays finite when every face gets one embedding, so it does not show this."""
+        plan, config = self._plan, self._plan.config
+        early = step < _BATCH_NORM_STEPS and not config.freeze_batch_norm
+        if early and step < plan.steps:
+            return
+        embeddings = self._embed(plan.training.take(slice(_WATCHED_IMAGES)))
+        if embeddings.var(axis=0).sum() < _COLLAPSED:
+            short = " So few steps may also be too few for BatchNorm: try more `epochs`."
+            raise Diverged(
+                f"All embeddings had collapsed to one by step {step:,}, so nothing is exported. "
+                f"The usual cause is too high a `learning_rate` ({config.learning_rate:g}) or "
+                f"`weight_decay` ({config.weight_decay:g}): lower them, in another `run_dir`."
+                + (short if early else "")
+            )
 
     def _class_table(self, favoritism: Favoritism | None) -> ClassTable | None:
         known = self._plan.known

@@ -4,7 +4,8 @@ import dataclasses
 import functools
 import hashlib
 import logging
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from lface_tf.data.pipeline import read_pixels
 from lface_tf.data.prepared import PreparedData
 from lface_tf.data.records import parse
-from lface_tf.data.split import shuffled
+from lface_tf.data.split import own_name, shuffled
 from lface_tf.errors import LfaceError, some_of
 from lface_tf.metrics.trials import first_of_each
 
@@ -67,8 +68,18 @@ def whole(data: PreparedData) -> Part:
     return Part(data, np.arange(len(data.index)))
 
 
-def hold_out_people(data: PreparedData, count: int | None) -> tuple[Part, Part | None]:
-    """The rest, and the held-out people: the same for every seed, so that runs can be compared."""
+def hold_out_people(
+    data: PreparedData,
+    count: int | None,
+    trained_on: Collection[str] = (),
+    *,
+    resuming: bool = False,
+) -> tuple[Part, Part | None]:
+    """The rest, and the held-out people: the same for every seed, so that runs can be compared.
+
+    People who would flatter the figures are taken last: those whom the network was `trained_on`,
+    and namesakes, who may be one person. A run that is `resuming` has made that choice already.
+    """
     classes, images = data.manifest.classes, np.bincount(data.index["label"])
     able = {name: label for label, name in enumerate(classes) if images[label] > 1}
     if count is None:
@@ -78,7 +89,10 @@ def hold_out_people(data: PreparedData, count: int | None) -> tuple[Part, Part |
             f"`validation_people={count}` is too many: the data has {len(classes):,} people, "
             f"{len(able):,} of them with two or more images, and training needs two."
         )
-    held = [able[name] for name in shuffled(able, "validation")[:count]]
+    namesakes = Counter(() if resuming else map(own_name, classes))
+    order = shuffled(able, "validation")
+    order.sort(key=lambda name: name in trained_on or namesakes[own_name(name)] > 1)
+    held = [able[name] for name in order[:count]]
     return _split(whole(data), np.isin(data.index["label"], held))
 
 

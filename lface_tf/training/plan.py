@@ -1,9 +1,7 @@
 """Settles a run's data and defaults, and checks them, before any training."""
 
-import contextlib
 import dataclasses
 import hashlib
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +10,15 @@ from lface_tf.config.train import IMPLIED, TrainConfig
 from lface_tf.data.cache import DEMO, open_data
 from lface_tf.data.prepared import PreparedData, is_prepared
 from lface_tf.errors import LfaceError
-from lface_tf.formats.folder import list_folder
-from lface_tf.formats.images import BadImage, decode
 from lface_tf.importing.origin import Origin, open_origin
 from lface_tf.runs.folder import RunFolder, RunRecord
 from lface_tf.runs.spec import DETECTOR_FILE, EmbedderSpec
+from lface_tf.training.framing import Framing
 from lface_tf.training.parts import Part, hold_out_people, hold_out_photos, other_people
+from lface_tf.training.strategy import worker_place
 
-_log = logging.getLogger(__name__)
 _WEIGHT_DECAY = {"adamw": 0.05, "sgd": 5e-4}
 _RATES = {"adamw": 4e-3, "sgd": 0.1}
-_SIZES_READ = 25
 _FINE_TUNING_RATES = {"adamw": 5e-4, "sgd": 1e-4}
 
 
@@ -65,21 +61,23 @@ def make_plan(config: TrainConfig, run: RunFolder, rule: str = "") -> Plan:
         raise LfaceError("`rebalance` needs two `epochs`: the class weights must first learn.")
     backbone = network.backbone if network else config.backbone
     assert backbone and config.image_size and config.embedding_size
-    # An outside network keeps its way of aligning faces, even where it is given crops.
-    kept = network.alignment if network and backbone not in BACKBONES else "none"
     detector = origin.detector if origin else run.path / DETECTOR_FILE
-    data = _open(str(config.data), run.records, config.image_size, kept != "none", detector)
+    graph = detector.read_bytes() if detector and detector.is_file() else None
+    # A network that can find faces keeps its way of aligning them, even where it is given crops.
+    kept = network.alignment if network and (graph or backbone not in BACKBONES) else "none"
+    framing = Framing(config.image_size, graph) if kept != "none" else None
+    data = _open(config, run, framing)
     manifest = data.manifest
     if manifest.num_classes < 2:
         raise LfaceError(f"{config.data} has only one identity; training needs at least two.")
-    if origin and origin.spec.alignment != "none" and manifest.alignment == "none":
-        _log.warning(
-            "%s needs aligned faces, and these images are taken as they are. Unless they are "
-            "aligned crops already, use `lface prepare --align=detect` first.",
-            config.init_from,
-        )
+    # A run that resumes holds out the same people, and a new one those who are new to the network.
+    earlier = RunFolder(origin.checkpoint.parents[1]) if origin and origin.checkpoint else None
+    earlier = run if run.saved_checkpoints() else earlier
     training, held = hold_out_people(
-        data, 0 if config.validation_data else config.validation_people
+        data,
+        0 if config.validation_data else config.validation_people,
+        earlier.trained_on() if earlier else set(),
+        resuming=earlier is run,
     )
     training, known = hold_out_photos(training, config.validation_photos)
     if config.batch_size > len(training.rows):
@@ -90,6 +88,8 @@ def make_plan(config: TrainConfig, run: RunFolder, rule: str = "") -> Plan:
     validation = held.capped() if held else None
     if config.validation_data:
         validation = other_people(Path(config.validation_data), data)
+        if framing and origin:
+            framing.check("validation_data", validation.data)
     alignment = kept if manifest.alignment == "none" else manifest.alignment
     spec = EmbedderSpec(
         backbone, config.image_size, config.embedding_size, config.mirror, alignment
@@ -106,18 +106,23 @@ def make_plan(config: TrainConfig, run: RunFolder, rule: str = "") -> Plan:
     return Plan(config, record, origin, training, validation, known)
 
 
-def _open(data: str, cache: Path, size: int, aligned: bool, detector: Path | None) -> PreparedData:
-    """For a network of `aligned` faces, finds them in a folder of images larger than its input."""
-    folder, larger = Path(data), []
-    if aligned and data != DEMO and folder.is_dir() and not is_prepared(folder):
-        paths = list_folder(folder).paths
-        for path in paths[:: len(paths) // _SIZES_READ + 1]:
-            with contextlib.suppress(BadImage, OSError):  # Preparing them reports these.
-                larger.append(max(decode((folder / path).read_bytes()).image.size) > size)
-    if 2 * sum(larger) <= len(larger):
-        return open_data(data, cache, size)
-    content = detector.read_bytes() if detector and detector.is_file() else None
-    return open_data(data, cache, size, "detect", content)
+def _open(config: TrainConfig, run: RunFolder, framing: Framing | None) -> PreparedData:
+    """A run that resumes keeps the framing that it began with."""
+    assert config.image_size
+    data, size = str(config.data), config.image_size
+    if framing and run.saved_checkpoints():
+        given = PreparedData(Path(data)) if data != DEMO and is_prepared(Path(data)) else None
+        if given and given.manifest.digest.startswith(run.read_record().data["content"]):
+            return given
+        if is_prepared(run.records):
+            cached = PreparedData(run.records)
+            if given and cached.manifest.source_state == given.manifest.digest:
+                return cached
+            if cached.manifest.alignment == "none":
+                framing = None
+    if not framing:
+        return open_data(data, run.records, size)
+    return framing.open(data, run.records, may_write=worker_place(config.strategy)[1] == 1)
 
 
 def _with_defaults(config: TrainConfig, network: EmbedderSpec | None) -> TrainConfig:

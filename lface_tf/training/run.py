@@ -21,7 +21,7 @@ from lface_tf.internals import op_determinism
 from lface_tf.recognition.embedder import new_backbone
 from lface_tf.runs.folder import Progress, RunFolder, is_intact, read_progress
 from lface_tf.runs.outcome import Outcome
-from lface_tf.runs.spec import DETECTOR_FILE, NETWORK_FILES
+from lface_tf.runs.spec import DETECTOR_FILE, NETWORK_FILES, UNTUNED_FILES, network_file
 from lface_tf.storage import atomic_file, clear_partials, write_text
 from lface_tf.training.assembly import assemble
 from lface_tf.training.checkpoints import Checkpoints
@@ -170,11 +170,19 @@ def _train_from(
 
 def _describe(plan: Plan, run: RunFolder) -> None:
     """Writes what makes the folder a run that needs nothing outside it but the data."""
+    was_a_run = run.exists()
     run.write_record(plan.record)
     # Without `plugins`, so that resuming somebody else's run never runs code that it names.
     flags = dataclasses.asdict(plan.config) | {"stop_at_step": None, "plugins": None}
     write_text(run.flags, flagfile_text(flags))
     write_text(run.classes, "".join(f"{name}\n" for name in plan.training.names))
+    spec = plan.record.spec
+    if (
+        was_a_run
+        and spec.backbone in NETWORK_FILES
+        and (file := network_file(spec, run.path)).is_file()
+    ):
+        file.replace(run.path / UNTUNED_FILES[spec.backbone])  # Format 1 had another name for it.
     if run.saved_checkpoints():
         return
     run.start.unlink(missing_ok=True)
@@ -184,7 +192,7 @@ def _describe(plan: Plan, run: RunFolder) -> None:
     elif origin and origin.detector and data.manifest.alignment != "detect":  # That was MTCNN.
         files[DETECTOR_FILE] = origin.detector
     if origin and origin.network:
-        files[NETWORK_FILES[origin.spec.backbone]] = origin.network
+        files[UNTUNED_FILES[origin.spec.backbone]] = origin.network
     for name, source in files.items():
         with source.open("rb") as original, atomic_file(run.path / name) as copy:
             shutil.copyfileobj(original, copy)

@@ -8,6 +8,7 @@ from lface_tf.metrics.curve import measure_curve, threshold_at
 from lface_tf.metrics.templates import Templates
 from lface_tf.metrics.trials import AllPairs
 from lface_tf.recognition.metadata import ModelInfo
+from lface_tf.recognition.support import RUN_FMR, supports_threshold
 from lface_tf.reporting.evaluation import Evaluation, evaluate_run
 from lface_tf.training.parts import Part
 
@@ -20,24 +21,25 @@ class Validation:
         self.people = part.classes_of(part)
         images = np.bincount(self.people)
         self.impostors = (len(self.people) ** 2 - int(images @ images)) // 2
-        # The lowest FMR that still leaves enough false matches to set a threshold on.
-        self.fmr = next((fmr for fmr in (1e-3, 1e-2) if fmr * self.impostors >= 30), 1e-1)
 
     def pairs(self, embeddings: np.ndarray) -> AllPairs:
         return AllPairs(Templates.of(embeddings), self.people, len(self.part.names))
 
     def figures(self, embeddings: np.ndarray) -> dict[str, float]:
+        """They include the threshold that the model is served with, if the people support one."""
         trials = self.pairs(embeddings)
         curve = measure_curve(trials)
-        return {
+        figures = {
             "val_eer": curve.eer,
             "val_auc": curve.auc,
-            "val_fmr": self.fmr,
-            "val_tar": curve.tar_at(self.fmr),
-            "val_threshold": threshold_at(trials, curve, self.fmr),
+            "val_fmr": RUN_FMR,
+            "val_tar": curve.tar_at(RUN_FMR),
             "val_people": len(self.part.names),
             "val_impostors": self.impostors,
         }
+        if supports_threshold(len(self.part.names)):
+            figures["val_threshold"] = threshold_at(trials, curve, RUN_FMR)
+        return figures
 
     def report(
         self, info: ModelInfo, embeddings: np.ndarray, run: Path, output: Path
@@ -47,6 +49,6 @@ class Validation:
             f"{self.part.names[person]}/{row}"
             for person, row in zip(self.people, self.part.rows, strict=True)
         ]
-        evaluation = evaluate_run(run, info, embeddings, paths, self.fmr)
+        evaluation = evaluate_run(run, info, embeddings, paths, RUN_FMR)
         evaluation.save(output)
         return evaluation

@@ -64,10 +64,11 @@ def test_two_readings_are_refused_until_one_is_chosen(template, parts, people, d
     assert_same_people(people_of(paths, depth, "root"), numbers)
 
 
-def test_a_few_full_folders_are_groups_and_it_is_said(caplog):
+def test_a_few_full_folders_may_be_people_or_groups_so_they_are_refused():
     paths = [f"site{i % 2}/p{i}/1.jpg" for i in range(20)]
-    assert len(set(people_of(paths, 0, "root"))) == 20
-    assert "`person_depth" in caplog.text
+    with pytest.raises(LfaceError, match="`person_depth=2` reads 20"):
+        people_of(paths, 0, "root")
+    assert len(set(people_of(paths, 2, "root"))) == 20
 
 
 @pytest.mark.parametrize("deeper", [["ann/old/1.jpg"], ["cy/x/1.jpg", "cy/y/1.jpg"]])

@@ -9,6 +9,7 @@ from samples import ROOT, TINY, read_metrics, read_rows, write, write_people
 from training import tiny
 
 import lface_tf as lf
+from lface_tf.cli import main
 from lface_tf.config.backbones import BACKBONES
 from lface_tf.config.heads import HEADS, Head
 from lface_tf.config.study import StudyConfig
@@ -99,6 +100,9 @@ def test_a_method_is_a_head_over_the_settings_of_the_recipe_that_it_takes(settin
         ("methods", "arcface:seed=3", "`seed`"),
         ("methods", "arcface:seeds=0", "`seeds`"),
         ("methods", "arcface,cifp:shard_classes=true", "`shard_classes`"),
+        ("methods", "arcface,cosface:batch_size=999", "cosface:batch_size=999.*larger"),
+        ("methods", "arcface,cosface:init_from=absent", "`init_from`"),
+        ("data", "images", "`images` has people who are in the training set.*p100"),
         ("methods", ",", "`methods`"),
         ("plugins", "absent_heads", "'absent_heads'"),
         ("cohort", "absent.txt", "`cohort`"),
@@ -157,6 +161,19 @@ def test_a_study_resumes_grows_and_keeps_its_recipe(settings, quickly, lface, mo
     write(recipe, recipe.read_text().replace("epochs=2", "epochs=3"))
     with pytest.raises(lf.LfaceError, match="`epochs` was 2 and is now 3"):
         lf.study(**settings, methods="cosface")
+    for checkpoints in output.glob("runs/*/*/checkpoints"):
+        shutil.rmtree(checkpoints)
+    with pytest.raises(lf.LfaceError, match="`epochs` was 2 and is now 3"):
+        lf.study(**settings, methods="arcface")
+
+
+@pytest.mark.slow
+def test_a_method_that_diverges_is_named_and_the_others_get_their_table(settings, quickly):
+    write(settings["recipe"], settings["recipe"].read_text() + "\n--backbone=tiny")
+    flags = [f"--{name}={value}" for name, value in settings.items()]
+    assert main(["study", *flags, "--methods=cosface:learning_rate=1e30,arcface"]) == 3
+    assert [row["method"] for row in read_rows(settings["output"] / "table.csv")] == ["arcface"]
+    assert "have no row: cosface" in (settings["output"] / "table.md").read_text(encoding="utf-8")
 
 
 @pytest.mark.slow

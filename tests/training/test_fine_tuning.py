@@ -1,16 +1,27 @@
 """Starting from a network that somebody else trained."""
 
+import contextlib
+
 import keras
 import numpy as np
 import pytest
 from PIL import Image
 from samples import last_checkpoint, read_rows, write_people
 
+import lface_tf as lf
 from lface_tf.backbones import build_backbone
+from lface_tf.cli import main
+from lface_tf.config.train import TrainConfig
+from lface_tf.data.prepared import PreparedData
+from lface_tf.faces.crop import Crop
+from lface_tf.faces.cropping import Cropper
 from lface_tf.formats.flagfile import read_flagfile
 from lface_tf.metrics.difference import Difference
+from lface_tf.runs.folder import RunFolder
 from lface_tf.runs.outcome import Change
 from lface_tf.training.fine_tuning import freeze_early_layers, freeze_statistics
+from lface_tf.training.framing import Framing
+from lface_tf.training.plan import make_plan
 
 
 @pytest.fixture
@@ -52,6 +63,7 @@ def test_an_outside_network_starts_gently_and_resumes_without_its_file(
     assert "Before the first step: held-out EER" in lface(*tune, "--epochs=2", "--stop_at_step=1")
     settings, after = resolved(run), last_checkpoint(run)
     assert (settings["freeze_batch_norm"], settings["class_weights"]) == ("true", "means")
+    assert [file.name for file in run.glob("*.keras")] == ["untuned_network.keras"]
     people = [
         sorted((photos / name).iterdir()) for name in (run / "classes.txt").read_text().split()
     ]
@@ -76,11 +88,11 @@ def test_an_outside_network_starts_gently_and_resumes_without_its_file(
 
 
 @pytest.mark.slow
-def test_a_run_that_wrecks_the_model_says_so(tune, lface, tmp_path):
-    said = lface(
-        *tune, "--epochs=1", "--learning_rate=1000", "--norelative_rate", "--weight_decay=0"
-    )
-    assert "Warning: This run made the model worse" in said and "THE MODEL GOT WORSE" in said
+def test_a_run_that_wrecks_the_model_fails_and_publishes_nothing(tune, capfd, tmp_path):
+    wreck = ("--epochs=1", "--learning_rate=1000", "--norelative_rate", "--weight_decay=0")
+    assert main([*tune, *wreck]) == 3
+    assert "THE MODEL GOT WORSE" in capfd.readouterr().out
+    assert not (tmp_path / "run/export").exists()
     [row] = read_rows(tmp_path / "run/change.csv")
     assert 0 < float(row["low"]) < float(row["end"]) - float(row["start"]) < float(row["high"])
     assert row["end"] == read_rows(tmp_path / "run/history.csv")[-1]["val_eer"]
@@ -137,3 +149,37 @@ def test_frozen_statistics_give_the_same_embeddings_in_training_as_in_use():
     assert len(backbone.trainable_weights) == trainable
     freeze_early_layers(backbone.get_layer("trunk"), 1)
     assert len(backbone.trainable_weights) == len(backbone.get_layer("neck").trainable_weights)
+
+
+def test_photos_prepared_as_they_are_get_aligned_as_the_export_will_align_them(imported, tmp_path):
+    photos = write_people(tmp_path / "photos", people=3)
+    for file in photos.glob("*/*"):
+        photo = Image.new("RGB", (300, 200))
+        photo.paste(Image.open(file).resize((90, 90)), (30, 40))
+        photo.save(file)
+    model = lf.load_model(imported)
+    size = model.info.spec.image_size
+    lf.prepare(source=photos, output=tmp_path / "raw", image_size=size)
+    detector = imported / "detector.onnx"
+    lf.prepare(source=photos, output=tmp_path / "aligned", image_size=size, detector=detector)
+
+    def planned(data, run="run"):
+        config = TrainConfig(data=data, run_dir=tmp_path / run, init_from=imported, batch_size=2)
+        return make_plan(config, RunFolder(tmp_path / run))
+
+    plan = planned(tmp_path / "raw")
+    assert plan.record.spec.alignment == "detect"
+    assert plan.training.data.manifest.digest == PreparedData(tmp_path / "aligned").manifest.digest
+
+
+@pytest.mark.parametrize(("box", "aligned"), [((20, 8, 72, 96), True), ((35, 30, 42, 54), False)])
+def test_crops_whose_photos_are_gone_are_refused_if_aligning_moves_the_face(
+    box, aligned, prepared, monkeypatch
+):
+    def crop(self, pixels):
+        """It blanks what it aligns, and finds the face of a blank image in the usual place."""
+        return Crop(0 * pixels, box if pixels.any() else (21, 9, 70, 94))
+
+    monkeypatch.setattr(Cropper, "crop", crop)
+    with contextlib.nullcontext() if aligned else pytest.raises(lf.LfaceError, match="`detector"):
+        Framing(112, b"YuNet").check("data", PreparedData(prepared))

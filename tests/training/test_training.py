@@ -195,3 +195,25 @@ def test_the_demo_draws_no_warning_and_ends_with_three_lines(tmp_path, capfd):
     assert found.startswith("Found:") and following.startswith("Next:   lface import")
     assert report == f"Open:   {tmp_path}/validation/report.html"
     assert read_metrics(tmp_path / "validation")["eer"] < 0.2
+
+
+@pytest.mark.slow
+def test_a_run_whose_embeddings_collapse_stops_and_exports_nothing(flags, refused, tmp_path):
+    # Each step's decay takes all of each weight away.
+    decay = ("--learning_rate=1", "--weight_decay=1", "--schedule=constant", "--warmup_epochs=0")
+    said = refused(
+        *flags(), *decay, "--momentum=0", "--optimizer=sgd", "--scale=0.01", "--epochs=1"
+    )
+    assert "collapsed" in said and "--weight_decay (1)" in said
+    assert not (tmp_path / "run/export").exists()
+
+
+@pytest.mark.slow
+def test_a_run_that_ends_at_chance_says_so_in_its_last_line(flags, capfd, tmp_path):
+    photos = write_people(tmp_path / "photos", people=64, images=1)
+    for number, file in enumerate(sorted(photos.glob("*/*"))):
+        (tmp_path / f"mixed/{number // 4}").mkdir(parents=True, exist_ok=True)
+        file.rename(tmp_path / f"mixed/{number // 4}/{file.name}")
+    assert main([*flags(), f"--data={tmp_path}/mixed", "--image_size=32", "--epochs=1"]) == 0
+    said = capfd.readouterr().out
+    assert "NO BETTER THAN CHANCE" in said.splitlines()[-1] and "Threshold:   none" in said
