@@ -183,3 +183,15 @@ def test_crops_whose_photos_are_gone_are_refused_if_aligning_moves_the_face(
     monkeypatch.setattr(Cropper, "crop", crop)
     with contextlib.nullcontext() if aligned else pytest.raises(lf.LfaceError, match="`detector"):
         Framing(112, b"YuNet").check("data", PreparedData(prepared))
+
+
+@pytest.mark.slow
+def test_a_run_holds_no_onnx_embedder_even_if_it_was_paused_with_one(imported, prepared, tmp_path):
+    run = tmp_path / "run"
+    settings = {"data": prepared, "run_dir": run, "init_from": imported, "batch_size": 16}
+    lf.train(**settings, xla=False, stop_at_step=1)
+    assert [file.name for file in run.glob("*.onnx")] == ["detector.onnx"]
+    (run / "untuned_network.bin").rename(run / "embedder.onnx")  # As format 1 had it.
+    assert lf.load_model(run).info.fingerprint
+    assert lf.train(**settings, xla=False, stop_at_step=2).step == 2
+    assert [file.name for file in run.glob("*.onnx")] == ["detector.onnx"]
