@@ -2,10 +2,14 @@
 
 python benchmarks/gallery.py rates MODEL EMBEDDINGS.npz SUBSET.txt [CALIBRATION.npz]
 python benchmarks/gallery.py names MODEL EMBEDDINGS.npz SUBSET.txt
+python benchmarks/gallery.py group MODEL EMBEDDINGS.npz SUBSET.txt COHORT.txt GROUP.txt
+python benchmarks/gallery.py mixed MODEL EMBEDDINGS.npz SUBSET.txt GROUP.txt [CALIBRATION.npz]
 python benchmarks/gallery.py speed [TEMPLATES ...]
 python benchmarks/gallery.py wait
 """
 
+import contextlib
+import dataclasses
 import logging
 import sys
 import tempfile
@@ -28,11 +32,21 @@ from lface_tf.runs.spec import EmbedderSpec
 FPIR = 0.01
 
 
+def listed(path):
+    return Path(path).read_text().split()
+
+
+def read_people(embeddings, subset):
+    """The faces, and each one's person."""
+    faces = read_embeddings(Path(embeddings)).only(listed(subset))
+    folders = [path.rpartition("/")[0] for path in faces.paths]
+    return faces, np.unique(folders, return_inverse=True)[1]
+
+
 def read_faces(model, embeddings, subset, calibration=""):
     """The model's evidence, the templates, and each one's person."""
     model = lf.load_model(model).with_settings(calibration)
-    faces = read_embeddings(Path(embeddings)).only(Path(subset).read_text().split())
-    people = np.unique([path.partition("/")[0] for path in faces.paths], return_inverse=True)[1]
+    faces, people = read_people(embeddings, subset)
     return Evidence.of(model), model.templates(faces.vectors, faces.features), people
 
 
@@ -71,6 +85,118 @@ def names(evidence, templates, people):
         print(f"{title}: {refused} of {len(own)} refused")
 
 
+def first_photos(people, chosen, count):
+    return np.concatenate([np.flatnonzero(people == person)[:count] for person in chosen])
+
+
+def error_rates(evidence, templates, people, enrolled, in_group):
+    """The FPIR of all strangers and of the group's, and the FNIR of members' other photos."""
+    index = Index().extended(list(map(str, people[enrolled])), templates.take(enrolled))
+    scores, member = index.scores(templates), np.isin(people, people[enrolled])
+    above = scores.max(axis=1) > find_limits(index, FPIR, evidence).threshold
+    named = above & (people[enrolled][scores.argmax(axis=1)] == people)
+    stranger = ~member
+    member[enrolled] = False
+    return above[stranger].mean(), above[stranger & in_group].mean(), 1 - named[member].mean()
+
+
+def group(model, embeddings, subset, cohort, group_list):
+    """One group's FPIR in random galleries, under each way in which a user might calibrate."""
+    model, generator = lf.load_model(model), np.random.default_rng(0)
+    test, others = read_people(embeddings, subset), read_people(embeddings, cohort)
+    faces, people = test
+    in_group, bundled = np.isin(faces.paths, listed(group_list)), Evidence.of(model).bundled
+
+    def draw(among, count):
+        return generator.permutation(among.max() + 1)[:count]
+
+    def deciding(calibrated):
+        return Evidence.of(calibrated, bundled), calibrated.templates(faces.vectors, faces.features)
+
+    def calibrated(source, ids, rows=slice(None), **settings):
+        vectors, features = source.vectors[rows], source.features[rows]
+        fitted = lf.Calibration.fit(vectors, ids[rows], features=features, **settings)
+        return deciding(model.with_settings(fitted))
+
+    def show(title, size, photos, found):
+        everyone, own, fnir = np.mean(found, axis=0)
+        figures = everyone, own, np.quantile(np.array(found)[:, 1], 0.9), fnir
+        print(f"{title:24}{size:7}{photos:7}{len(found):10}", *(f"{x:10.2%}" for x in figures))
+
+    def measure(title, ways, galleries):
+        for size, photos in ((30, 1), (30, 3), (300, 1), (300, 3)):
+            found = [
+                error_rates(
+                    *way, people, first_photos(people, draw(people, size), photos), in_group
+                )
+                for way in ways
+                for _ in range(galleries // len(ways))
+            ]
+            show(title, size, photos, found)
+
+    print(f"{'calibration':24} people photos galleries       FPIR    group's   its 90th       FNIR")
+    measure("default", [calibrated(*others)], 200)
+    measure("uncalibrated", [deciding(model)], 100)
+    measure("for everyone", [calibrated(*others, threshold_for="everyone")], 100)
+    measure("isolation", [calibrated(*others, method="isolation")], 100)
+    for size in (100, 300):
+        cohorts = [np.isin(others[1], draw(others[1], size)) for _ in range(20)]
+        measure(f"cohort of {size}", [calibrated(*others, rows) for rows in cohorts], 100)
+    for size in (100, 300):
+        found = {"members": [], "members, for everyone": []}
+        for _ in range(20):
+            rows = first_photos(people, draw(people, size), 2)
+            evidence, templates = calibrated(*test, rows)
+            for own, headroom in zip(found.values(), (evidence.headroom, 0), strict=True):
+                way = dataclasses.replace(evidence, headroom=headroom), templates
+                own.append(error_rates(*way, people, rows, in_group))
+        for title, own in found.items():
+            show(title, size, 2, own)
+
+
+def mixed(model, embeddings, subset, group_list, calibration=""):
+    """What enrolling makes of one person's photos, of two people's, and of a second name."""
+    evidence, templates, people = read_faces(model, embeddings, subset, calibration)
+    in_group = np.isin(read_people(embeddings, subset)[0].paths, listed(group_list))
+    own = [np.flatnonzero(people == person) for person in np.unique(people)]
+    generator = np.random.default_rng(0)
+
+    def gallery_of(chosen):
+        rows = first_photos(people, chosen, 2)
+        index = Index().extended(list(map(str, people[rows])), templates.take(rows))
+        return index, find_limits(index, FPIR, evidence)
+
+    def kept(rows, index, limits):
+        applicant = Applicant("new", ["photo"] * len(rows), {}, templates.take(np.array(rows)))
+        left_out = range(len(rows))
+        with contextlib.suppress(lf.LfaceError):
+            left_out = judge([applicant], index, limits, False)[0][0].left_out
+        return np.array([place not in left_out for place in range(len(rows))])
+
+    order = generator.permutation(len(own))
+    empty = Index(), gallery_of(order[:300])[1]
+    for count in (2, 3, 4):
+        found = np.array([kept(rows[:count], *empty) for rows in own if len(rows) >= count])
+        print(
+            f"{count} photos of one person: {1 - found.any(axis=1).mean():.1%} of {len(found)} "
+            f"sets refused, {1 - found.mean():.1%} of photos left out"
+        )
+    for title, pool in (("anyone", own), ("the group", [rows[in_group[rows]] for rows in own])):
+        for count in (1, 2):
+            sets = [rows[:count] for rows in pool if len(rows) >= count]
+            pairs = (generator.choice(len(sets), 2, replace=False) for _ in range(2000))
+            found = [kept([*sets[a], *sets[b]], *empty) for a, b in pairs]
+            both = np.reshape(found, (-1, 2, count)).any(axis=2).all(axis=1).mean()
+            print(f"{count} photos each of two people, from {title}: both kept in {both:.1%}")
+    full = gallery_of(order[:300])
+    again = [not kept(own[p][2:3], *full).any() for p in order[:300] if len(own[p]) > 2]
+    new = [not kept(own[person][:1], *full).any() for person in order[300:]]
+    print(
+        f"With 300 enrolled, refused as a second name: {np.mean(again):.1%} of {len(again)} "
+        f"members, and {np.mean(new):.1%} of {len(new)} newcomers"
+    )
+
+
 class Projection:
     """A stand-in for a network, which costs next to nothing, so that the gallery's work shows."""
 
@@ -104,7 +230,7 @@ def speed(scratch, *sizes):
     probe = STAND_IN.embed_photos(PHOTOS[0]).templates
     for size in map(int, sizes or (10_000, 100_000)):
         path, people = scratch / f"{size}.db", made_up_people(size // 2)
-        gallery, client = lf.Gallery(path, STAND_IN), lf.Gallery(path)
+        gallery, client = (lf.Gallery(path, own, uncalibrated=True) for own in (STAND_IN, None))
         print(f"{size:,} templates\n  enroll_all: {seconds(gallery.enroll_all, people):.2f} s")
         print(f"  the first search: {seconds(client.search, probe):.2f} s")
         searches = [seconds(client.search, probe) for _ in range(50)]
@@ -115,7 +241,7 @@ def speed(scratch, *sizes):
 
 def wait(scratch):
     """How long `identify` takes while another thread enrols 8,000 people."""
-    gallery, waits = lf.Gallery(scratch / "desk.db", STAND_IN), []
+    gallery, waits = lf.Gallery(scratch / "desk.db", STAND_IN, uncalibrated=True), []
     gallery.enroll(NAME, PHOTOS)
     writer = threading.Thread(target=gallery.enroll_all, args=[made_up_people(8000)])
     writer.start()
@@ -131,5 +257,7 @@ if __name__ == "__main__":
     if command in ("speed", "wait"):
         with tempfile.TemporaryDirectory() as folder:
             {"speed": speed, "wait": wait}[command](Path(folder), *arguments)
+    elif command in ("group", "mixed"):
+        {"group": group, "mixed": mixed}[command](*arguments)
     else:
         {"rates": rates, "names": names}[command](*read_faces(*arguments))

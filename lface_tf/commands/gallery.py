@@ -26,6 +26,8 @@ def enroll(*photos: str, **flags: Any) -> list[Enrolment]:
         check_inputs(config, photos, "a photo")
         if bool(photos) != bool(config.name):
             raise LfaceError("Give `images`, or else `name` with that person's photos.")
+        if config.from_gallery:
+            return _opened(config.gallery, config).enroll_from(config.from_gallery)
         people: Any = {config.name: photos} if photos else _people(config)
         return _opened(config.gallery, config).enroll_all(people, force=config.force)
 
@@ -47,7 +49,9 @@ def identify(*photos: str, **flags: Any) -> Iterator[tuple[str, Identification]]
 
 def _opened(path: PathLike, config: GalleryOptions) -> Gallery:
     model = load_model(config.model).with_settings(**config.decisions())
-    return Gallery(path, model, config.fpir, align=config.align, create=False)
+    return Gallery(
+        path, model, config.fpir, align=config.align, create=False, uncalibrated=config.uncalibrated
+    )
 
 
 def _people(config: EnrollConfig) -> dict[str, list[Path]]:

@@ -15,8 +15,17 @@ class GalleryOptions(ModelOptions):
     """A model, and how it searches a gallery."""
 
     align: str = option("auto", ALIGN, choices=ALIGNS)
-    fpir: float = option(
-        0.01, "The share of strangers that may be taken for someone enrolled.", above=0, below=1
+    fpir: float | None = option(
+        None,
+        "The share of strangers that may be taken for someone enrolled. Enrolling stores it. "
+        "Default: 0.01, or the stored one if that is stricter.",
+        above=0,
+        below=1,
+    )
+    uncalibrated: bool = option(
+        False,
+        "Enrol and name people with no calibration. Strangers whom the model crowds together, "
+        "such as small children, are then often taken for members.",
     )
     json: bool = option(False, _JSON)
 
@@ -30,13 +39,18 @@ class EnrollConfig(GalleryOptions):
     subset: PathLike = reads(SUBSET)
     person_depth: int = option(0, PERSON_DEPTH, at_least=0)
     name: str = option("", "Enrol one person, from the photos that are given as arguments.")
+    from_gallery: PathLike = reads(
+        "Copy everyone from this uncalibrated gallery to a new, calibrated one, without photos."
+    )
     force: bool = option(
-        False, "Add photos even if they are unlike the others of that name, enrolled or given."
+        False,
+        "Add photos even if they are unlike the others of that name, or show someone who is "
+        "there under another name.",
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._exactly_one("images", "name")
+        self._exactly_one("images", "name", "from_gallery")
         self._only_with("images", "subset", "person_depth")
 
 

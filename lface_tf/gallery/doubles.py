@@ -10,8 +10,8 @@ from lface_tf.metrics.templates import Templates, unit
 
 def find_doubles(
     added: Mapping[str, Templates], enrolled: Index, threshold: float
-) -> dict[str, str]:
-    """For each of `added` who matches someone else, enrolled or added, that person.
+) -> dict[str, tuple[str, float]]:
+    """For each of `added` who matches someone else, enrolled or added, that person and the score.
 
     This is the one step of enrolling that grows with the pairs of people. So each pair is scored
     once, by the newcomers' mean templates, and only the nearest by their own.
@@ -37,7 +37,7 @@ def find_doubles(
             )
             if (score := added[name].against(theirs).max()) > threshold:
                 matches += [(score, name, other), (score, other, name)]
-    return {name: other for _, name, other in sorted(matches) if name in added}
+    return {name: (other, float(score)) for score, name, other in sorted(matches) if name in added}
 
 
 def _means(people: list[Templates]) -> Templates:

@@ -3,16 +3,16 @@
 import dataclasses
 import itertools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from scipy.cluster import hierarchy
 
 from lface_tf.errors import LfaceError
 from lface_tf.faces.photo import is_one_photo
-from lface_tf.formats.status import SEVERAL_FACES
 from lface_tf.gallery.doubles import find_doubles
-from lface_tf.gallery.index import Index, composed, joined
+from lface_tf.gallery.index import Index, composed, joined, no_templates
 from lface_tf.gallery.results import Enrolment
 from lface_tf.gallery.threshold import Limits
 from lface_tf.metrics.templates import Templates
@@ -25,8 +25,11 @@ _SAME_PHOTO = 0.9999
 # The finder that filled galleries of format 1 cut each face a little differently. One photo's two
 # embeddings have a cosine of 0.999 as a rule, and had 0.964 at the least.
 _SAME_PHOTO_CUT_ANEW = 0.95
-_SEVERAL = f"{SEVERAL_FACES}: the largest face is not the one in the middle"
 _UNLIKE_OTHERS = "unlike the person's other photos"
+_NOT_ONE_PERSON = (
+    "the photos seem to show different people, and nobody is in most of them; give one photo, or "
+    "say `force` if they do show one person"
+)
 _UNLIKE_ENROLLED = "unlike the photos that are enrolled under this name; `force` adds it anyway"
 
 
@@ -91,8 +94,7 @@ def _embed(model: LoadedModel, photos: list[Any], align: str) -> tuple[list[str]
     with progress_bar("Enrolling", len(photos), "photos") as bar:
         for start in range(0, len(photos), _PHOTOS_AT_ONCE):
             faces = model.embed_photos(photos[start : start + _PHOTOS_AT_ONCE], align)
-            for reason, several in zip(faces.reasons, faces.several_faces, strict=True):
-                faults.append(_SEVERAL if several else reason)
+            faults += faces.reasons
             parts.append(faces.templates)
             bar.update(len(faces))
     return faults, joined(parts)
@@ -135,14 +137,26 @@ def judge(
         _choose(one, enrolled.templates_of(one.name), limits, force, same_photo)
         for one in applicants
     ]
-    _check_someone_is_left(applicants, [choice.left_out for choice in choices])
     added = {one.name: choice.kept for one, choice in zip(applicants, choices, strict=True)}
     doubles, reports = find_doubles(added, enrolled, limits.threshold), []
     for applicant, choice in zip(applicants, choices, strict=True):
-        name, other = applicant.name, doubles.get(applicant.name)
-        notes = _notes(applicant, choice, name in enrolled.places, other)
+        name, left_out = applicant.name, choice.left_out
+        other, score = doubles.get(name, (None, -np.inf))
+        is_new = name not in enrolled.places
+        # A weaker match may be a relative, who would be taken for the other if left out.
+        if is_new and score > limits.same_person and not force:
+            why = f"it shows the same person as {other!r}; `force` adds it anyway, as for a twin"
+            left_out = dict.fromkeys(range(len(applicant.labels)), why) | left_out
+            added[name] = no_templates()
+        count = len(added[name].offsets)
+        notes = [f"{applicant.labels[at]} was left out: {why}." for at, why in left_out.items()]
+        if is_new and not count:
+            notes.append("they have no usable photo, and are not enrolled.")
+        elif other:
+            notes.append(f"they match {other!r}, and may already be enrolled under that name.")
         warnings = [f"{name!r}: {note}" for note in notes]
-        reports.append(Enrolment(name, len(choice.kept.offsets), choice.left_out, warnings, other))
+        reports.append(Enrolment(name, count, left_out, warnings, other))
+    _check_someone_is_left(applicants, [report.left_out for report in reports])
     return reports, added
 
 
@@ -150,7 +164,6 @@ def judge(
 class _Choice:
     kept: Templates
     left_out: dict[int, str]
-    none_alike: bool = False
 
 
 def _choose(
@@ -158,36 +171,36 @@ def _choose(
 ) -> _Choice:
     """Above a cosine of `same_photo` to a template that is `held`, a photo is a repeat."""
     new, count = applicant.templates, len(held.offsets)
-    own = joined([held, new])
-    repeats = np.tril(own.vectors @ own.vectors.T > _SAME_PHOTO, -1).any(axis=1)[count:]
+    copies = new.vectors @ new.vectors.T > _SAME_PHOTO
+    repeats = np.tril(copies, -1).any(axis=1)
+    if not len(repeats):
+        return _Choice(new, applicant.faults)
     if count:
         repeats |= (new.vectors @ held.vectors.T > same_photo).any(axis=1)
-    scores = own.take(slice(count, None)).against(own)
-    none_alike = False
-    if count:
         # The mean, since a stranger has a chance of being alike to each template by accident.
-        enrolled = scores[:, :count]
-        fits = (enrolled.mean(axis=1) > limits.alike) | (enrolled.max(axis=1) > limits.threshold)
+        scores = new.against(held)
+        fits = (scores.mean(axis=1) > limits.alike) | (scores.max(axis=1) > limits.threshold)
+        why = _UNLIKE_ENROLLED
     else:
-        fits = ((scores > limits.alike) & ~np.eye(len(scores), dtype=bool) & ~repeats).any(axis=1)
-        if not fits[~repeats].any():
-            fits[:], none_alike = True, (~repeats).sum() > 1
+        majority = np.flatnonzero(~repeats)[_in_majority(new.take(~repeats), limits.alike)]
+        fits = copies[:, majority].any(axis=1)
+        why = _UNLIKE_OTHERS if fits.any() else _NOT_ONE_PERSON
     fits |= force
 
     places = [place for place in range(len(applicant.labels)) if place not in applicant.faults]
-    why = _UNLIKE_ENROLLED if count else _UNLIKE_OTHERS
     unlike = {place: why for place, fit in zip(places, fits, strict=True) if not fit}
-    return _Choice(new.take(fits & ~repeats), applicant.faults | unlike, none_alike)
+    return _Choice(new.take(fits & ~repeats), applicant.faults | unlike)
 
 
-def _notes(
-    applicant: Applicant, choice: _Choice, is_enrolled: bool, double: str | None
-) -> Iterator[str]:
-    if choice.none_alike:
-        yield "no two of their photos are alike. All were kept: check whom they show."
-    for place, why in choice.left_out.items():
-        yield f"{applicant.labels[place]} was left out: {why}."
-    if not (is_enrolled or len(choice.kept.offsets)):
-        yield "they have no usable photo, and are not enrolled."
-    if double:
-        yield f"they match {double!r}, and may already be enrolled under that name."
+def _in_majority(photos: Templates, alike: float) -> np.ndarray:
+    """Marks the photos of the person who is in more than half of them, if anyone is.
+
+    The photos are clustered by their mean scores, so that one chance match joins no two people.
+    """
+    count = len(photos.offsets)
+    if count == 1:
+        return np.ones(1, bool)
+    scores = photos.against(photos)[np.triu_indices(count, 1)].astype(float)
+    tree = hierarchy.linkage(scores.max() - scores, "average")
+    clusters = hierarchy.fcluster(tree, scores.max() - alike, "distance")
+    return np.bincount(clusters)[clusters] > count / 2

@@ -2,8 +2,6 @@
 
 import contextlib
 import dataclasses
-import hashlib
-import json
 import logging
 import math
 import os
@@ -13,11 +11,10 @@ from typing import Self
 
 import numpy as np
 
-from lface_tf.calibration import Calibration
 from lface_tf.errors import LfaceError, some_of
 from lface_tf.faces.photo import Photo
 from lface_tf.formats.images import BadImage
-from lface_tf.formats.status import OK, SEVERAL_FACES
+from lface_tf.formats.status import OK
 from lface_tf.gallery import store
 from lface_tf.gallery.enrolling import as_enrolled, checked_name, embed_applicants, judge, rows_of
 from lface_tf.gallery.evidence import Evidence
@@ -32,6 +29,12 @@ from lface_tf.recognition.model import LoadedModel
 _log = logging.getLogger(__name__)
 # Photos are judged by the limits of an earlier enrolment until the gallery has grown this much.
 _GROWTH = 1.1
+_FPIR = 0.01
+_HOW = "lf.Templates(vectors, offsets, fingerprint)"
+_COPYING = (
+    "To keep everyone without their photos, enrol into a new gallery with the calibration and "
+    "`from_gallery`."
+)
 
 
 class Gallery:
@@ -40,7 +43,7 @@ class Gallery:
     The file is bound to the model, its calibration and the alignment. Several programs and threads
     may use it at once, and each call sees what the file holds then.
 
-    >>> with lf.Gallery("desk.db", lf.load_model("run")) as gallery:
+    >>> with lf.Gallery("desk.db", lf.load_model("run"), uncalibrated=True) as gallery:
     ...     gallery.enroll("p000", ["photos/p000/p000_0001.jpg", "photos/p000/p000_0002.jpg"]).added
     ...     gallery.identify("photos/p000/p000_0003.jpg").name
     ...     gallery.unenroll("p000")
@@ -51,25 +54,29 @@ class Gallery:
 
     Args:
         model: a loaded model or its folder. Without one, it can `search`, list and remove people.
-        fpir: the share of strangers that may be taken for someone enrolled.
+        fpir: the share of strangers that may be taken for someone enrolled. An enrolment stores
+            it. The default is 1%, or the stored one if that is stricter.
         align: as in `embed_photos`.
         create: whether a missing file is made at once, and not by the first enrolment.
+        uncalibrated: whether to enrol and name people with no calibration. Strangers whom the
+            model crowds together, such as small children, are then often taken for members.
     """
 
     def __init__(
         self,
         path: str | Path,
         model: LoadedModel | str | Path | None = None,
-        fpir: float = 0.01,
+        fpir: float | None = None,
         *,
         align: str = "auto",
         create: bool = True,
+        uncalibrated: bool = False,
     ) -> None:
-        if not 0 < fpir < 1:
+        if fpir is not None and not 0 < fpir < 1:
             raise LfaceError(f"`fpir` must be above 0 and below 1; got {fpir}.")
         self._model = load_model(model) if isinstance(model, str | os.PathLike) else model
-        self._path, self._fpir, self._align = Path(path).absolute(), fpir, align
-        self._warned = False
+        self._path, self._fpir, self._align = Path(path).absolute(), fpir and float(fpir), align
+        self._uncalibrated, self._warned = uncalibrated, False
         self._search_limits: tuple[Contents, Limits] | None = None
         self._enrol_limits: tuple[int, Limits] | None = None
         if self._model is None:
@@ -79,6 +86,7 @@ class Gallery:
         if contents.header:
             self._bring_up_to_date(contents.header)
         elif create:
+            self._check_calibrated(contents)
             with self._changing() as draft:
                 draft.header = draft.header or self._header
         for forms in contents.index.spellings.values():
@@ -113,15 +121,21 @@ class Gallery:
 
     def templates(self) -> tuple[list[str], Templates]:
         """Every template and whose it is, to load into another database."""
-        index = self._current().index
-        return [index.names[owner] for owner in index.owners], index.templates
+        contents = self._current()
+        index, header = contents.index, contents.header
+        stamped = dataclasses.replace(
+            index.templates, fingerprint=header.fingerprint if header else ""
+        )
+        return [index.names[owner] for owner in index.owners], stamped
 
     def enroll(
         self, name: str, photos: Iterable[Photo] | Photo, *, force: bool = False
     ) -> Enrolment:
         """Adds a person, or more photos of one. It is an error if no photo can be used.
 
-        Photos that are unlike those already under the name are refused, unless `force` is set.
+        A name is one person. Unless `force` is set, it refuses photos that are unlike those under
+        the name, a new name's photos if no one person is in most of them, and a new name for
+        someone who is clearly enrolled already.
         """
         return self.enroll_all({name: photos}, force=force)[0]
 
@@ -129,6 +143,7 @@ class Gallery:
         self, people: Mapping[str, Iterable[Photo] | Photo], *, force: bool = False
     ) -> list[Enrolment]:
         """Adds all who have a usable photo, in one write, and logs each warning."""
+        self._check_calibrated(self._current())
         applicants = embed_applicants(self._loaded(), people, self._align)
         with self._changing() as draft:
             enrolled = draft.before.index
@@ -139,11 +154,46 @@ class Gallery:
             older_crops = detects and draft.before.first_version == 1
             reports, added = judge(applicants, enrolled, limits, force, older_crops)
             draft.add(*rows_of(added))
-            draft.header = self._header
+            header = self._header_to_store(draft.header)
+            draft.header = dataclasses.replace(header, fpir=self._fpir or header.fpir)
         for report in reports:
             for warning in report.warnings:
                 _log.warning(warning)
         return reports
+
+    def enroll_from(self, path: str | Path) -> list[Enrolment]:
+        """Fills this empty gallery with everyone in an uncalibrated one, which stays as it is.
+
+        It needs no photos, since an uncalibrated template is the embedding. Those hold no
+        features, so the calibration must be one that needs none.
+        """
+        model = self._loaded()
+        store.check_exists(Path(path))
+        source = store.read(Path(path).absolute(), Contents())
+        if not (model.calibration and source.header and not source.header.calibration):
+            raise LfaceError(
+                "People are copied from a gallery that has no calibration, to one that has a "
+                f"`calibration`. Otherwise copy the file {path}, or enrol the photos again."
+            )
+        if model.calibration.needs_features:
+            raise LfaceError(
+                f"This calibration needs each photo's features, which {path} does not hold. Enrol "
+                "the photos again, or make a calibration with `lface calibrate --method=isolation`."
+            )
+        own = self._header_to_store(None)
+        self._check_fits(dataclasses.replace(own, calibration=""), source, Path(path))
+        index = source.index
+        if not index.places:
+            raise LfaceError(f"Nobody is enrolled in {path}.")
+        with self._changing() as draft:
+            if draft.before.index.places:
+                raise LfaceError(f"{self._path} has people already. Copy to a new `gallery`.")
+            names = [index.names[owner] for owner in index.owners]
+            draft.add(names, model.templates(index.templates.vectors))
+            draft.header = dataclasses.replace(own, fpir=self._fpir or source.header.fpir)
+            draft.first_version = source.first_version
+        counts = np.bincount(index.owners).tolist()
+        return [Enrolment(name, counts[place], {}, []) for name, place in index.places.items()]
 
     def identify(self, photo: Photo) -> Identification:
         """Who a photo shows. It is false, with no name, for a stranger and a photo that is not ok.
@@ -151,9 +201,8 @@ class Gallery:
         Where the largest face is not the one in the middle, the status is "several_faces".
         """
         faces = self._loaded().embed_photos([photo], self._align)
-        status = SEVERAL_FACES if faces.several_faces[0] else faces.status[0]
-        if status != OK:
-            return Identification(None, status, self.threshold)
+        if faces.status[0] != OK:
+            return Identification(None, faces.status[0], self.threshold)
         return dataclasses.replace(self.search(faces.templates), box=tuple(faces.boxes[0].tolist()))
 
     def identify_all(self, photo: Photo) -> list[Identification]:
@@ -162,6 +211,7 @@ class Gallery:
         A photo with no face gives none. One that cannot be read gives one, with its status.
         """
         model = self._loaded()
+        self._check_calibrated(self._current())
         if self._header and self._header.alignment != "detect":
             raise LfaceError("Finding every face needs a gallery with `align=detect`.")
         try:
@@ -178,10 +228,19 @@ class Gallery:
         return answers
 
     def search(self, template: Templates) -> Identification:
-        """`identify` for one template, such as a served `embed_photos` gives. It needs no model."""
+        """`identify` for one template, such as a served `embed_photos` gives. It needs no model.
+
+        It refuses a template whose fingerprint is not that of the gallery's model and calibration.
+        """
         contents = self._current()
-        nearest = contents.index.nearest(_checked_probe(template, contents.index))
-        limits = self._limits_of(contents)
+        probe, limits = _checked_probe(template, contents.index), self._limits_of(contents)
+        if contents.header and probe.fingerprint != contents.header.fingerprint:
+            raise LfaceError(
+                f"The template was made by another model or calibration ({probe.fingerprint}) than "
+                f"those in {self._path} ({contents.header.fingerprint}), so their scores would "
+                "mean nothing. Serve the model and the calibration that it was enrolled with."
+            )
+        nearest = contents.index.nearest(probe)
         if limits.warning and not self._warned:
             self._warned = True
             _log.warning(limits.warning)
@@ -211,14 +270,28 @@ class Gallery:
         return self._model
 
     def _header_of(self, model: LoadedModel, contents: Contents) -> Header:
-        binding = model.info.fingerprint, _digest(model.calibration)
-        header = Header(*binding, model.alignment_for(self._align))
-        self._check_fits(header, contents)
+        calibration = model.calibration.fingerprint if model.calibration else ""
+        header = Header(model.info.fingerprint, calibration, model.alignment_for(self._align))
+        self._check_fits(header, contents, self._path)
         stored = contents.header.evidence if contents.header else None
         evidence = Evidence.of(model, stored.bundled if stored else None)
         return dataclasses.replace(header, evidence=evidence)
 
-    def _check_fits(self, own: Header | None, contents: Contents) -> None:
+    def _check_calibrated(self, contents: Contents) -> None:
+        header = self._header or contents.header
+        if header is None or header.calibration or self._uncalibrated:
+            return
+        remedy = "Make one with `lface calibrate`, and give it as `calibration`."
+        if contents.index.places:
+            remedy = f"Make one with `lface calibrate --method=isolation`. {_COPYING}"
+        raise LfaceError(
+            f"{self._path} has no calibration, so it names and enrols nobody: it could take one "
+            f"stranger in four for a member, among faces such as small children's. {remedy} "
+            "To accept the risk instead, say `uncalibrated`."
+        )
+
+    @staticmethod
+    def _check_fits(own: Header | None, contents: Contents, path: Path) -> None:
         stored = contents.header
         if own is None or stored is None:
             return
@@ -230,50 +303,59 @@ class Gallery:
             other = f"`align={stored.alignment}`"
         else:
             return
+        remedy = "Use what it was enrolled with, or enrol the photos again in a new gallery."
         raise LfaceError(
-            f"{self._path} was enrolled with {other}, so its templates cannot be compared with "
-            "these. Use what it was enrolled with, or enrol the photos again in a new gallery."
+            f"{path} was enrolled with {other}, so its templates cannot be compared with these. "
+            + (f"{remedy} {_COPYING}" if other == "no calibration" else remedy)
         )
+
+    def _header_to_store(self, stored: Header | None) -> Header:
+        """This model's header, but never with a looser threshold for programs with no model."""
+        assert self._header is not None
+        header = dataclasses.replace(self._header, fpir=stored.fpir if stored else None)
+        was, now = stored and stored.evidence, header.evidence
+        if was and now and was.headroom > now.headroom:
+            return dataclasses.replace(header, evidence=was)
+        return header
 
     def _bring_up_to_date(self, stored: Header) -> None:
         """Stores what a program with no model needs. A file that cannot be written still serves."""
         was, now = stored.evidence, self._header and self._header.evidence
-        if was and now and was.threshold_for != now.threshold_for:
-            _log.warning(
-                "The threshold of %s was for %s, and with this calibration is for %s.",
-                *(self._path, was.threshold_for, now.threshold_for),
-            )
-        elif not (self._contents.is_outdated or (now and not was)):
+        has_news = now and (not was or now.headroom > was.headroom)
+        if not (has_news or self._contents.version == 1):
             return
         try:
             with self._changing() as draft:
-                draft.header = draft.header and (self._header or draft.header)
+                if draft.header and self._header:
+                    draft.header = self._header_to_store(draft.header)
         except LfaceError as error:
             _log.warning("%s It is searched as it is, and was not brought up to date.", error)
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[store.Draft]:
-        with store.changing(self._path, self._contents) as draft:
-            self._check_fits(self._header, draft.before)
+        with store.changing(self._path) as draft:
+            self._check_fits(self._header, draft.before, self._path)
             self._contents = draft.before
             yield draft
 
     def _current(self) -> Contents:
         contents = store.read(self._path, self._contents)
-        self._check_fits(self._header, contents)
+        self._check_fits(self._header, contents, self._path)
         self._contents = contents
         return contents
 
     def _find_limits(self, index: Index, contents: Contents) -> Limits:
+        self._check_calibrated(contents)
         header = self._header or contents.header
         if header is None:
-            return Limits(math.inf, math.inf, f"The gallery {self._path} has been deleted.")
+            return Limits(math.inf, math.inf, warning=f"The gallery {self._path} has been deleted.")
         if header.evidence is None:
             raise LfaceError(
                 f"{self._path} does not yet hold what its threshold needs. Open it once with its "
                 "model and any calibration, as `lface identify` does."
             )
-        return find_limits(index, self._fpir, header.evidence)
+        stored = contents.header.fpir if contents.header else None
+        return find_limits(index, self._fpir or min(stored or _FPIR, _FPIR), header.evidence)
 
     def _limits_of(self, contents: Contents) -> Limits:
         known = self._search_limits
@@ -291,8 +373,9 @@ class Gallery:
 def _checked_probe(template: Templates, index: Index) -> Templates:
     try:
         vectors, offsets = (np.asarray(part, np.float32) for part in template)
-    except (TypeError, ValueError):
-        raise LfaceError("Give `search` one template, as lf.Templates(vectors, offsets).") from None
+        fingerprint = template.fingerprint
+    except (TypeError, ValueError, AttributeError):
+        raise LfaceError(f"Give `search` one template, as {_HOW}.") from None
     size = index.templates.vectors.shape[1] or (vectors.shape or [1])[-1]
     if vectors.shape != (1, size) or offsets.shape != (1,):
         raise LfaceError(
@@ -305,14 +388,12 @@ def _checked_probe(template: Templates, index: Index) -> Templates:
             f"A template has a unit vector and a finite offset; got a length of {length:.3g} and "
             f"an offset of {offsets[0]:.3g}. `model.templates` makes one of an embedding."
         )
-    return Templates(vectors, offsets)
-
-
-def _digest(calibration: Calibration | None) -> str:
-    """It stands for how templates are made, whatever the threshold."""
-    if calibration is None:
-        return ""
-    digest = hashlib.sha256(json.dumps(calibration.summary()["method"], sort_keys=True).encode())
-    for _, values in sorted(calibration.cohort.arrays().items()):
-        digest.update(np.ascontiguousarray(values).tobytes())
-    return digest.hexdigest()[:16]
+    if isinstance(fingerprint, bytes):  # TensorFlow and gRPC give strings as bytes.
+        fingerprint = fingerprint.decode(errors="replace")
+    if not (isinstance(fingerprint, str) and fingerprint):
+        raise LfaceError(
+            f"Give `search` the template's fingerprint too, as one string: {_HOW}. The server "
+            "gives it beside the vectors, and `model.templates` sets it. If an export gives none, "
+            "export it again."
+        )
+    return Templates(vectors, offsets, fingerprint)

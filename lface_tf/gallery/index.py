@@ -23,7 +23,8 @@ def no_templates() -> Templates:
 
 def joined(parts: Sequence[Templates]) -> Templates:
     filled = [part for part in parts if len(part.offsets)] or [no_templates()]
-    return Templates(*(np.concatenate(own, dtype=np.float32) for own in zip(*filled, strict=True)))
+    vectors, offsets = (np.concatenate(own, dtype=np.float32) for own in zip(*filled, strict=True))
+    return Templates(vectors, offsets)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

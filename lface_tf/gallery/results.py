@@ -10,7 +10,7 @@ class Identification:
     Attributes:
         name: the nearest person if they score above the threshold. None for a stranger, and for a
             photo whose `status` is not ok.
-        status: as `embed_photos` gives it, or "several_faces".
+        status: as `embed_photos` gives it.
         score: the nearest person's, whether or not it is enough.
         runner_up: the second nearest person.
         box: the face's x, y, width and height in the upright photo.
@@ -34,7 +34,8 @@ class Enrolment:
 
     Attributes:
         added: how many templates are new. A photo that is already enrolled adds none.
-        left_out: why each unused photo was: it has no good face, or is unlike the person's others.
+        left_out: why each unused photo was: it has no good face, is unlike the person's others, or
+            shows someone who is there under another name.
         warnings: those reasons in full, and any other person whom this one matches.
         matches: that other person, who may be the same one under another name.
     """

@@ -11,8 +11,10 @@ import json
 import os
 import shutil
 import sqlite3
+import struct
 import uuid
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +22,7 @@ import numpy as np
 from lface_tf.errors import LfaceError
 from lface_tf.gallery.evidence import Evidence
 from lface_tf.gallery.index import Index
-from lface_tf.metrics.templates import Templates
+from lface_tf.metrics.templates import Templates, joint_fingerprint
 from lface_tf.storage import FORMAT_VERSIONS, atomic_file
 from lface_tf.storage.drafts import real
 
@@ -29,27 +31,39 @@ _APPLICATION = int.from_bytes(b"lfce")
 # revision there lacks only the later templates, wherever the file has come from.
 _SCHEMA = f"""
     DROP TABLE IF EXISTS gallery;
-    CREATE TABLE gallery
-        (model TEXT, calibration TEXT, alignment TEXT, evidence TEXT, first_version INTEGER);
+    CREATE TABLE gallery (
+        model TEXT, calibration TEXT, alignment TEXT, evidence TEXT, first_version INTEGER,
+        fpir REAL, checksum INTEGER
+    );
     CREATE TABLE IF NOT EXISTS templates
         (id INTEGER PRIMARY KEY, name BLOB, vector BLOB, shift REAL);
     CREATE INDEX IF NOT EXISTS by_name ON templates (name);
-    CREATE TABLE revisions (token TEXT);
+    CREATE TABLE IF NOT EXISTS revisions (token TEXT);
     PRAGMA application_id = {_APPLICATION};
     PRAGMA user_version = {FORMAT_VERSIONS["gallery"]};
 """
+_LATER_TEMPLATES = "SELECT id, name, vector, shift FROM templates WHERE id > ? ORDER BY id"
 # Where SQLite's header says that the file has a write-ahead log, as those of format 1 do.
 _WAL_AT, _WAL = slice(18, 20), b"\2\2"
 
 
 @dataclasses.dataclass(frozen=True)
 class Header:
-    """How the templates were made. Format 1 has only the two fingerprints."""
+    """How the templates were made. Format 1 has only the two fingerprints.
+
+    Attributes:
+        fpir: the FPIR that an enrolment last asked for, if any did. Format 2 does not hold it.
+    """
 
     model: str
     calibration: str
     alignment: str | None = None
     evidence: Evidence | None = None
+    fpir: float | None = None
+
+    @property
+    def fingerprint(self) -> str:
+        return joint_fingerprint(self.model, self.calibration)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -58,6 +72,7 @@ class Contents:
 
     Attributes:
         first_version: the format that it was made in.
+        checksum: that of the templates up to `last_id`.
     """
 
     header: Header | None = None
@@ -66,10 +81,7 @@ class Contents:
     revision: str = ""
     last_id: int = 0
     first_version: int = FORMAT_VERSIONS["gallery"]
-
-    @property
-    def is_outdated(self) -> bool:
-        return 0 < self.version < FORMAT_VERSIONS["gallery"]
+    checksum: int = 0
 
 
 def check_exists(path: Path) -> None:
@@ -102,7 +114,7 @@ def read(path: Path, known: Contents) -> Contents:
             except LfaceError:
                 raise
             except (ValueError, TypeError, LookupError, AttributeError) as error:
-                raise LfaceError(f"The gallery {path} is damaged: {error}.") from None
+                raise _damaged(path, error) from None
 
 
 def _read(path: Path, db: sqlite3.Connection, known: Contents) -> Contents:
@@ -111,6 +123,9 @@ def _read(path: Path, db: sqlite3.Connection, known: Contents) -> Contents:
     (version,) = db.execute("PRAGMA user_version").fetchone()
     if version > FORMAT_VERSIONS["gallery"]:
         raise LfaceError(f"{path} has format version {version}. Upgrade lface-tf.")
+    # SQLite notices a missing page, but fills a partial one with zeros.
+    if path.stat().st_size % db.execute("PRAGMA page_size").fetchone()[0]:
+        raise ValueError("its end is missing")
     if version == 1:
         files = [file for file in (path, _beside(path, "wal")) if file.exists()]
         revision = repr([(status.st_size, status.st_ctime_ns) for status in map(os.stat, files)])
@@ -119,29 +134,53 @@ def _read(path: Path, db: sqlite3.Connection, known: Contents) -> Contents:
     if revision == known.revision:
         return known
 
+    row = db.execute("SELECT * FROM gallery").fetchone()
     if version == 1:
-        header = Header(*db.execute("SELECT model, calibration FROM gallery").fetchone())
-        first_version = version
+        header, first_version = Header(*row[:2]), version
     else:
-        row = db.execute("SELECT * FROM gallery").fetchone()
-        model, calibration, alignment, text, first_version = row
-        header = Header(
-            model, calibration, alignment, text and Evidence.from_dict(json.loads(text))
-        )
+        model, calibration, alignment, text, first_version = row[:5]
+        evidence = text and Evidence.from_dict(json.loads(text))
+        header = Header(model, calibration, alignment, evidence, *row[5:6])
     descends = "SELECT 1 FROM revisions WHERE token = ?"
     if version == 1 or not db.execute(descends, [known.revision]).fetchone():
         known = Contents()
-    later = "SELECT id, name, vector, shift FROM templates WHERE id > ? ORDER BY id"
-    rows = db.execute(later, [known.last_id]).fetchall()
-    if not rows:
-        return Contents(header, known.index, version, revision, known.last_id, first_version)
-    ids, names, vectors, offsets = zip(*rows, strict=True)
+    rows = db.execute(_LATER_TEMPLATES, [known.last_id]).fetchall()
+    checksum = _templates_checksum(rows, known.checksum)
+    if version >= 3 and _whole_checksum(row[:-1], checksum) != row[-1]:
+        raise ValueError("its contents do not match their checksum")
+    index, last_id = known.index, known.last_id
+    if rows:
+        ids, names, vectors, offsets = zip(*rows, strict=True)
+        decoded = [name.decode(errors="surrogatepass") for name in names]
+        index, last_id = index.extended(decoded, _decoded(vectors, offsets, version)), ids[-1]
+    return Contents(header, index, version, revision, last_id, first_version, checksum)
+
+
+def _decoded(vectors: Sequence[bytes], offsets: Sequence[float], version: int) -> Templates:
     if len(set(map(len, vectors))) > 1:
         raise ValueError("its templates differ in size")
-    matrix = np.frombuffer(b"".join(vectors), "<f4").reshape(len(rows), -1)
-    decoded = [name.decode(errors="surrogatepass") for name in names]
-    index = known.index.extended(decoded, Templates(matrix, np.array(offsets, np.float32)))
-    return Contents(header, index, version, revision, ids[-1], first_version)
+    matrix = np.frombuffer(b"".join(vectors), "<f4").reshape(len(vectors), -1)
+    # Formats 1 and 2 have no checksum, so a vector's length is what shows damage in them.
+    if version < 3 and not np.allclose(np.einsum("ij,ij->i", matrix, matrix), 1, atol=1e-3):
+        raise ValueError("a template is not a unit vector")
+    return Templates(matrix, np.array(offsets, np.float32))
+
+
+def _templates_checksum(rows: Iterable[tuple[int, bytes, bytes, float]], earlier: int = 0) -> int:
+    """Continues the CRC of the earlier rows, so that a reader need only read the new ones."""
+    for number, name, vector, offset in rows:
+        earlier = zlib.crc32(name + vector + struct.pack("<qd", number, float(offset)), earlier)
+    return earlier
+
+
+def _whole_checksum(header_row: Sequence[object], of_templates: int) -> int:
+    return zlib.crc32(json.dumps(header_row).encode(), of_templates)
+
+
+def _damaged(path: Path, reason: object) -> LfaceError:
+    return LfaceError(
+        f"The gallery {path} is damaged: {reason}. Restore a copy, or enrol the photos again."
+    )
 
 
 class Draft:
@@ -149,13 +188,14 @@ class Draft:
 
     Attributes:
         before: what the file holds, which no other writer can change meanwhile.
-        header: what will be stored.
+        header, first_version: what will be stored.
     """
 
     def __init__(self, db: sqlite3.Connection, before: Contents) -> None:
         self._db, self.before, self.header = db, before, before.header
+        self.first_version = before.first_version
         # Format 1 may hold the bytes of people whose erasure was cut short.
-        self._holds_remains = before.is_outdated
+        self._holds_remains = before.version == 1
         if before.version < FORMAT_VERSIONS["gallery"]:
             db.executescript(_SCHEMA)
         db.execute("BEGIN")
@@ -173,11 +213,13 @@ class Draft:
     def finish(self) -> None:
         if self.header is None:
             raise OSError(errno.ENOENT, "it has been deleted")
-        model, calibration, alignment, evidence = vars(self.header).values()
+        model, calibration, alignment, evidence, fpir = vars(self.header).values()
         text = evidence and json.dumps(vars(evidence))
         self._db.execute("DELETE FROM gallery")
-        row = model, calibration, alignment, text, self.before.first_version
-        self._db.execute("INSERT INTO gallery VALUES (?, ?, ?, ?, ?)", row)
+        row = model, calibration, alignment, text, self.first_version, fpir
+        checksum = _templates_checksum(self._db.execute(_LATER_TEMPLATES, [0]))
+        insert = "INSERT INTO gallery VALUES (?, ?, ?, ?, ?, ?, ?)"
+        self._db.execute(insert, [*row, _whole_checksum(row, checksum)])
         self._db.execute("INSERT INTO revisions VALUES (?)", [uuid.uuid4().hex])
         self._db.execute("COMMIT")
         if self._holds_remains:
@@ -185,10 +227,11 @@ class Draft:
 
 
 @contextlib.contextmanager
-def changing(path: Path, known: Contents) -> Iterator[Draft]:
+def changing(path: Path) -> Iterator[Draft]:
     """All that is done to the draft is kept, or none of it. Writers take turns."""
     with _guarded(path), atomic_file(path) as file:
-        before = read(path, known)
+        # The whole file is read again, so that no damage is saved under a fresh checksum.
+        before = read(path, Contents())
         if before.header:
             if not os.access(path, os.W_OK):
                 raise OSError(errno.EACCES, "it is read-only")
@@ -202,6 +245,9 @@ def changing(path: Path, known: Contents) -> Iterator[Draft]:
             _beside(path, suffix).unlink(missing_ok=True)
         with _connected(Path(file.name).as_uri()) as db:
             db.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF")
+            # With a damaged index of names, an erasure would miss some of a person's templates.
+            if db.execute("PRAGMA integrity_check(1)").fetchone() != ("ok",):
+                raise _damaged(path, "it fails SQLite's integrity check")
             draft = Draft(db, before)
             yield draft
             draft.finish()
@@ -252,5 +298,7 @@ def _guarded(path: Path) -> Iterator[None]:
     try:
         yield
     except (sqlite3.Error, OSError) as error:
+        if getattr(error, "sqlite_errorname", "").startswith("SQLITE_CORRUPT"):
+            raise _damaged(path, error) from None
         reason = getattr(error, "strerror", None) or error
         raise LfaceError(f"The gallery {path} cannot be used: {reason}.") from None

@@ -27,25 +27,31 @@ class Limits:
     Attributes:
         threshold: a probe is its nearest person above it.
         alike: a lenient 1:1 threshold, which two photos of one person should pass.
+        same_person: two names that score above it are taken to be one person.
         warning: why the threshold may not give its FPIR, or "".
     """
 
     threshold: float
     alike: float
+    same_person: float = math.inf
     warning: str = ""
 
 
 def find_limits(index: Index, fpir: float, evidence: Evidence) -> Limits:
     """The limits for everyone, with the calibration's headroom for look-alikes if it has any."""
-    limits = _for_everyone(index, fpir, evidence)
-    return dataclasses.replace(limits, threshold=limits.threshold + evidence.headroom)
-
-
-def _for_everyone(index: Index, fpir: float, evidence: Evidence) -> Limits:
-    """From the first that has enough pairs: the cohort, the enrolled people, a fitted curve."""
-    people = len(index.places)
     # Each template is one more chance of a false match.
     fmr = -math.expm1(math.log1p(-fpir) / max(len(index.owners), 1))
+    everyone = _for_everyone(index, fpir, fmr, evidence)
+    threshold, alike = everyone.threshold + evidence.headroom, everyone.alike + evidence.headroom
+    same_person = evidence.scale.through(everyone.threshold, fmr).above(
+        deviations_for(fmr) + _SAME_PERSON
+    )
+    return Limits(threshold, alike, max(same_person, threshold), everyone.warning)
+
+
+def _for_everyone(index: Index, fpir: float, fmr: float, evidence: Evidence) -> Limits:
+    """From the first that has enough pairs: the cohort, the enrolled people, a fitted curve."""
+    people = len(index.places)
     if evidence.supports(fmr):
         return Limits(evidence.threshold_at(fmr), evidence.threshold_at(_ALIKE_FMR))
 
@@ -72,7 +78,7 @@ def _for_everyone(index: Index, fpir: float, evidence: Evidence) -> Limits:
         f"an FPIR of {fpir:g}, so the threshold is an estimate{source}. About {needed:,} would, "
         "or a `calibration` on a larger cohort."
     )
-    return Limits(max(floors), alike, warning)
+    return Limits(max(floors), alike, warning=warning)
 
 
 def _sample(index: Index, count: int) -> np.ndarray:

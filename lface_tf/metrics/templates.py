@@ -17,7 +17,12 @@ def unit(rows: np.ndarray) -> np.ndarray:
 
 def template_fingerprint(model: str, calibration: "Calibration | None") -> str:
     """Identifies how templates are made: by the model with this fingerprint, and a calibration."""
-    return f"{model}+{calibration.fingerprint}" if calibration else model
+    return joint_fingerprint(model, calibration.fingerprint if calibration else "")
+
+
+def joint_fingerprint(model: str, calibration: str) -> str:
+    """The same, from the two fingerprints. With no calibration, the second is empty."""
+    return f"{model}+{calibration}" if calibration else model
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

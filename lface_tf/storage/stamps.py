@@ -12,7 +12,7 @@ FORMAT_VERSIONS = {
     "run": 2,
     "export": 2,
     "model": 1,
-    "gallery": 2,
+    "gallery": 3,
     "gate": 1,
     "calibration": 5,
     "evaluation": 1,

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import lface_tf as lf
@@ -6,6 +7,12 @@ import lface_tf as lf
 @pytest.fixture(scope="package")
 def model(imported):
     return lf.load_model(imported)
+
+
+@pytest.fixture(scope="package")
+def calibration():
+    faces = np.random.default_rng(0).normal(size=(400, 64))
+    return lf.Calibration.fit(faces, np.arange(400), fmr=0.01, method="offset")
 
 
 @pytest.fixture
@@ -20,6 +27,6 @@ def desk(tmp_path):
 
 @pytest.fixture
 def gallery(model, own, desk):
-    with lf.Gallery(desk, model, align="none") as opened:
+    with lf.Gallery(desk, model, align="none", uncalibrated=True) as opened:
         opened.enroll_all({f"p{person:03d}": own(person)[:3] for person in range(10)})
         yield opened

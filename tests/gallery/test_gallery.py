@@ -1,6 +1,7 @@
 """Enrolling and identifying people."""
 
 import dataclasses
+import functools
 import json
 import shutil
 
@@ -16,6 +17,8 @@ from lface_tf.gallery.index import Index
 from lface_tf.gallery.threshold import find_limits
 from lface_tf.metrics.templates import Templates, unit
 from lface_tf.recognition.results import Detection
+
+Plain = functools.partial(lf.Gallery, uncalibrated=True)
 
 
 def test_members_are_named_and_strangers_are_not(gallery, own, caplog):
@@ -35,13 +38,94 @@ def test_enrolling_reports_bad_odd_repeated_and_known_photos(gallery, own):
     assert "unlike" in found.left_out[2]
     assert gallery.enroll("new", own(11)[:3]).added == 1
     assert gallery.enroll("new", own(11)[:3]).added == 0
-    assert "no two" in gallery.enroll("two", [own(13)[0], own(14)[0]]).warnings[0]
-    assert gallery.enroll("again", own(3)[4]).matches == "p003"
+    with pytest.raises(lf.LfaceError, match="same person as 'p003'"):
+        gallery.enroll("again", own(3)[4])
+    assert gallery.enroll("again", own(3)[4], force=True).matches == "p003"
     assert gallery.identify(own(4)[5]).name == "p004"  # The repeat does not raise the threshold.
     with pytest.raises(lf.LfaceError, match="Nobody was enrolled"):
         gallery.enroll("nobody", [b"junk"])
     found = gallery.enroll_all({"nobody": [b"junk"], "none": [], "last": own(15)})
-    assert [one.added for one in found] == [0, 0, 6] and len(gallery) == 14
+    assert [one.added for one in found] == [0, 0, 6] and len(gallery) == 13
+
+
+@pytest.mark.parametrize("people", [(11, 12), (11, 11, 12, 12), (11, 11, 12, 13)])
+def test_a_name_with_nobody_in_most_of_its_photos_is_refused(gallery, own, people):
+    photos = [own(person)[place] for place, person in enumerate(people)]
+    # Copies of one photo have one vote.
+    for given in (photos, photos + photos[:1] * 3):
+        with pytest.raises(lf.LfaceError, match="different people"):
+            gallery.enroll("bob", given)
+    assert [one.added for one in gallery.enroll_all({"bob": photos, "al": own(15)})] == [0, 6]
+    assert "bob" not in gallery.names
+    assert gallery.enroll("bob", photos, force=True).added == len(photos)
+
+
+def test_a_name_goes_to_the_person_in_most_of_its_photos(gallery, own):
+    assert sorted(gallery.enroll("bob", own(12)[:2] + own(11)[:3]).left_out) == [0, 1]
+    assert [gallery.identify(own(person)[5]).name for person in (11, 12)] == ["bob", None]
+
+
+def test_without_a_calibration_nobody_is_named_unless_asked(gallery, model, own, desk, tmp_path):
+    opened, client = lf.Gallery(desk, model, align="none"), lf.Gallery(desk)
+    for use in (
+        lambda: opened.identify(own(0)[5]),
+        lambda: opened.identify_all(own(0)[5]),
+        lambda: opened.enroll("new", own(11)),
+        lambda: client.search(gallery.templates()[1].take([0])),
+        lambda: client.threshold,
+        lambda: lf.Gallery(tmp_path / "new.db", model),
+    ):
+        with pytest.raises(lf.LfaceError, match="`uncalibrated`"):
+            use()
+    opened.unenroll("p000")
+    assert len(client.names) == 9 and not (tmp_path / "new.db").exists()
+
+
+def test_an_uncalibrated_gallery_is_copied_to_a_calibrated_one(
+    gallery, imported, model, calibration, own, desk, tmp_path, lface, refused
+):
+    calibration.save(tmp_path / "c.npz")
+    before, new = desk.read_bytes(), tmp_path / "new.db"
+    flags = f"--model={imported}", f"--gallery={new}", f"--from_gallery={desk}"
+    assert "--calibration" in refused("enroll", *flags, "--align=none")
+    flags += (f"--calibration={tmp_path}/c.npz",)
+    assert "--align=none" in refused("enroll", *flags, "--align=detect") and not new.exists()
+    assert "30 new photos of 10 people" in lface("enroll", *flags, "--align=none")
+    assert "people already" in refused("enroll", *flags, "--align=none")
+    calibrated = model.with_settings(calibration)
+    photos = [photo for person in range(10) for photo in own(person)[:3]]
+    names, copied = lf.Gallery(new).templates()
+    for found, expected in zip(
+        copied, calibrated.embed_photos(photos, "none").templates, strict=True
+    ):
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+    assert names == gallery.templates()[0] and desk.read_bytes() == before
+    assert lf.Gallery(new, calibrated, 0.2, align="none").identify(own(3)[5]).name == "p003"
+
+
+def test_a_template_that_was_made_in_another_way_is_refused(model, calibration, own, desk):
+    calibrated = model.with_settings(calibration)
+    lf.Gallery(desk, calibrated, align="none").enroll("a", own(0)[:2])
+    client, right = lf.Gallery(desk), calibrated.embed_photos(own(0)[5], "none").templates
+    assert client.search(Templates(*right, right.fingerprint.encode())).name == "a"
+    with pytest.raises(lf.LfaceError, match="another model or calibration"):
+        client.search(model.embed_photos(own(0)[5], "none").templates)
+    with pytest.raises(lf.LfaceError, match="fingerprint too"):
+        client.search(Templates(*right))
+
+
+def test_a_forgotten_setting_does_not_loosen_the_threshold(model, calibration, own, desk):
+    strict = model.with_settings(calibration)
+    loose = model.with_settings(
+        dataclasses.replace(calibration, threshold_for="everyone", headroom=0.0)
+    )
+    gallery = lf.Gallery(desk, strict, 0.005, align="none")
+    gallery.enroll("a", own(0)[:2])
+    other = lf.Gallery(desk, loose, align="none")
+    other.enroll("b", own(1)[:2])
+    assert lf.Gallery(desk).threshold == gallery.threshold > lf.Gallery(desk, fpir=0.01).threshold
+    assert other.threshold == pytest.approx(gallery.threshold - calibration.headroom)
+    assert calibration.headroom > 0
 
 
 def test_another_persons_photos_under_a_name_are_refused_unless_forced(gallery, own):
@@ -64,9 +148,9 @@ def test_a_name_is_one_name_in_any_unicode_form(gallery, own):
 
 
 def test_one_person_under_two_names_and_nobody_else(model, own, desk, caplog):
-    gallery = lf.Gallery(desk, model, align="none")
+    gallery = Plain(desk, model, align="none")
     gallery.enroll("a", own(0)[:2])
-    assert gallery.enroll("b", own(0)[2:4]).matches == "a"
+    assert gallery.enroll("b", own(0)[2:4], force=True).matches == "a"
     assert gallery.identify(own(0)[5]) and "bundled faces" in caplog.text
     assert not any(gallery.identify(own(person)[0]) for person in range(1, 16))
 
@@ -79,7 +163,7 @@ def test_a_model_that_crowds_everyone_gets_a_threshold_to_suit(model, own, desk)
             embeddings = model.embedder.describe(pixels)[0]
             return unit(embeddings + 3 * np.eye(64)[0]), None
 
-    gallery = lf.Gallery(desk, dataclasses.replace(model, embedder=Crowded()), align="none")
+    gallery = Plain(desk, dataclasses.replace(model, embedder=Crowded()), align="none")
     gallery.enroll("a", own(0)[:2])
     strangers = [gallery.identify(own(person)[0]) for person in range(1, 16)]
     assert min(one.score for one in strangers) > 0.5 and not any(strangers)
@@ -87,19 +171,17 @@ def test_a_model_that_crowds_everyone_gets_a_threshold_to_suit(model, own, desk)
 
 
 @pytest.mark.parametrize("calibrated", [False, True])
-def test_a_search_with_no_model_answers_alike(model, photos, own, desk, calibrated):
+def test_a_search_with_no_model_answers_alike(model, calibration, own, desk, calibrated):
     if calibrated:
-        faces = np.random.default_rng(0).normal(size=(400, 64))
-        calibration = lf.Calibration.fit(faces, np.arange(400), fmr=0.01, method="offset")
         model = model.with_settings(calibration)
-    gallery = lf.Gallery(desk, model, 0.05, align="none")
+    gallery = Plain(desk, model, 0.05, align="none")
     gallery.enroll_all({str(person): own(person)[0] for person in range(5)})
     if calibrated:
         assert gallery.threshold == pytest.approx(calibration.threshold_at(1 - 0.95 ** (1 / 5)))
     for photo, name in ((own(2)[5], "2"), (b"junk", None)):
         template = model.embed_photos(photo, "none").templates
-        as_json = lf.Templates(*(part.tolist() for part in template))
-        assert lf.Gallery(desk, fpir=0.05).search(as_json) == gallery.search(template)
+        as_json = lf.Templates(*(part.tolist() for part in template), template.fingerprint)
+        assert Plain(desk, fpir=0.05).search(as_json) == gallery.search(template)
         assert gallery.search(template).name == name
 
 
@@ -124,8 +206,10 @@ def test_nobody_is_named_or_enrolled_from_several_faces(gallery, own, monkeypatc
     embed_photos, crowded = lf.LoadedModel.embed_photos, (own(0)[5], own(11)[0])
 
     def flagged(model, photos, align):
-        several = np.array([photo in crowded for photo in photos])
-        return dataclasses.replace(embed_photos(model, photos, align), several_faces=several)
+        reasons = ["several_faces" * (photo in crowded) for photo in photos]
+        status = [reason or "ok" for reason in reasons]
+        faces = embed_photos(model, photos, align)
+        return dataclasses.replace(faces, status=status, reasons=reasons)
 
     monkeypatch.setattr(lf.LoadedModel, "embed_photos", flagged)
     found = gallery.identify(crowded[0])
@@ -135,7 +219,7 @@ def test_nobody_is_named_or_enrolled_from_several_faces(gallery, own, monkeypatc
 
 
 def test_every_face_is_identified_with_its_box(imported, model, own, desk, lface, monkeypatch):
-    gallery = lf.Gallery(desk, model)
+    gallery = Plain(desk, model)
     gallery.enroll_all({f"p{person}": own(person)[:2] for person in range(6)})
     assert [one.status for one in gallery.identify_all(b"junk")] == ["unreadable"]
     faces = model.embed_photos([own(3)[5], own(12)[5], own(1)[5]])
@@ -146,12 +230,14 @@ def test_every_face_is_identified_with_its_box(imported, model, own, desk, lface
     monkeypatch.setattr(lf.LoadedModel, "find_faces", lambda _, photo: group * (photo == "a.jpg"))
     found = [(one.name, one.status, one.box[0]) for one in gallery.identify_all("a.jpg")]
     assert found == [("p3", "ok", 0), (None, "ok", 50), (None, "low_quality", 100)]
-    said = lface("identify", f"--gallery={desk}", f"--model={imported}", "--all", "a.jpg", "b.jpg")
+    flags = f"--gallery={desk}", f"--model={imported}", "--uncalibrated"
+    said = lface("identify", *flags, "--all", "a.jpg", "b.jpg")
     assert 'a.jpg at 0,0 (40x40): "p3"' in said and "b.jpg: no_face" in said
 
 
 def test_the_commands(imported, photos, own, lface, refused, tmp_path):
-    flags = (f"--gallery={tmp_path}/desk.db", f"--model={imported}")
+    flags = (f"--gallery={tmp_path}/desk.db", f"--model={imported}", "--uncalibrated")
+    assert "--uncalibrated" in refused("enroll", *flags[:2], "--name=a", own(0)[0])
     assert "does not exist" in refused("identify", *flags, own(0)[0])
     assert "Nobody was" in refused("enroll", *flags, "--name=a", write(tmp_path / "a.jpg", b"junk"))
     assert not list(tmp_path.glob("*desk.db*"))
@@ -165,6 +251,7 @@ def test_the_commands(imported, photos, own, lface, refused, tmp_path):
     assert found == [
         *zip(map(str, asked), ("ok", "ok", "unreadable"), ("p003", None, None), strict=True)
     ]
+    assert "--from_gallery" in refused("identify", *flags[:2], asked[0])
     assert "9 people left" in lface("unenroll", flags[0], "p003")
     assert ": stranger (score" in lface("identify", *flags, asked[0])
     assert "--force" in refused("enroll", *flags, "--name=p004", asked[1])
@@ -221,7 +308,8 @@ def test_doubles_are_those_that_every_pair_shows(monkeypatch):
         for other in np.flatnonzero((stacked @ own.vectors.T).max(axis=(1, 2)) > 0.6)
         if names[other] != name
     }
-    assert find_doubles(added, enrolled, 0.6) == expected and len(expected) == 6
+    found = {name: other for name, (other, _) in find_doubles(added, enrolled, 0.6).items()}
+    assert found == expected and len(expected) == 6
 
 
 @pytest.mark.parametrize(("people", "most"), [(1, 0.07), (15, 0.05), (600, 0.07)])
