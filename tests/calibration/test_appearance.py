@@ -236,7 +236,7 @@ def test_a_second_model_is_remembered(imported, trained, photos, tmp_path, monke
     )
     assert stored.threshold == direct.threshold
     with pytest.raises(LfaceError, match="`method=local`"):
-        lf.calibrate(**faces, **asked | {"method": "local"})
+        lf.calibrate(**faces, **asked | {"method": "local", "threshold_for": "everyone"})
     monkeypatch.chdir(tmp_path)
     model = lf.load_model(imported)
     assert model.with_settings("c.npz").features_model == lf.load_model(trained).info.fingerprint
