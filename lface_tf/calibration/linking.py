@@ -15,6 +15,8 @@ _NAMES, _STRICT, _USUAL, _LOOSE = 7.0, 5.8, 5.1, 4.4
 _CLEAR_SHARE = 0.25
 # A frequent visitor has over so many sure photos, and they are over this share of all theirs.
 _FREQUENT, _SURE_SHARE = 20, 0.8
+# Photos that are less alike than this share of repeat visitors' are seldom one person's.
+_LEAST_ALIKE = 0.02
 _SAMPLE, _REFITS = 2000, 2
 # Fewer people than this show nothing of how strangers score.
 _FEWEST_PEOPLE = 5
@@ -91,6 +93,25 @@ def in_mixed_folders(embeddings: np.ndarray, people: np.ndarray) -> np.ndarray:
     if typical < clear_match and np.count_nonzero(sizes > 1) >= _FEWEST_PEOPLE:
         return mixed
     return ((sizes >= 5) & (quartiles < no_match))[people]
+
+
+def find_crowd(embeddings: np.ndarray, people: np.ndarray) -> np.ndarray:
+    """The most frequent visitor's photos, if they are less alike than nearly any other visitor's.
+
+    People whom the model cannot tell apart are linked into one, which hides their false matches.
+    `embeddings` are unit vectors.
+    """
+    photos = np.bincount(people)
+    repeated = np.flatnonzero(photos > 1)
+    if min(photos.max(), len(repeated)) <= _FREQUENT:
+        return np.zeros(len(people), bool)
+    sums = np.zeros((len(photos), embeddings.shape[1]))
+    np.add.at(sums, people, embeddings)
+    counts = photos[repeated]
+    cosines = ((sums[repeated] ** 2).sum(axis=1) - counts) / (counts * (counts - 1))
+    return (people == photos.argmax()) & (
+        cosines[counts.argmax()] < np.quantile(cosines, _LEAST_ALIKE)
+    )
 
 
 def merge_names(embeddings: np.ndarray, people: np.ndarray) -> np.ndarray:

@@ -16,7 +16,6 @@ from lface_tf.calibration import Calibration
 from lface_tf.calibration.formula import MOST_FACES, CohortSample
 from lface_tf.calibration.inputs import MIN_PEOPLE
 from lface_tf.calibration.linked_rates import (
-    MOST_PHOTOS,
     Rate,
     disagreement,
     draw_neighbourhoods,
@@ -24,9 +23,9 @@ from lface_tf.calibration.linked_rates import (
     kept_photos,
     lookalikes_fmr,
 )
-from lface_tf.calibration.linking import Links, link
+from lface_tf.calibration.linking import Links, find_crowd, link
 from lface_tf.calibration.looks import find_looks
-from lface_tf.calibration.novelty import Novelty, measure_novelty
+from lface_tf.calibration.novelty import Novelty, is_another_model, measure_novelty
 from lface_tf.formats.embeddings import Embeddings
 from lface_tf.metrics.templates import unit
 
@@ -61,7 +60,7 @@ class LinkedRate:
 
     Attributes:
         interval: it allows for the sample of people, and for doubtful links.
-        at_least: the interval's lower end if the links are right.
+        at_least: the interval's lower end, if the model can show who came twice.
         cannot_tell: why `fmr` may be far from what true names would give, or "".
     """
 
@@ -164,14 +163,20 @@ def assess_traffic(calibration: Calibration, traffic: Embeddings, photos: int) -
         people = len(photos_each)
         can_link = links.are_clear or cohort_links.are_clear
         everyone, lookalikes = _rates(calibration, faces, links, can_link)
-        novelty = _novelty(calibration, faces, cohort_links)
+
+        # Each person counts by one photo, and by their looks where the calibration has them.
+        visitors, known = faces.take(_firsts(links.usual)), _firsts(cohort_links.usual)
+        theirs, cohorts = calibration.cohort.likenesses(visitors.embeddings, visitors.features)
+        novelty = measure_novelty(theirs, cohorts[known])
 
         problems |= _rate_problems(calibration, everyone, lookalikes)
-        if _is_other_model(calibration, traffic, faces):
+        # Two fingerprints settle whose embeddings these are, and a few faces cannot show it.
+        in_doubt = not (traffic.model and calibration.model) and people >= MIN_PEOPLE
+        if in_doubt and is_another_model(visitors.embeddings, calibration.cohort.embeddings[known]):
             problems.add("other_model")
         if novelty and _is_over(novelty.share * people, people, _MOST_UNLIKE):
             problems.add("unlike_cohort")
-        if _passes_for_one_person(faces):
+        if find_crowd(faces.embeddings, faces.people).any():
             problems.add("crowd")
         if math.comb(people, 2) * TOLERANCE * calibration.fmr < _FEWEST_MATCHES:
             problems.add("few_people")
@@ -190,6 +195,10 @@ def assess_traffic(calibration: Calibration, traffic: Embeddings, photos: int) -
         failures=dict(collections.Counter(why.status for why in traffic.failures.values())),
         unlike_cohort=novelty,
     )
+
+
+def _firsts(people: np.ndarray) -> np.ndarray:
+    return np.unique(people, return_index=True)[1]
 
 
 def _is_over(count: float, total: int, share: float) -> bool:
@@ -212,11 +221,13 @@ def _rates(
             for people in (links.strict, links.usual, links.loose)
         )
         low, high = min(loose.low, usual.low), max(strict.high, usual.high)
-        doubt = disagreement(strict.value, loose.value)
-        if not can_link:
-            # Unlinked genuine pairs can only raise the rate, so its upper end still holds.
-            low, doubt = 0.0, "the model may be too weak to show who came twice"
-        return LinkedRate(usual.value, (low, high), usual.low, doubt)
+        if can_link:
+            return LinkedRate(
+                usual.value, (low, high), low, disagreement(strict.value, loose.value)
+            )
+        # Unlinked genuine pairs can only raise the rate, so its upper end still holds.
+        doubt = "the model may be too weak to show who came twice"
+        return LinkedRate(usual.value, (0.0, high), low, doubt)
 
     everyone = measure(everyones_fmr, kept_photos(links.usual))
     if everyone.fmr > max(_HANDFUL, 2 * TOLERANCE * calibration.fmr):
@@ -239,7 +250,7 @@ def _rate_problems(
     """The look-alikes are judged whomever the threshold is for, since they are served worst.
 
     Their rate is a high percentile of noisy rates, and is often over the limit by chance. So it
-    is a problem only if its lower end is over the target as well.
+    is a problem only if its lower end is over half the target as well.
     """
     target, limit = calibration.fmr, TOLERANCE * calibration.fmr
     if math.isnan(everyone.fmr):
@@ -250,39 +261,5 @@ def _rate_problems(
     if calibration.threshold_for == "lookalikes" and math.isnan(lookalikes.fmr):
         times = _LOOKALIKES_OVER_EVERYONE
         judged.append((times * everyone.fmr, times * everyone.at_least))
-    seems_over = any(fmr > limit and at_least > target for fmr, at_least in judged)
+    seems_over = any(fmr > limit and at_least > target / 2 for fmr, at_least in judged)
     return {"maybe_over_limit"} if seems_over else set()
-
-
-def _is_other_model(calibration: Calibration, traffic: Embeddings, faces: CohortSample) -> bool:
-    """Fingerprints settle it. Without one, enough different people's embeddings may show it."""
-    firsts = np.unique(faces.people, return_index=True)[1]
-    if (traffic.model and calibration.model) or len(firsts) < MIN_PEOPLE:
-        return False
-    return calibration.looks_foreign(faces.embeddings[firsts])
-
-
-def _passes_for_one_person(faces: CohortSample) -> bool:
-    """Whether the most frequent visitor's photos are less alike than nearly any other visitor's.
-
-    People whom the model cannot tell apart are linked into one, which hides their false matches.
-    """
-    photos = np.bincount(faces.people)
-    repeated = np.flatnonzero(photos > 1)
-    if photos.max() <= MOST_PHOTOS or len(repeated) < 2 * MIN_PEOPLE:
-        return False
-    sums = np.zeros((len(photos), faces.embeddings.shape[1]))
-    np.add.at(sums, faces.people, faces.embeddings)
-    counts = photos[repeated]
-    cosines = ((sums[repeated] ** 2).sum(axis=1) - counts) / (counts * (counts - 1))
-    return bool(cosines[counts.argmax()] < np.quantile(cosines, 0.02))
-
-
-def _novelty(calibration: Calibration, faces: CohortSample, cohort_links: Links) -> Novelty | None:
-    """By their looks, where the calibration has them. Each person counts by one photo."""
-    visitors, known = (
-        np.unique(people, return_index=True)[1] for people in (faces.people, cohort_links.usual)
-    )
-    firsts = faces.take(visitors)
-    theirs, cohorts = calibration.cohort.likenesses(firsts.embeddings, firsts.features)
-    return measure_novelty(theirs, cohorts[known])

@@ -57,8 +57,8 @@ class Monitoring(TrafficMetrics):
             return "Check the camera and the light, then monitor new photos.", ""
         if problem == "few_faces":
             return "Check that the camera is not frozen, then monitor a longer period.", ""
-        if problem == "crowd":
-            return "Name some of these photos, and audit them with `lface evaluate`.", ""
+        if "crowd" in self.problems and problem != "other_model":
+            return "Give each of these people a folder, and calibrate on those folders.", ""
         if problem == "few_people":
             return "Monitor a longer period, with more people.", ""
         if not problem and self.threshold_for == "lookalikes":

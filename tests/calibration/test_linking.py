@@ -86,6 +86,13 @@ def test_a_very_frequent_visitor_is_one_person(his, others):
     assert len(set(links.usual[his:]) - set(links.usual[:his])) == pytest.approx(others, rel=0.02)
 
 
+def test_a_crowd_that_passes_for_one_visitor_is_refused_without_names():
+    faces, people, _ = visitors(300, most_photos=2, crowding=16)
+    with pytest.raises(LfaceError, match="60 photos pass for one visitor"):
+        fit(faces)
+    assert len(fit(faces, people).people) == 300
+
+
 @pytest.mark.parametrize(("groups", "size", "shared"), [(2, 64, 4), (2, 32, 8), (3, 42, 5)])
 def test_tight_groups_that_never_match_across_stay_distinct_people(groups, size, shared):
     faces = np.zeros((groups, 600 // groups, 128))
