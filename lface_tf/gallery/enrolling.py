@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy.cluster import hierarchy
 
-from lface_tf.errors import LfaceError
+from lface_tf.errors import LfaceError, some_of
 from lface_tf.faces.photo import is_one_photo
 from lface_tf.gallery.doubles import find_doubles
 from lface_tf.gallery.index import Index, composed, joined, no_templates
@@ -103,7 +103,11 @@ def _embed(model: LoadedModel, photos: list[Any], align: str) -> tuple[list[str]
 def _check_someone_is_left(applicants: list[Applicant], left_out: list[dict[int, str]]) -> None:
     outcomes = list(zip(applicants, left_out, strict=True))
     if all(len(own) == len(applicant.labels) for applicant, own in outcomes):
-        reasons = (f"{one.labels[place]}: {own[place]}" for one, own in outcomes for place in own)
+        labels: dict[str, list[str]] = {}
+        for applicant, own in outcomes:
+            for place, why in own.items():
+                labels.setdefault(why, []).append(applicant.labels[place])
+        reasons = (f"{some_of(photos, 3)}: {why}" for why, photos in labels.items())
         listed = "; ".join(itertools.islice(reasons, 3))
         raise LfaceError(f"Nobody was enrolled. {listed or 'There is no photo'}.")
 

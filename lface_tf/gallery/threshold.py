@@ -46,7 +46,9 @@ def find_limits(index: Index, fpir: float, evidence: Evidence) -> Limits:
     same_person = evidence.scale.through(everyone.threshold, fmr).above(
         deviations_for(fmr) + _SAME_PERSON
     )
-    return Limits(threshold, alike, max(same_person, threshold), everyone.warning)
+    # The headroom for look-alikes also covers the error of an estimated threshold.
+    warning = "" if evidence.threshold_for == "lookalikes" else everyone.warning
+    return Limits(threshold, alike, max(same_person, threshold), warning)
 
 
 def _for_everyone(index: Index, fpir: float, fmr: float, evidence: Evidence) -> Limits:

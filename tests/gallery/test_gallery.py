@@ -322,5 +322,7 @@ def test_the_threshold_admits_its_share_of_strangers(people, most):
         rates.append(np.mean(index.scores(strangers.templates).max(axis=1) > limits.threshold))
         assert bool(limits.warning) == (people < 60)
     assert (0.035 if people > 20 else 0.001) < np.mean(rates) < most
-    stricter = find_limits(index, 0.05, dataclasses.replace(evidence, headroom=0.1))
+    held = {"threshold_for": "lookalikes", "headroom": 0.1}
+    stricter = find_limits(index, 0.05, dataclasses.replace(evidence, **held))
+    assert stricter.alike == pytest.approx(limits.alike + 0.1) and not stricter.warning
     assert stricter.threshold == pytest.approx(limits.threshold + 0.1)
