@@ -64,7 +64,8 @@ def test_postgres_gives_the_gallerys_answers(example, postgres, imported, photos
         if not db.execute("SELECT 1 FROM pg_available_extensions WHERE name='vector'").fetchone():
             pytest.skip("this PostgreSQL has no pgvector")
     cohort = tmp_path / "c.npz"
-    lf.calibrate(model=imported, images=photos, method="offset", fmr=0.05, output=cohort)
+    settings = {"method": "offset", "fmr": 0.05, "threshold_for": "everyone"}
+    lf.calibrate(model=imported, images=photos, output=cohort, **settings)
     asked = sorted(photos.glob("*/*6.jpg"))
     with lf.Gallery(tmp_path / "desk.db", lf.load_model(imported).with_settings(cohort)) as gallery:
         gallery.enroll_all({f"o'{n}\t": photos.glob(f"p00{n}/*[12].jpg") for n in range(10)})
