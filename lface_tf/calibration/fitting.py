@@ -9,7 +9,7 @@ import numpy as np
 from lface_tf.calibration.formula import CohortSample, Formula
 from lface_tf.calibration.inputs import check_size
 from lface_tf.calibration.linked_rates import MOST_PHOTOS, disagreement, everyones_fmr, kept_photos
-from lface_tf.calibration.linking import find_crowd, link, merge_names, names_joined
+from lface_tf.calibration.linking import find_crowds, link, merge_names, names_joined
 from lface_tf.calibration.threshold import Measured, check_supports, held_out_templates, measure
 from lface_tf.errors import LfaceError, some_of
 from lface_tf.metrics.templates import Templates
@@ -112,7 +112,7 @@ def _fit_log(
     links = link(cohort.embeddings, cohort.people)
     rows = kept_photos(links.usual)
     linked = links.strict if strictly else links.usual
-    crowd = cohort.people[find_crowd(cohort.embeddings, linked)]
+    crowd = cohort.people[find_crowds(cohort.embeddings, linked)]
     if len(np.unique(crowd)) > MOST_PHOTOS:
         raise LfaceError(
             f"{len(crowd):,} photos pass for one visitor, but seem to be of several people whom "

@@ -15,14 +15,15 @@ _NAMES, _STRICT, _USUAL, _LOOSE = 7.0, 5.8, 5.1, 4.4
 _CLEAR_SHARE = 0.25
 # A frequent visitor has over so many sure photos, and they are over this share of all theirs.
 _FREQUENT, _SURE_SHARE = 20, 0.8
-# Photos that are less alike than this share of repeat visitors' are seldom one person's.
-_LEAST_ALIKE = 0.02
+# A crowd's mean cosine is so many deviations under a repeat visitor's, and this much of the way
+# down to that of strangers.
+_CROWD_DEVIATIONS, _CROWD_WAY = 2.5, 0.25
 _SAMPLE, _REFITS = 2000, 2
 # Fewer people than this show nothing of how strangers score.
 _FEWEST_PEOPLE = 5
-# In deviations of impostors' cosines: photos that score under the first do not match, and a model
-# whose genuine pairs score over the second can show that one folder holds several people.
-_NO_MATCH, _CLEAR_MATCH = 1.0, 3.0
+# In deviations of impostors' cosines: photos under the first are as alike as strangers, those under
+# the second do not match, and pairs over the third show a model that can overrule a name.
+_AS_STRANGERS, _NO_MATCH, _CLEAR_MATCH = 0.25, 1.0, 3.0
 _JUDGED_PHOTOS, _RANDOM_PAIRS = 50, 10_000
 
 
@@ -69,7 +70,9 @@ def in_mixed_folders(embeddings: np.ndarray, people: np.ndarray) -> np.ndarray:
     """Which photos have a name that is not one person's, such as that of a day in a log.
 
     If the typical name's photos do not match each other, no name is a person. Otherwise a name
-    with five photos or more is no person if a quarter of its pairs do not match.
+    with five photos or more is no person if a quarter of its pairs do not match. A weak model
+    matches nobody well, so it overrules names only if their photos are no more alike than
+    strangers'.
     """
     embeddings, generator = unit(embeddings).astype("f4"), np.random.default_rng(0)
     sizes, mixed = np.bincount(people), np.zeros(len(people), bool)
@@ -78,40 +81,41 @@ def in_mixed_folders(embeddings: np.ndarray, people: np.ndarray) -> np.ndarray:
     if sizes.max() < 3 or not len(across):
         return mixed
     low, median = np.quantile(across, [0.1587, 0.5])
-    no_match, clear_match = median + np.array([_NO_MATCH, _CLEAR_MATCH]) * (median - low)
+    bars = np.array([_AS_STRANGERS, _NO_MATCH, _CLEAR_MATCH])
+    as_strangers, no_match, clear_match = median + bars * (median - low)
 
     shuffled = generator.permutation(len(people))
     by_name = np.split(shuffled[np.argsort(people[shuffled], kind="stable")], np.cumsum(sizes)[:-1])
-    quartiles, medians = np.full((2, len(sizes)), np.nan)
+    quartiles, medians, deciles = np.full((3, len(sizes)), np.nan)
     for name in np.flatnonzero(sizes > 1):
         own = embeddings[by_name[name][:_JUDGED_PHOTOS]]
         within = np.sort((own @ own.T)[np.tri(len(own), k=-1, dtype=bool)])
-        quartiles[name], medians[name] = within[len(within) // 4], within[len(within) // 2]
+        places = (len(within) * np.array([0.25, 0.5, 0.9])).astype(int)
+        quartiles[name], medians[name], deciles[name] = within[places]
     typical = np.nanmedian(medians)
-    if typical < no_match:
+    if typical < as_strangers or (typical < no_match and np.nanmedian(deciles) > clear_match):
         return ~mixed
     if typical < clear_match and np.count_nonzero(sizes > 1) >= _FEWEST_PEOPLE:
         return mixed
     return ((sizes >= 5) & (quartiles < no_match))[people]
 
 
-def find_crowd(embeddings: np.ndarray, people: np.ndarray) -> np.ndarray:
-    """The most frequent visitor's photos, if they are less alike than nearly any other visitor's.
+def find_crowds(embeddings: np.ndarray, people: np.ndarray) -> np.ndarray:
+    """The photos of any frequent visitor whose photos are far less alike than others' are.
 
     People whom the model cannot tell apart are linked into one, which hides their false matches.
     `embeddings` are unit vectors.
     """
     photos = np.bincount(people)
-    repeated = np.flatnonzero(photos > 1)
-    if min(photos.max(), len(repeated)) <= _FREQUENT:
+    if np.count_nonzero(photos > 1) <= _FREQUENT:
         return np.zeros(len(people), bool)
     sums = np.zeros((len(photos), embeddings.shape[1]))
     np.add.at(sums, people, embeddings)
-    counts = photos[repeated]
-    cosines = ((sums[repeated] ** 2).sum(axis=1) - counts) / (counts * (counts - 1))
-    return (people == photos.argmax()) & (
-        cosines[counts.argmax()] < np.quantile(cosines, _LEAST_ALIKE)
-    )
+    within = ((sums**2).sum(axis=1) - photos) / np.maximum(photos * (photos - 1), 1)
+    low, usual = np.quantile(within[photos > 1], [0.1587, 0.5])
+    across = np.sum((sums / np.maximum(photos, 1)[:, None]).mean(axis=0) ** 2)
+    bar = usual - max(_CROWD_DEVIATIONS * (usual - low), _CROWD_WAY * (usual - across))
+    return ((photos > _FREQUENT) & (within < bar))[people]
 
 
 def merge_names(embeddings: np.ndarray, people: np.ndarray) -> np.ndarray:

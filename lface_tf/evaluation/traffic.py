@@ -23,7 +23,7 @@ from lface_tf.calibration.linked_rates import (
     kept_photos,
     lookalikes_fmr,
 )
-from lface_tf.calibration.linking import Links, find_crowd, link
+from lface_tf.calibration.linking import Links, find_crowds, link
 from lface_tf.calibration.looks import find_looks
 from lface_tf.calibration.novelty import Novelty, is_another_model, measure_novelty
 from lface_tf.formats.embeddings import Embeddings
@@ -79,6 +79,7 @@ class TrafficMetrics:
         threshold_for: whom the threshold was set for: "everyone" or "lookalikes".
         photos: how many were given. `sampled` of them were looked at.
         people: how many the faces were linked into. `most_photos` are of one of them.
+        crowded_photos: how many were linked into one visitor, but seem to be of several people.
         failures: how many of the sampled photos gave no face, by their status.
         unlike_cohort: None where there are too few people to say.
     """
@@ -93,6 +94,7 @@ class TrafficMetrics:
     sampled: int
     people: int
     most_photos: int
+    crowded_photos: int
     failures: dict[str, int]
     unlike_cohort: Novelty | None
 
@@ -147,7 +149,7 @@ def assess_traffic(calibration: Calibration, traffic: Embeddings, photos: int) -
     if _is_over(len(traffic.failures), sampled, _MOST_FAILED) or not traffic.paths:
         problems.add("camera")
     everyone = lookalikes = LinkedRate(cannot_tell="no photo gave a face")
-    photos_each, novelty = np.zeros(0, int), None
+    photos_each, crowded, novelty = np.zeros(0, int), 0, None
 
     if traffic.paths:
         features = traffic.features
@@ -176,7 +178,7 @@ def assess_traffic(calibration: Calibration, traffic: Embeddings, photos: int) -
             problems.add("other_model")
         if novelty and _is_over(novelty.share * people, people, _MOST_UNLIKE):
             problems.add("unlike_cohort")
-        if find_crowd(faces.embeddings, faces.people).any():
+        if crowded := int(find_crowds(faces.embeddings, faces.people).sum()):
             problems.add("crowd")
         if math.comb(people, 2) * TOLERANCE * calibration.fmr < _FEWEST_MATCHES:
             problems.add("few_people")
@@ -192,6 +194,7 @@ def assess_traffic(calibration: Calibration, traffic: Embeddings, photos: int) -
         sampled=sampled,
         people=len(photos_each),
         most_photos=int(photos_each.max(initial=0)),
+        crowded_photos=crowded,
         failures=dict(collections.Counter(why.status for why in traffic.failures.values())),
         unlike_cohort=novelty,
     )

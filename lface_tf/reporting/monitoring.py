@@ -58,7 +58,10 @@ class Monitoring(TrafficMetrics):
         if problem == "few_faces":
             return "Check that the camera is not frozen, then monitor a longer period.", ""
         if "crowd" in self.problems and problem != "other_model":
-            return "Give each of these people a folder, and calibrate on those folders.", ""
+            return (
+                "Some look-alikes pass for one person. File the photos by name, and calibrate.",
+                "",
+            )
         if problem == "few_people":
             return "Monitor a longer period, with more people.", ""
         if not problem and self.threshold_for == "lookalikes":
@@ -140,7 +143,7 @@ class Monitoring(TrafficMetrics):
             "over_limit": f"{whose} FMR is over {limit}.",
             "unlike_cohort": f"{unlike:.1%} of the people are unlike anyone in the cohort.",
             "maybe_over_limit": f"{whose} FMR seems to be over {limit}.",
-            "crowd": f"{self.most_photos:,} photos pass for one visitor, but may be of several "
+            "crowd": f"{self.crowded_photos:,} photos pass for one visitor, but may be of several "
             "people whom the model cannot tell apart.",
             "few_people": f"{self.people:,} people are too few to show a problem.",
         }[problem]
@@ -155,7 +158,7 @@ class Monitoring(TrafficMetrics):
 
 def _digits(value: float) -> str:
     """Two significant digits, or all those before the point, and never an exponent."""
-    decimals = max(0, 1 - math.floor(math.log10(value))) if value else 0
+    decimals = max(0, 1 - math.floor(math.log10(float(f"{value:.2g}")))) if value else 0
     return f"{value:,.{decimals}f}"
 
 

@@ -87,7 +87,7 @@ def test_a_very_frequent_visitor_is_one_person(his, others):
 
 
 def test_a_crowd_that_passes_for_one_visitor_is_refused_without_names():
-    faces, people, _ = visitors(300, most_photos=2, crowding=16)
+    faces, people, _ = visitors(300, most_photos=2, crowding=14)
     with pytest.raises(LfaceError, match="60 photos pass for one visitor"):
         fit(faces)
     assert len(fit(faces, people).people) == 300
@@ -111,8 +111,13 @@ def test_a_folder_whose_photos_do_not_match_is_no_person(days):
     assert (in_mixed_folders(FACES, unsorted) == (PEOPLE < 10)).all()
 
 
-def test_a_weak_models_people_are_still_people():
-    assert not in_mixed_folders(*visitors(100, most_photos=10, noise=2.2)[:2]).any()
+def test_a_day_that_holds_all_the_photos_of_a_few_visitors_is_no_person():
+    assert in_mixed_folders(FACES, PEOPLE // 4).all()
+
+
+@pytest.mark.parametrize("noise", [2.2, 4])
+def test_a_weak_models_people_are_still_people(noise):
+    assert not in_mixed_folders(*visitors(100, most_photos=10, noise=noise)[:2]).any()
 
 
 def test_a_name_for_each_visit_is_linked_like_a_log():
