@@ -63,7 +63,7 @@ def _export(model: LoadedModel, run: RunFolder) -> Path:
     """The export of these weights, written unless it is already there and loads."""
     for version in reversed(versions(run.exports)):
         try:
-            if read_info(version) == model.info:
+            if read_info(version).fingerprint == model.info.fingerprint:
                 load_model(version)
                 return version
         except (LfaceError, OSError):

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from lface_tf.data.cache import DEMO, open_data, open_originals
 from lface_tf.data.prepared import PreparedData, is_prepared
@@ -77,8 +78,8 @@ class Framing:
         if not self.detector:
             return False
         cropper = Cropper(self.size, "detect", self.detector)
-        stretched = (np.asarray(images.resize(photo, self.size)) for photo in photos)
-        return 2 * sum(_is_out_of_place(cropper, pixels) for pixels in stretched) > len(photos)
+        stretched = (images.resize(photo, self.size) for photo in photos)
+        return 2 * sum(_is_out_of_place(cropper, image) for image in stretched) > len(photos)
 
 
 def _read_some(files: list[Path]) -> Iterator[bytes]:
@@ -87,11 +88,12 @@ def _read_some(files: list[Path]) -> Iterator[bytes]:
             yield images.read_file(file)
 
 
-def _is_out_of_place(cropper: Cropper, pixels: np.ndarray) -> bool:
+def _is_out_of_place(cropper: Cropper, image: Image.Image) -> bool:
     """Whether aligning moves the face. One that cannot be found, as in a poor crop, is in place."""
-    found = attempt(cropper.crop, pixels)
-    aligned = found if isinstance(found, Failure) else attempt(cropper.crop, found.pixels)
-    if isinstance(found, Failure) or isinstance(aligned, Failure):
+    try:
+        found = cropper.crop(image)
+        aligned = cropper.crop(Image.fromarray(found.pixels))
+    except images.BadImage:
         return False
     corners, sides = np.hsplit(np.array([found.box, aligned.box]), 2)
     shared = ((corners + sides).min(axis=0) - corners.max(axis=0)).clip(0).prod()

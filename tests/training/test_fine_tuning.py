@@ -176,8 +176,9 @@ def test_photos_prepared_as_they_are_get_aligned_as_the_export_will_align_them(i
 def test_crops_whose_photos_are_gone_are_refused_if_aligning_moves_the_face(
     box, aligned, prepared, monkeypatch
 ):
-    def crop(self, pixels):
+    def crop(self, image):
         """It blanks what it aligns, and finds the face of a blank image in the usual place."""
+        pixels = np.asarray(image)
         return Crop(0 * pixels, box if pixels.any() else (21, 9, 70, 94))
 
     monkeypatch.setattr(Cropper, "crop", crop)
