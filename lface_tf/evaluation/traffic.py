@@ -205,8 +205,8 @@ def _firsts(people: np.ndarray) -> np.ndarray:
 
 
 def _is_over(count: float, total: int, share: float) -> bool:
-    """Whether `count` is over that share of `total` by more than its standard error."""
-    return count > share * total + math.sqrt(share * total)
+    """Whether `count` is over that share of `total` by more than two standard errors."""
+    return count > share * total + 2 * math.sqrt(share * total)
 
 
 def _rates(
@@ -244,7 +244,10 @@ def _rates(
     two_each = kept_photos(links.usual[kept], 2)
     neighbourhoods = draw_neighbourhoods(looks[two_each], links.usual.max() + 1)
     rate_of = functools.partial(lookalikes_fmr, neighbourhoods=neighbourhoods)
-    return everyone, measure(rate_of, kept[two_each])
+    lookalikes = measure(rate_of, kept[two_each])
+    # Among a few people, the look-alikes' rate is no surer than everyone's.
+    interval = lookalikes.interval[0], max(lookalikes.interval[1], everyone.interval[1])
+    return everyone, dataclasses.replace(lookalikes, interval=interval)
 
 
 def _rate_problems(
