@@ -76,6 +76,7 @@ def write_embeddings(path: Path, embeddings: Embeddings) -> None:
     if embeddings.templates:
         arrays["vectors"] = embeddings.templates.vectors.astype(np.float32)
         arrays["offsets"] = embeddings.templates.offsets.astype(np.float32)
+        arrays["fingerprint"] = np.array(embeddings.templates.fingerprint)
     write_arrays(path, arrays, "embeddings")
 
 
