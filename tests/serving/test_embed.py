@@ -8,6 +8,8 @@ import pytest
 from samples import encoded, pattern, write
 
 import lface_tf as lf
+from lface_tf.faces.cropping import Cropper
+from lface_tf.faces.photo import read
 from lface_tf.recognition import journal
 from lface_tf.recognition.photos import PhotoEmbedder
 
@@ -25,6 +27,22 @@ def test_with_a_calibration_it_writes_the_templates(imported, photos, tmp_path):
     found = model.verify(*(photos / path for path in stored["paths"][[3, 40]]), align="none")
     score = stored["vectors"][3] @ stored["vectors"][40] - stored["offsets"][[3, 40]].mean()
     assert score == pytest.approx(found.score, abs=1e-5) and stored["offsets"].any()
+
+
+def test_the_template_of_a_photo_with_several_faces_matches_nothing(
+    imported, photos, tmp_path, monkeypatch
+):
+    settings = {"model": imported, "images": photos, "align": "none"}
+    lf.calibrate(**settings, fmr=0.05, method="local", output=tmp_path / "c.npz")
+    crop, crowded = Cropper.crop, (photos / "p000/p000_0002.jpg").read_bytes()
+
+    def marked(self, photo, *landmarks):
+        return crop(self, photo, *landmarks)._replace(several_faces=read(photo) == crowded)
+
+    monkeypatch.setattr(Cropper, "crop", marked)
+    found = lf.embed(**settings, calibration=tmp_path / "c.npz", output=tmp_path / "e.npz")
+    scores = found.templates.against(found.templates)
+    assert np.flatnonzero(scores.max(axis=1) < -9).tolist() == [1] and found.vectors[1].any()
 
 
 def test_it_goes_on_where_it_stopped_and_does_again_what_changed(
