@@ -21,12 +21,12 @@ assert os.waitpid(child, 0)[1] == 0
 shared = f"--model={folder}", "--noquality_gate"
 images, gallery = f"--images={photos}", f"--gallery={scratch}/g.db"
 for command, *arguments in (
-    ("verify", *map(str, pair)),
+    ("verify", "--threshold=-1", *map(str, pair)),
     ("embed", images, f"--output={scratch}/e.npz"),
     ("calibrate", images, "--fmr=0.1", "--method=isolation", f"--output={scratch}/c.npz"),
     ("evaluate", images, "--align=none", "--bootstrap=0", f"--output={scratch}/audit"),
-    ("enroll", images, gallery),
-    ("identify", gallery, str(pair[0])),
+    ("enroll", "--uncalibrated", images, gallery),
+    ("identify", "--uncalibrated", gallery, str(pair[0])),
 ):
     assert main([command, *shared, *arguments]) == 0, command
 assert "ml_dtypes" not in sys.modules
