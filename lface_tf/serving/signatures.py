@@ -79,7 +79,7 @@ def _reader(model: LoadedModel) -> Any:
     """A function from files and `served_finder`'s flag to its outputs, with a row for each file."""
     spec = model.info.spec
 
-    def as_crop(encoded: tf.Tensor, _: tf.Tensor) -> Tensors:
+    def as_crop(encoded: tf.Tensor, takes_crops: tf.Tensor) -> Tensors:
         # A model that was trained on aligned faces makes nonsense of a photo that is only resized.
         crop = decode_image(encoded, spec.image_size, stretch=spec.alignment == "none")
         return without_box(status.OK, crop)
