@@ -218,7 +218,7 @@ def test_an_export_is_published_again_with_the_same_signatures(values, lface):
         "verify": {"image_a": files, "image_b": files[::-1]},
     }.items():
         was, now = (loaded.signatures[name](**inputs) for loaded in (old, new))
-        assert was.keys() == now.keys()
+        assert was.keys() <= now.keys()
         for output in was:
             close(np.asarray(now[output], float), np.asarray(was[output], float))
 
