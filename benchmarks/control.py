@@ -8,14 +8,13 @@ import numpy as np
 import lface_tf as lf
 
 
-class Control(lf.FairClassMargin):
-    def __init__(self, num_classes, **settings):
-        super().__init__(num_classes, **settings)
+class Control(lf.ArcFace):
+    def __init__(self, num_classes, margin=0.3, **settings):
+        super().__init__(num_classes, margin=margin, **settings)
         self.order = np.random.permutation(num_classes)  # The run's seed fixes it.
 
     def sampling_weights(self, *arguments):
         return super().sampling_weights(*arguments)[self.order]
 
 
-# It takes no γ, so it is ArcFace.
 lf.register_head("control", Control, options=["margin"])

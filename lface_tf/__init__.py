@@ -10,23 +10,23 @@ from typing import TYPE_CHECKING
 __version__ = "0.3.0"
 
 _MODULES = {
-    "AdaFace": "layers.adaface",
-    "ArcFace": "layers.arcface",
-    "CIFP": "layers.cifp",
+    "AdaFace": "heads.baselines",
+    "ArcFace": "heads.baselines",
+    "CIFP": "heads.baselines",
     "Calibration": "calibration",
-    "CosFace": "layers.cosface",
-    "FaceModel": "face_model",
-    "FairClassMargin": "layers.fair_class_margin",
-    "FavoritismCallback": "callbacks",
+    "CosFace": "heads.baselines",
+    "FaceModel": "heads.model",
+    "FairClassMargin": "heads.labellessface",
+    "FavoritismCallback": "heads.callback",
     "Gallery": "gallery.gallery",
     "LfaceError": "errors",
     "LoadedModel": "recognition.model",
-    "LookalikeMargin": "layers.lookalike_margin",
-    "LookalikePenalty": "layers.lookalike",
-    "MagFace": "layers.magface",
-    "MarginHead": "layers.margin_head",
-    "MixFairFace": "layers.mixfairface",
-    "Penalty": "layers.penalty",
+    "LookalikeMargin": "heads.labellessface",
+    "LookalikePenalty": "heads.lookalike",
+    "MagFace": "heads.baselines",
+    "MarginHead": "heads.base",
+    "MixFairFace": "heads.baselines",
+    "Penalty": "heads.lookalike",
     "Templates": "metrics.templates",
     "audit": "commands.audit",
     "calibrate": "commands.calibrate",
@@ -38,14 +38,13 @@ _MODULES = {
     "load_model": "recognition.loading",
     "monitor": "commands.monitor",
     "prepare": "commands.prepare",
-    "register_head": "config.heads",
+    "register_head": "heads.registry",
     "study": "studies.command",
     "train": "commands.train",
 }
 
 if TYPE_CHECKING:  # For editors and mypy. A test keeps it equal to the table.
     from lface_tf.calibration import Calibration as Calibration
-    from lface_tf.callbacks import FavoritismCallback as FavoritismCallback
     from lface_tf.commands.audit import audit as audit
     from lface_tf.commands.calibrate import calibrate as calibrate
     from lface_tf.commands.compare import compare as compare
@@ -56,21 +55,22 @@ if TYPE_CHECKING:  # For editors and mypy. A test keeps it equal to the table.
     from lface_tf.commands.monitor import monitor as monitor
     from lface_tf.commands.prepare import prepare as prepare
     from lface_tf.commands.train import train as train
-    from lface_tf.config.heads import register_head as register_head
     from lface_tf.errors import LfaceError as LfaceError
-    from lface_tf.face_model import FaceModel as FaceModel
     from lface_tf.gallery.gallery import Gallery as Gallery
-    from lface_tf.layers.adaface import AdaFace as AdaFace
-    from lface_tf.layers.arcface import ArcFace as ArcFace
-    from lface_tf.layers.cifp import CIFP as CIFP
-    from lface_tf.layers.cosface import CosFace as CosFace
-    from lface_tf.layers.fair_class_margin import FairClassMargin as FairClassMargin
-    from lface_tf.layers.lookalike import LookalikePenalty as LookalikePenalty
-    from lface_tf.layers.lookalike_margin import LookalikeMargin as LookalikeMargin
-    from lface_tf.layers.magface import MagFace as MagFace
-    from lface_tf.layers.margin_head import MarginHead as MarginHead
-    from lface_tf.layers.mixfairface import MixFairFace as MixFairFace
-    from lface_tf.layers.penalty import Penalty as Penalty
+    from lface_tf.heads.base import MarginHead as MarginHead
+    from lface_tf.heads.baselines import CIFP as CIFP
+    from lface_tf.heads.baselines import AdaFace as AdaFace
+    from lface_tf.heads.baselines import ArcFace as ArcFace
+    from lface_tf.heads.baselines import CosFace as CosFace
+    from lface_tf.heads.baselines import MagFace as MagFace
+    from lface_tf.heads.baselines import MixFairFace as MixFairFace
+    from lface_tf.heads.callback import FavoritismCallback as FavoritismCallback
+    from lface_tf.heads.labellessface import FairClassMargin as FairClassMargin
+    from lface_tf.heads.labellessface import LookalikeMargin as LookalikeMargin
+    from lface_tf.heads.lookalike import LookalikePenalty as LookalikePenalty
+    from lface_tf.heads.lookalike import Penalty as Penalty
+    from lface_tf.heads.model import FaceModel as FaceModel
+    from lface_tf.heads.registry import register_head as register_head
     from lface_tf.metrics.templates import Templates as Templates
     from lface_tf.recognition.loading import load_model as load_model
     from lface_tf.recognition.model import LoadedModel as LoadedModel

@@ -12,8 +12,7 @@ import people
 from methods import RECIPES, Method
 from network import Network, train
 
-from lface_tf.layers.class_table import class_table
-from lface_tf.layers.favoritism import Favoritism
+from lface_tf.heads.epoch import Favoritism, class_table
 from lface_tf.metrics.difference import Runs
 from lface_tf.storage import write_arrays, write_text
 

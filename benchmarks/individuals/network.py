@@ -14,9 +14,8 @@ from people import Split, last_layers
 import lface_tf as lf
 from lface_tf.backbones import build_backbone
 from lface_tf.backbones.norm import Norm
-from lface_tf.layers.class_table import class_table
-from lface_tf.layers.fair_class_margin import MarginRule, next_favoritism
-from lface_tf.layers.favoritism import Favoritism
+from lface_tf.heads.epoch import Favoritism, class_table
+from lface_tf.heads.labellessface import margin_coefficients
 from lface_tf.training.fusion import fuse
 from lface_tf.training.optimizers import AdamW
 
@@ -107,7 +106,8 @@ class Trainer:
             with tf.GradientTape() as tape:
                 features = self.trunk(inputs[step], training=True)
                 embeddings = neck(features)
-                offsets = self.head.feature_offsets(features, embeddings, neck)
+                mixes = hasattr(self.head, "feature_offsets")
+                offsets = self.head.feature_offsets(features, embeddings, neck) if mixes else None
                 losses, right = self.head.training_loss(embeddings, labels[step], offsets)
                 loss = tf.reduce_mean(losses * weights[step])
             self.optimizer.learning_rate = rates[step]
@@ -171,10 +171,10 @@ def train(
             table = class_table(
                 trainer.embed(inputs[held]), labels[held], class_weights, head.scale
             )
-            summed = table.held_out_confidence * table.held_out_photos
-            update = next_favoritism(
-                summed, table.held_out_photos, f_c, d_c, MarginRule(method.gamma, method.h)
-            )
+            seen, confidence = table.held_out_photos > 0, table.held_out_confidence
+            next_f = np.where(seen, confidence - confidence[seen].mean(), f_c)
+            next_d = np.where(seen, margin_coefficients(next_f, method.gamma, method.h), d_c)
+            update = Favoritism(table.held_out_photos, confidence, next_f, next_d)
         if fair:
             f_c, d_c = update.f_c, update.d_c
         history.append((accuracy, margins[y].mean(), update.saturated, *update.confidence))

@@ -2,13 +2,25 @@
 
 import dataclasses
 import math
-from typing import Any
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, cast
 
-from lface_tf.config import heads
 from lface_tf.config.backbones import BACKBONES
-from lface_tf.config.heads import HEADS, HeadOptions
 from lface_tf.config.options import Options, PathLike, option, reads, writes
 from lface_tf.errors import LfaceError
+from lface_tf.heads.registry import (
+    CONFIDENCES,
+    DECLARABLE,
+    FOR_THE_CALLBACK,
+    GAMMA,
+    HEADS,
+    SHARED,
+    H,
+)
+
+if TYPE_CHECKING:
+    from lface_tf.heads.base import MarginHead
 
 PRECISIONS = ("float32", "mixed_float16", "mixed_bfloat16")
 PLUGINS = "Modules or .py files to import first, with commas between, which register your heads."
@@ -19,9 +31,97 @@ _OPERATIONAL = frozenset({
 })  # fmt: skip
 # A recipe without one of these has this value, so that runs of every release describe it alike.
 IMPLIED: dict[str, Any] = {
-    **heads.IMPLIED, "validation_photos": 0, "shard_classes": False, "class_weights": "random",
+    "lookalike": 0.0, "head_options": "",
+    "validation_photos": 0, "shard_classes": False, "class_weights": "random",
     "freeze_batch_norm": False, "freeze_trunk": 0.0, "relative_rate": False, "rebalance": 0.0,
 }  # fmt: skip
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class HeadOptions(Options):
+    """The loss of a training run."""
+
+    # The choices are the registry itself, so that they include heads registered later.
+    head: str = option("labellessface", "The loss.", choices=cast(Sequence[str], HEADS))
+    scale: float = option(64.0, "s, the scale of the logits.", above=0, at_most=1000)
+    margin: float | None = option(
+        None,
+        "m. Default: 0.3 for labellessface and arcface, else the head's published value.",
+        at_least=0,
+        at_most=1,
+    )
+    gamma: float = option(GAMMA, "γ: how strongly favoritism moves a margin.", at_least=0)
+    h: float = option(H, "How much of γ applies to favoured classes.", at_least=0)
+    confidence: str = option(
+        "margin",
+        "Take the confidence after the class's own margin, before any, or after the base margin.",
+        choices=CONFIDENCES,
+    )
+    lookalike: float = option(
+        0.0,
+        "The weight of a penalty that narrows the false-match gap at some cost in accuracy. "
+        "Try 0.2 where scores cannot be calibrated.",
+        at_least=0,
+        at_most=1,
+    )
+    sample_rate: float = option(
+        1.0, "The share of the classes in each step's softmax (Partial FC).", above=0, at_most=1
+    )
+    head_options: str = option("", "For a head that you registered: its own NAME=NUMBER,...")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.head not in HEADS:
+            raise LfaceError(f"`head` must be one of {', '.join(HEADS)}; got {self.head!r}.")
+        if self.head == "magface" and self.margin is not None:
+            raise LfaceError("`head=magface` takes its margin from each embedding; drop `margin`.")
+        self._own_options()
+
+    def _own_options(self) -> dict[str, float]:
+        values: dict[str, float] = {}
+        for entry in filter(str.strip, self.head_options.split(",")):
+            name, _, value = (part.strip() for part in entry.partition("="))
+            if name in (*SHARED, *DECLARABLE):
+                raise LfaceError(f"`head_options`: give {name} as `{name}`.")
+            if name in values or not re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", value):
+                raise LfaceError(f"`head_options` takes NAME=NUMBER, once a name; got {entry!r}.")
+            values[name] = int(value) if value.lstrip("+-").isdecimal() else float(value)
+        return values
+
+    def takes(self, setting: str) -> bool:
+        return HEADS[self.head].takes(setting)
+
+    def head_warnings(self) -> list[str]:
+        """A sentence for each setting that this head does not take, where that may surprise."""
+        changed = [n for n in DECLARABLE if getattr(self, n) != getattr(HeadOptions, n)]
+        given = {n: f"`{n}`" for n in changed} | {n: n for n in self._own_options()}
+        warnings = {
+            name: f"{shown} has no effect with `head={self.head}`."
+            for name, shown in given.items()
+            if not self.takes(name)
+        }
+        if not self.gamma:
+            warnings.pop("gamma", None)
+        return list(warnings.values())
+
+    def new_head(self, num_classes: int) -> "MarginHead":
+        """Makes the layer, and names it `head`. Only this loads the framework."""
+        head = HEADS[self.head]
+        given = {name: getattr(self, name) for name in DECLARABLE} | self._own_options()
+        settings: dict[str, Any] = {
+            name: given[name]
+            for name in head.options
+            if given.get(name) is not None and name not in FOR_THE_CALLBACK
+        }
+        if self.lookalike:
+            settings["lookalike"] = self.lookalike
+        return head.load()(
+            num_classes, scale=self.scale, sample_rate=self.sample_rate, name="head", **settings
+        )
+
+    def response(self) -> tuple[float, float]:
+        """γ and h for `FavoritismCallback`. γ is 0 for a head that does not take it."""
+        return self.gamma if self.takes("gamma") else 0.0, self.h if self.takes("h") else H
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from lface_tf.backbones.keras_file import Call, calls_of, is_map
 from lface_tf.errors import LfaceError, some_of
+from lface_tf.heads.feature_maps import Call, calls_of, is_map
 
 # Scaled pixels lie well within this, whatever the convention, and 0 to 255 does not.
 _SCALED = 16

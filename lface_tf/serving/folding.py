@@ -13,8 +13,8 @@ import tensorflow as tf
 from keras import layers
 
 from lface_tf.backbones.blocks import joined
-from lface_tf.backbones.keras_file import Call, calls_of
 from lface_tf.backbones.norm import Norm, Slope
+from lface_tf.heads.feature_maps import Call, calls_of
 from lface_tf.recognition.embedder import Embedder
 from lface_tf.recognition.model import LoadedModel
 

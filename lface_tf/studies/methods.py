@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from lface_tf.commands.flags import read_settings
-from lface_tf.config.heads import HEADS
 from lface_tf.config.study import StudyConfig
 from lface_tf.config.train import TrainConfig
 from lface_tf.errors import LfaceError
 from lface_tf.formats.flagfile import Setting, read_flagfile
+from lface_tf.heads.registry import HEADS
 
 _TRAIN = {field.name for field in dataclasses.fields(TrainConfig)}
 # A recipe may have these, so that `lface train` takes it too. The study sets them for each run.

@@ -7,7 +7,7 @@ import keras
 
 from lface_tf.backbones.norm import Norm
 from lface_tf.config.train import TrainConfig
-from lface_tf.face_model import FaceModel
+from lface_tf.heads.model import FaceModel
 from lface_tf.internals import nested_layers
 from lface_tf.training.fine_tuning import freeze_early_layers, freeze_statistics
 from lface_tf.training.fusion import fuse

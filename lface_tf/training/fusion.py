@@ -12,9 +12,9 @@ import keras
 import tensorflow as tf
 
 from lface_tf.backbones.norm import Norm
+from lface_tf.heads.base import MarginHead
+from lface_tf.heads.cosines import inverse_norm, split_cosines, target_mask
 from lface_tf.internals import nested_layers
-from lface_tf.layers import geometry
-from lface_tf.layers.margin_head import MarginHead
 from lface_tf.training.convolution import use_matrix_products
 
 _compiled = tf.function(jit_compile=True, autograph=False)
@@ -124,8 +124,8 @@ def norm_kernel(
 def _softmax_forward(
     products: tf.Tensor, weights: tf.Tensor, columns: tf.Tensor, scale: float
 ) -> Tensors:
-    inverse = geometry.inverse_norm(weights)
-    return inverse, *geometry.split_cosines(products * inverse, columns, scale)
+    inverse = inverse_norm(weights)
+    return inverse, *split_cosines(products * inverse, columns, scale)
 
 
 @_compiled
@@ -135,7 +135,7 @@ def _softmax_backward(
     (d_target, d_negatives), (inverse, negative_logsumexp) = upstream, saved
     softmax = tf.exp(scale * inverse * products - negative_logsumexp[:, None])
     d_products = inverse * tf.where(
-        geometry.target_mask(products, columns),
+        target_mask(products, columns),
         d_target[:, None],
         softmax * (scale * d_negatives[:, None]),
     )

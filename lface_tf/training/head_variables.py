@@ -4,7 +4,7 @@ import collections
 
 import keras
 
-from lface_tf.layers.margin_head import MarginHead
+from lface_tf.heads.base import MarginHead
 
 _SEED_STATE = "seed_generator_state"
 _NAMED_GENERATORS = ("sampler", "mixer")

@@ -9,9 +9,7 @@ import tensorflow as tf
 
 from lface_tf.errors import LfaceError
 from lface_tf.formats.table import csv_text
-from lface_tf.layers.class_state import EpochSummary
-from lface_tf.layers.class_table import ClassTable
-from lface_tf.layers.favoritism import Favoritism
+from lface_tf.heads.epoch import ClassTable, EpochSummary, Favoritism
 from lface_tf.runs.folder import Progress, RunFolder
 from lface_tf.storage import write_text
 

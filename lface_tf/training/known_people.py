@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from lface_tf.config.train import TrainConfig
-from lface_tf.layers.margin_head import MarginHead
+from lface_tf.heads.base import MarginHead
 from lface_tf.runs.folder import RunFolder, class_blocks
 from lface_tf.storage import open_arrays
 from lface_tf.training.head_variables import head_variables, is_seed

@@ -8,13 +8,12 @@ import time
 import keras
 import numpy as np
 
-from lface_tf.callbacks import FavoritismCallback
 from lface_tf.data.pipeline import Batches
 from lface_tf.data.records import untuned
+from lface_tf.heads.base import MarginHead
+from lface_tf.heads.callback import FavoritismCallback
+from lface_tf.heads.epoch import ClassTable, Favoritism, class_table
 from lface_tf.internals import changed_device_datasets
-from lface_tf.layers.class_table import ClassTable, class_table
-from lface_tf.layers.favoritism import Favoritism
-from lface_tf.layers.margin_head import MarginHead
 from lface_tf.recognition.embedder import Embedder, embed_pixels, new_backbone
 from lface_tf.runs.folder import Progress, RunFolder
 from lface_tf.runs.outcome import Diverged
@@ -61,7 +60,8 @@ class Loop:
             config.seed,
             config.augment,
         )
-        self._callback = callbacks.favoritism or FavoritismCallback(*config.response())
+        self._callback = callbacks.favoritism or FavoritismCallback()
+        self._callback.follow(model.head, *config.response())
         self._relay = Relay(
             callbacks.others, model, epochs=config.epochs, steps=plan.steps_per_epoch
         )
@@ -92,7 +92,7 @@ class Loop:
             for epoch in range(progress.step // plan.steps_per_epoch, plan.config.epochs):
                 with supervisor.epoch(epoch):
                     figures = self._fit(epoch, progress.step % plan.steps_per_epoch, supervisor)
-                (summary,) = self._callback.end_epoch([self._model.head])
+                (summary,) = self._callback.summaries
                 figures |= summary.figures
                 self.rebalancer.update(epochs_done=epoch + 1)
                 if journal:
@@ -122,16 +122,14 @@ class Loop:
         # When an iterator is dropped, tf.data's tuner thread can miss the signal to stop and sleep
         # out its period, which grows to a minute. About half of all epochs would end on that wait.
         with self._batches.reporting_damage(), changed_device_datasets(untuned):
-            # Keras's own `fit`: FaceModel's adds a callback that would drop a paused epoch's sums.
-            logs = keras.Model.fit(
-                self._model,
+            logs = self._model.fit(
                 dataset,
                 initial_epoch=epoch,
                 epochs=epoch + 1,
                 steps_per_epoch=steps,
                 shuffle=False,
                 verbose=0,
-                callbacks=[self._relay, supervisor],
+                callbacks=[self._callback, self._relay, supervisor],
             ).history
         return {
             "loss": logs["loss"][0],

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 
 from lface_tf.config.train import TrainConfig
-from lface_tf.layers.isolation import References, reference_classes
+from lface_tf.heads.lookalike import References, reference_classes
 from lface_tf.training.assembly import Trained
 from lface_tf.training.sharding import ShardedModel, Shards
 

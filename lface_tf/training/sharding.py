@@ -15,9 +15,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from lface_tf.layers.batch import Softmax
-from lface_tf.layers.class_state import EpochSummary, apply_rules
-from lface_tf.layers.margin_head import MarginHead
+from lface_tf.heads.base import MarginHead
+from lface_tf.heads.cosines import Softmax
+from lface_tf.heads.epoch import EpochSummary, apply_rules
 from lface_tf.training.head_variables import head_variables, is_seed
 from lface_tf.training.optimizers import row_optimizer
 from lface_tf.training.strategy import Replicas

@@ -6,10 +6,10 @@ from typing import Any
 
 import keras
 
-from lface_tf.callbacks import FavoritismCallback
-from lface_tf.config.heads import HEADS
 from lface_tf.config.train import TrainConfig
 from lface_tf.errors import LfaceError
+from lface_tf.heads.callback import FavoritismCallback
+from lface_tf.heads.registry import HEADS
 
 _REPLACED = {
     keras.callbacks.LearningRateScheduler: "`schedule` sets the learning rate",
@@ -43,11 +43,12 @@ class UserCallbacks:
                 f"`head={config.head}` has no margins for the FavoritismCallback in `callbacks` to "
                 "move. Use `head=labellessface`."
             )
-        theirs = {"gamma": self.favoritism.gamma, "h": self.favoritism.h}
+        given = {"gamma": self.favoritism.gamma, "h": self.favoritism.h}
+        theirs = {name: value for name, value in given.items() if value is not None}
         for name, value in theirs.items():
             if getattr(config, name) not in (value, getattr(TrainConfig, name)):
                 raise LfaceError(f"Give `{name}` to the FavoritismCallback in `callbacks` alone.")
-        return dataclasses.replace(config, gamma=self.favoritism.gamma, h=self.favoritism.h)
+        return dataclasses.replace(config, **theirs)
 
 
 def sort_callbacks(callbacks: Sequence[Any] | None) -> UserCallbacks:
@@ -62,22 +63,10 @@ def sort_callbacks(callbacks: Sequence[Any] | None) -> UserCallbacks:
     favoritism = [callback for callback in given if isinstance(callback, FavoritismCallback)]
     if len(favoritism) > 1:
         raise LfaceError(f"`callbacks` may have one FavoritismCallback; got {len(favoritism)}.")
-    for callback in favoritism:
-        _check_favoritism(callback)
+    if any(callback.held_out is not None for callback in favoritism):
+        raise LfaceError("In `callbacks`, held_out is not read. Use `validation_photos`.")
     others = tuple(callback for callback in given if callback not in favoritism)
     return UserCallbacks(next(iter(favoritism), None), others)
-
-
-def _check_favoritism(callback: FavoritismCallback) -> None:
-    """A run calls only its `end_epoch`, since its hooks would drop a paused epoch's sums."""
-    if callback.held_out is not None:
-        raise LfaceError("In `callbacks`, held_out is not read. Use `validation_photos`.")
-    for hook in (name for name in dir(FavoritismCallback) if name.startswith("on_")):
-        if getattr(type(callback), hook) is not getattr(FavoritismCallback, hook):
-            raise LfaceError(
-                f"In `callbacks`, a FavoritismCallback's own {hook} would not be called. Override "
-                "end_epoch, or move it to a second callback."
-            )
 
 
 class Relay(keras.callbacks.Callback):

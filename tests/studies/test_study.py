@@ -11,8 +11,8 @@ from training import tiny
 import lface_tf as lf
 from lface_tf.cli import main
 from lface_tf.config.backbones import BACKBONES
-from lface_tf.config.heads import HEADS, Head
 from lface_tf.config.study import StudyConfig
+from lface_tf.heads.registry import HEADS, Head
 from lface_tf.studies.methods import read_methods, read_recipe
 from lface_tf.studies.table import Table
 from lface_tf.training import ending

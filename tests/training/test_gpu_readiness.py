@@ -12,8 +12,8 @@ from training import tiny
 from lface_tf import load_model
 from lface_tf.backbones import build_backbone
 from lface_tf.config.backbones import BACKBONES
-from lface_tf.config.heads import HEADS
 from lface_tf.config.train import PRECISIONS, TrainConfig
+from lface_tf.heads.registry import HEADS
 from lface_tf.serving import export
 from lface_tf.serving.signatures import serving_module
 from lface_tf.training.assembly import assemble

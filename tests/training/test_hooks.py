@@ -10,11 +10,11 @@ from training import tiny
 import lface_tf as lf
 from lface_tf.commands.flags import parse
 from lface_tf.config.backbones import BACKBONES
-from lface_tf.config.heads import HEADS
 from lface_tf.config.train import TrainConfig
 from lface_tf.data.pipeline import Batches
 from lface_tf.data.prepared import PreparedData
-from lface_tf.layers import isolation
+from lface_tf.heads import lookalike
+from lface_tf.heads.registry import HEADS
 from lface_tf.training import ending
 
 
@@ -70,15 +70,10 @@ def test_callbacks_see_one_fit_and_their_rule_replaces_ours(train, tmp_path):
 
 
 def test_callbacks_that_could_not_work_are_refused(train, tmp_path):
-    class Annealed(lf.FavoritismCallback):
-        def on_epoch_end(self, epoch, logs=None):
-            self.gamma /= 2
-
     for callbacks, settings, said in (
         ([print], {}, "Keras callbacks"),
         ([keras.callbacks.ReduceLROnPlateau()], {}, "`schedule`"),
         ([lf.FavoritismCallback(), lf.FavoritismCallback()], {}, "one FavoritismCallback"),
-        ([Annealed()], {}, "on_epoch_end"),
         ([lf.FavoritismCallback()], {"head": "arcface"}, "`head=arcface`"),
         ([lf.FavoritismCallback(gamma=2)], {"gamma": 3}, "`gamma`"),
     ):
@@ -131,13 +126,13 @@ def test_the_head_gives_a_small_group_the_weights_of_the_recipe():
 
 
 def test_shards_of_many_classes_are_measured_against_the_same_sample(monkeypatch):
-    monkeypatch.setattr(isolation, "_MAX_REFERENCES", 50)
+    monkeypatch.setattr(lookalike, "_MAX_REFERENCES", 50)
     weights = with_a_small_group(300, 30)
-    classes = isolation.reference_classes(300)
-    references = isolation.References(classes, weights[classes])
+    classes = lookalike.reference_classes(300)
+    references = lookalike.References(classes, weights[classes])
     shards = [references.contrast(weights[:101]), references.contrast(weights[101:], 101)]
     assert len(classes) == 50
-    np.testing.assert_allclose(np.concatenate(shards), isolation.class_contrast(weights), 1e-5)
+    np.testing.assert_allclose(np.concatenate(shards), lookalike.class_contrast(weights), 1e-5)
 
 
 def test_an_epoch_keeps_its_length_and_draws_images_by_their_class(prepared):

@@ -121,7 +121,7 @@ def test_divergence_and_a_full_disk_keep_the_last_checkpoint(
         patched.setattr(np, "savez", full_disk)
         assert "No space left" in refused(*run)
     with monkeypatch.context() as patched:
-        patched.setattr("lface_tf.layers.batch.ops.softplus", lambda x: x * np.nan)
+        patched.setattr("lface_tf.heads.cosines.ops.softplus", lambda x: x * np.nan)
         assert f"the loss is nan at step 5. The last good checkpoint is {saved}" in refused(*run)
     assert list(saved.parent.iterdir()) == [saved] and saved.read_bytes() == content
     assert (tmp_path / "run/favoritism.csv").read_text() == favoritism

@@ -1,1 +1,0 @@
-"""Margin heads, one a file over `MarginHead`. They run on every Keras back end."""
