@@ -8,28 +8,21 @@ person is a photo's folder. The jobs:
 found     The worst found group of 20 seeds, and the share of its photos that have any COLUMN.
 shuffled  The runs of 20 with a finding, when each person takes another's mean look. All are false.
 planted   How often a crowded group of look-alikes is found, by its size and its FMR.
-cost      The time and the memory that the look-alikes add, on SUBSET and on ten times as many.
 """
 
 import csv
 import dataclasses
-import resource
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
 from scipy.optimize import brentq
 
-import lface_tf as lf
-from lface_tf.evaluation.lookalikes import draw_neighbourhoods
-from lface_tf.evaluation.sections.lookalikes import Lookalikes
-from lface_tf.formats.embeddings import read_embeddings
-from lface_tf.metrics.found_groups import find_groups
-from lface_tf.metrics.neighbourhoods import LookalikeEvidence, Population
+from lface_tf.audit.dataset import AuditSet
+from lface_tf.audit.groups import draw_neighbourhoods
+from lface_tf.formats.embeddings import Embeddings, read_embeddings
+from lface_tf.metrics.lookalikes import LookalikeEvidence, Population, find_groups
 from lface_tf.metrics.templates import Templates, unit
-from lface_tf.metrics.trials import AllPairs
-from lface_tf.reporting.lookalike_map import lookalike_maps
 
 FMR, RUNS, PLANTINGS = 1e-3, 20, 5
 
@@ -47,10 +40,11 @@ class Photos:
         population = Population(Templates.of(self.vectors), self.people)
         self.threshold = population.tail(everyone, np.inf, FMR).threshold(FMR)
 
+        embedded = Embeddings(self.paths, self.vectors, features=self.features)
+        self.dataset = AuditSet(self.paths, folders).with_embeddings(embedded)
+
     def draw(self, seed):
-        population = Population(Templates.of(self.vectors), self.people)
-        no_copies = np.zeros(len(self.people), bool)
-        return draw_neighbourhoods(population, self.vectors, self.features, no_copies, seed)
+        return draw_neighbourhoods(self.dataset, self.threshold, self.threshold, FMR, seed)
 
     def groups(self, drawn, seed, looks=None):
         looks = drawn.looks if looks is None else looks
@@ -68,9 +62,9 @@ def found(photos, attributes=None, *columns):
     lookalikes, ratios, sizes, shares = [], [], [], []
     for seed in range(RUNS):
         drawn = photos.draw(seed)
-        evidence = LookalikeEvidence.of(drawn.tails(photos.threshold, FMR), photos.threshold)
+        evidence = LookalikeEvidence.of(drawn.tails, photos.threshold)
         lookalikes.append(evidence.rate / FMR)
-        for worst in photos.groups(drawn, seed)[:1]:
+        for worst in drawn.found[:1]:
             ratios.append(worst.evidence.rate / FMR)
             sizes.append(100 * worst.members.mean())
             shares.append(100 * labelled[drawn.rows][worst.members].mean())
@@ -124,28 +118,7 @@ def planted(photos):
             print(f"{share:.1%} of people at {ratio} times: {hits} of {PLANTINGS}", flush=True)
 
 
-def cost(photos):
-    """The larger set is the photos turned ten ways. Both borrow the smaller audit's threshold."""
-    audit, generator = lf.audit(photos.vectors, photos.people), np.random.default_rng(0)
-    count, size = audit.bootstrap.drawn, photos.vectors.shape[1]
-    for times in (1, 10):
-        turns = [np.linalg.qr(generator.normal(size=(size, size)))[0] for _ in range(times)]
-        vectors = np.vstack([photos.vectors @ turn for turn in turns])
-        people = np.concatenate([photos.people + count * turn for turn in range(times)])
-        features = np.tile(photos.features, (times, 1))
-        bootstrap = dataclasses.replace(audit.bootstrap, drawn=count * times)
-        population = Population(Templates.of(vectors), people)
-        genuine = AllPairs(population.templates, people, count * times).genuine
-        began = time.process_time()
-        drawn = draw_neighbourhoods(population, vectors, features, np.zeros(len(people), bool), 0)
-        larger = dataclasses.replace(audit, bootstrap=bootstrap)
-        section = Lookalikes.measure(drawn, larger, genuine, [""] * len(people), {})
-        lookalike_maps(section, FMR)
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-        print(f"{len(people):,} photos: {time.process_time() - began:.1f} s of CPU, {peak:.2f} GB")
-
-
 if __name__ == "__main__":
     job, files, subset, *rest = sys.argv[1:]
-    jobs = {"found": found, "shuffled": shuffled, "planted": planted, "cost": cost}
+    jobs = {"found": found, "shuffled": shuffled, "planted": planted}
     jobs[job](Photos(files, subset), *rest)

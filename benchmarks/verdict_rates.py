@@ -5,21 +5,22 @@ a score is its people's effect plus the pair's own noise. The larger the people'
 variance, the fewer people make all the errors. A person has 1, 3, 10 or 45 genuine pairs.
 """
 
+import logging
 import sys
 from pathlib import Path
 from statistics import NormalDist
 
 import numpy as np
 
-from lface_tf.evaluation.images import Images
-from lface_tf.evaluation.protocol import all_pairs
-from lface_tf.evaluation.verdict import Limits, Sample, judge, judge_strictly
-from lface_tf.formats.embeddings import Embeddings, read_embeddings
+import lface_tf as lf
+from lface_tf.audit.groups import labelled_rows
+from lface_tf.audit.settings import RateLimits
+from lface_tf.audit.verdict import judge
+from lface_tf.formats.embeddings import read_embeddings
 from lface_tf.formats.paths import person_of
-from lface_tf.metrics.curve import measure_curve, threshold_at
-from lface_tf.metrics.tallies import tally_errors
+from lface_tf.metrics.pairs import AllPairs, ListedPairs, Pairs, first_of_each, join
+from lface_tf.metrics.rates import count_errors, measure_curve, threshold_at
 from lface_tf.metrics.templates import Templates
-from lface_tf.metrics.trials import AllPairs, ListedPairs, Pairs, first_of_each, join
 
 # What is limited, the group's people, and the rate at the limit. For a ratio it is the others'.
 CASES = (
@@ -52,6 +53,17 @@ def simulate(
     return Pairs(sign * (scores + NormalDist().inv_cdf(truth)), a, b)
 
 
+def checks_of(trials, limits, threshold=0, groups=None, lost=None):
+    """`groups` are the masks of one column's values, and `lost` their pairs that got no score."""
+
+    def errors(name):
+        found = count_errors(trials.within(groups[name]) if name else trials, [threshold])
+        return found | {"fnmr": found["fnmr"].with_lost(lost[name])} if name in (lost or {}) else found
+
+    columns = [{name: errors(name) for name in groups}] if groups else []
+    return judge(labelled_rows(errors(None), columns, {"g": "label"}, 0), limits)
+
+
 def one_verdict(
     generator: np.random.Generator, case: str, people: int, level: float, share: float, times: float
 ) -> str:
@@ -59,14 +71,14 @@ def one_verdict(
     rate = "fnmr" if "fnmr" in case else "fmr"
     if case == rate:
         pairs = simulate(generator, rate, people, times * level, share)
-        limits = Limits(max_fnmr=level) if rate == "fnmr" else Limits(max_group_fmr=level)
-        return judge(Sample(ListedPairs(pairs, pairs.a == pairs.b, people)), limits, 0)[0].verdict
+        limits = RateLimits(max_fnmr=level) if rate == "fnmr" else RateLimits(max_group_fmr=level)
+        return checks_of(ListedPairs(pairs, pairs.a == pairs.b, people), limits)[0].verdict
     # The group has a third of the people.
     if case == "group_fnmr":
-        limits, truth, others = Limits(max_group_fnmr=level), times * level, level / 5
+        limits, truth, others = RateLimits(max_group_fnmr=level), times * level, level / 5
     else:
         weight = 1 / 3 if rate == "fnmr" else (people - 1) / (5 * people - 3)
-        ratio, limits, others = times * RATIO, Limits(max_group_ratio=RATIO), level
+        ratio, limits, others = times * RATIO, RateLimits(max_group_ratio=RATIO), level
         truth = others * ratio * (1 - weight) / (1 - ratio * weight)
     own = simulate(generator, rate, people, truth, share)
     rest = simulate(generator, rate, 2 * people, others, share)
@@ -78,8 +90,8 @@ def one_verdict(
         lost = {None: counts, "g": counts * (np.arange(3 * people) < people)}
         pairs = pairs.where(~missed)
     column = {"g": pairs.a < people, "not g": pairs.a >= people}
-    sample = Sample(ListedPairs(pairs, pairs.a == pairs.b, 3 * people), {"g": column}, ["g"], lost)
-    checks = {check.rate: check for check in judge(sample, limits, 0) if check.group}
+    trials = ListedPairs(pairs, pairs.a == pairs.b, 3 * people)
+    checks = {check.rate: check for check in checks_of(trials, limits, 0, column, lost) if check.group}
     return checks[case.removeprefix("group_")].verdict
 
 
@@ -115,10 +127,8 @@ def how_often_a_trick_passes(trick: str, runs: int, people: int = 60) -> float:
         elif trick == "split folders":
             photos = photos.reshape(-1, 2, 128)
         owners = [f"{person:04d}" for person in range(len(photos)) for _ in photos[0]]
-        embedded = Embeddings(owners, photos.reshape(-1, 128))
-        samples = all_pairs(Images(owners, owners, named=False), embedded).samples
-        _, [check] = judge_strictly(samples, Limits(max_fnmr=0.2), threshold)
-        passed += check.verdict == "meets"
+        options = {"threshold": threshold, "max_fnmr": 0.2, "bootstrap": 0}
+        passed += lf.audit(photos.reshape(-1, 128), owners, **options).verdict == "meets"
     return passed / runs
 
 
@@ -129,10 +139,10 @@ def real_people(file: Path, runs: int) -> None:
     rows = first_of_each(people, 10)
     everyone = AllPairs(Templates.of(embedded.vectors[rows]), people[rows], len(names))
     threshold = threshold_at(everyone, measure_curve(everyone), 1e-3)
-    truth, checks = tally_errors(everyone, [threshold]).rates_at(0), []
+    truth, checks = [own.rates[0] for own in count_errors(everyone, [threshold]).values()], []
     for _ in range(runs):
         drawn = everyone.within(np.isin(people[rows], generator.choice(len(names), 300, False)))
-        checks += judge(Sample(drawn), Limits(*truth), threshold)
+        checks += checks_of(drawn, RateLimits(*truth), threshold)
     for rate, value in zip(("fmr", "fnmr"), truth, strict=True):
         found = [check.verdict for check in checks if check.rate == rate]
         meets, fails = (found.count(verdict) / runs for verdict in ("meets", "fails"))
@@ -151,5 +161,6 @@ def simulated_people(runs: int) -> None:
 
 
 if __name__ == "__main__":
+    logging.disable(logging.WARNING)
     runs = int(sys.argv[1]) if sys.argv[1:] else 2000
     real_people(Path(sys.argv[2]), runs) if sys.argv[2:] else simulated_people(runs)

@@ -12,8 +12,7 @@ from collections.abc import Callable
 import numpy as np
 import scipy  # Its subpackages load when they are first used, which `lface verify` is spared.
 
-from lface_tf.metrics.resampling import LEVEL
-
+LEVEL = 0.95
 _TAIL = (1 - LEVEL) / 2
 _GROWTHS = np.geomspace(1.05, 100, 60).tolist()
 
@@ -36,14 +35,15 @@ def count_effective_people(own_pairs: np.ndarray) -> float:
 
 
 @dataclasses.dataclass(frozen=True)
-class Evidence:
-    """The errors among some people's pairs.
+class RateEvidence:
+    """The errors among some people's pairs, which give a rate and its interval.
 
     Attributes:
         effective_people: see `count_effective_people`.
         variance: of the rate, between samples of people.
         most_errors: those of the person who has most.
         between_people: whether a pair is of two people, as for an FMR.
+        own_errors, own_pairs: the errors and the pairs that each person is in.
     """
 
     errors: int
@@ -53,11 +53,13 @@ class Evidence:
     variance: float
     most_errors: int
     between_people: bool
+    own_errors: np.ndarray = dataclasses.field(repr=False, compare=False)
+    own_pairs: np.ndarray = dataclasses.field(repr=False, compare=False)
 
     @classmethod
     def of(
         cls, errors: int, pairs: int, own_errors: np.ndarray, own_pairs: np.ndarray
-    ) -> "Evidence":
+    ) -> "RateEvidence":
         """From the totals, and the errors and the pairs that each person is in."""
         people, variance = int(np.count_nonzero(own_pairs)), 0.0
         if people > 1:
@@ -67,7 +69,9 @@ class Evidence:
             variance *= (scipy.special.stdtrit(people - 1, _TAIL) / scipy.special.ndtri(_TAIL)) ** 2
         effective, most = count_effective_people(own_pairs), int(own_errors.max())
         between_people = bool(own_pairs.sum() > pairs)
-        return cls(errors, pairs, people, effective, variance, most, between_people)
+        return cls(
+            errors, pairs, people, effective, variance, most, between_people, own_errors, own_pairs
+        )
 
     @property
     def rate(self) -> float:
@@ -103,8 +107,8 @@ class RatioEvidence:
     Donner and Zou's method of variance estimates recovery.
     """
 
-    group: Evidence
-    rest: Evidence
+    group: RateEvidence
+    rest: RateEvidence
 
     @property
     def rate(self) -> float:
@@ -131,6 +135,23 @@ class RatioEvidence:
         return count_more_people(self.interval, self.group.people, limit)
 
 
+@dataclasses.dataclass(frozen=True)
+class ScaledEvidence:
+    """A group's rate over another that rests on so much more data that it counts as exact."""
+
+    group: RateEvidence
+    over: float
+
+    def interval(self, growth: float = 1) -> tuple[float, float]:
+        if not (self.group.pairs and self.over > 0):
+            return 0.0, math.inf
+        low, high = self.group.interval(growth)
+        return low / self.over, high / self.over
+
+    def people_needed(self, limit: float) -> int | None:
+        return self.group.people_needed(limit * self.over)
+
+
 def fewest_people(own_pairs: np.ndarray, limit: float, between_people: bool) -> int:
     """About how many people like these it takes for any model to be shown within `limit`.
 
@@ -151,10 +172,12 @@ def fewest_people(own_pairs: np.ndarray, limit: float, between_people: bool) -> 
 
 def _lowest_fmr_bound(people: float, pairs: int, limit: float) -> float:
     """A few false matches, each of other people, bound an FMR more tightly than none do."""
-    bounds = [1.0]
+    bounds, nobody = [1.0], np.empty(0)
     for errors in np.geomspace(1, max(1, limit * pairs), 12).astype(int).tolist():
         variance = errors / pairs**2 * (1 - errors / pairs)
-        spread_evenly = Evidence(errors, pairs, round(people), people, variance, 1, True)
+        spread_evenly = RateEvidence(
+            errors, pairs, round(people), people, variance, 1, True, nobody, nobody
+        )
         bounds.append(spread_evenly.interval()[1])
     return min(bounds)
 

@@ -59,7 +59,7 @@ def fairness(eer: np.ndarray, fmr: np.ndarray, fnmr: np.ndarray) -> dict[str, fl
     }
 
 
-def rates_behind(summary: str) -> list[Literal["eer", "fmr", "fnmr"]]:
+def _rates_behind(summary: str) -> list[Literal["eer", "fmr", "fnmr"]]:
     """The groups' rates that one of `fairness`'s summaries is made of."""
     if summary in ("fdr", "ir", "garbe"):
         return ["fmr", "fnmr"]
@@ -73,7 +73,7 @@ def explain_undefined(
 ) -> str:
     """Why one of `fairness`'s summaries of these rates is undefined, supposing that it is."""
     reason = "a group's rate is zero, and cannot be divided by"
-    for rate in rates_behind(summary):
+    for rate in _rates_behind(summary):
         values = {"eer": eer, "fmr": fmr, "fnmr": fnmr}[rate]
         if np.isfinite(values).sum() < 2:
             return f"fewer than two groups have an {rate.upper()}"

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lface_tf.metrics.curve import allowed_errors
-from lface_tf.metrics.result import Bootstrap
+from lface_tf.metrics.bootstrap import Bootstrap
+from lface_tf.metrics.rates import allowed_errors
 from lface_tf.metrics.templates import Templates
 
 _BLOCK = 4_000_000

@@ -8,26 +8,19 @@ half are measured without bias on the other.
 
 import dataclasses
 import math
-from typing import TypedDict
 
 import numpy as np
 
-from lface_tf.metrics.curve import measure_curve, threshold_at
-from lface_tf.metrics.trials import AllPairs
+from lface_tf.metrics.pairs import AllPairs
+from lface_tf.metrics.rates import measure_curve, threshold_at
 
 # Each half needs a genuine pair, and the worst tenth needs a person.
 MIN_PHOTOS, MIN_RATED = 4, 10
 _SPLITS = 32
 
 
-class PersonErrorFigures(TypedDict):
-    mean: float
-    spread: float
-    worst_tenth: float
-
-
 @dataclasses.dataclass(frozen=True)
-class Individuals:
+class PersonErrors:
     """The people who have at least `MIN_PHOTOS` photos. With under `MIN_RATED`, figures are NaN.
 
     Attributes:
@@ -55,7 +48,7 @@ class Individuals:
         """The mean error of the tenth of the people who seem worst on half their photos."""
         return self.figures()["worst_tenth"]
 
-    def figures(self, copies: np.ndarray | None = None) -> PersonErrorFigures:
+    def figures(self, copies: np.ndarray | None = None) -> dict[str, float]:
         """For a replicate, give the copies of every person."""
         weights = np.ones(len(self.people)) if copies is None else copies[self.people]
         count = weights.sum()
@@ -73,7 +66,7 @@ class Individuals:
         }
 
 
-def individuals(trials: AllPairs, threshold: float | None = None, seed: int = 0) -> Individuals:
+def individuals(trials: AllPairs, threshold: float | None = None, seed: int = 0) -> PersonErrors:
     """It needs both kinds of pair. `threshold` is that of the overall EER, unless it is given."""
     if threshold is None:
         curve = measure_curve(trials)
@@ -103,7 +96,7 @@ def individuals(trials: AllPairs, threshold: float | None = None, seed: int = 0)
         products[place] = _mean_product(fmrs[rows], rejections)
     ranked = np.argsort(-halves.round(12), axis=1, kind="stable")
     measured = np.take_along_axis(np.roll(halves, _SPLITS, axis=0), ranked, axis=1)
-    return Individuals(threshold, people, errors, products, ranked, measured)
+    return PersonErrors(threshold, people, errors, products, ranked, measured)
 
 
 def _pairs(count: np.ndarray | int) -> np.ndarray | float:

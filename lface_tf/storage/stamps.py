@@ -15,7 +15,7 @@ FORMAT_VERSIONS = {
     "gallery": 3,
     "gate": 1,
     "calibration": 5,
-    "evaluation": 1,
+    "evaluation": 2,
     "comparison": 1,
     "monitoring": 1,
     "study": 1,

@@ -8,8 +8,8 @@ import pytest
 from audits import crowd
 
 from lface_tf.metrics import identification
+from lface_tf.metrics.bootstrap import person_weights
 from lface_tf.metrics.identification import Search, identify
-from lface_tf.metrics.resampling import person_weights
 from lface_tf.metrics.templates import Templates
 
 

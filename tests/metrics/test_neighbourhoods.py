@@ -5,9 +5,8 @@ import itertools
 import numpy as np
 import pytest
 
-from lface_tf.metrics import neighbourhoods
-from lface_tf.metrics.found_groups import find_groups
-from lface_tf.metrics.neighbourhoods import Population, Refusals
+from lface_tf.metrics import lookalikes
+from lface_tf.metrics.lookalikes import GenuineScores, Population, find_groups
 from lface_tf.metrics.templates import Templates, unit
 
 
@@ -30,7 +29,7 @@ def impostor_scores(population, faces, people):
 def test_a_neighbourhood_is_the_nearest_faces_and_its_radius_reaches_the_other_half():
     looks = unit(np.random.default_rng(0).normal(size=(200, 5)))
     among = np.arange(200) % 2 == 0
-    masks = neighbourhoods.draw(looks, np.random.default_rng(1), 0.1, 100, among)
+    masks = lookalikes.draw(looks, np.random.default_rng(1), 0.1, 100, among)
     expected = set()
     for centre in looks[among]:
         radius = sorted(centre @ look for look in looks[among])[-10]
@@ -40,7 +39,7 @@ def test_a_neighbourhood_is_the_nearest_faces_and_its_radius_reaches_the_other_h
 
 @pytest.mark.parametrize("seed", range(5))
 def test_a_tail_gives_the_rate_and_the_thresholds_of_all_the_pairs(seed, monkeypatch):
-    monkeypatch.setattr(neighbourhoods, "_BLOCK_ROWS", 16)
+    monkeypatch.setattr(lookalikes, "_BLOCK_ROWS", 16)
     population, members, generator = small(seed)
     faces, people = np.flatnonzero(members), population.people
     scores, tail = impostor_scores(population, faces, people), population.tail(members, 0.3, 0.03)
@@ -63,7 +62,7 @@ def test_a_genuine_pair_counts_for_each_of_its_faces_that_is_inside(seed):
         for a, b in itertools.permutations(np.flatnonzero(measured), 2)
         if members[a] and population.people[a] == population.people[b]
     ]
-    evidence = Refusals.of(population, measured, 0.1).evidence(members)
+    evidence = GenuineScores.of(population, measured).refusals(members, np.array([0.1])).evidence()
     assert (evidence.errors, evidence.pairs) == (sum(refused), len(refused))
 
 

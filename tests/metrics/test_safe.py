@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from samples import synthetic_faces
 
-from lface_tf.metrics.safe import safe_threshold
-from lface_tf.metrics.trials import ListedPairs, Pairs
+from lface_tf.metrics.pairs import ListedPairs, Pairs
+from lface_tf.metrics.rates import safe_threshold
 
 
 @pytest.mark.parametrize("decimals", [1, 7])

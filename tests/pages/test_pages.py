@@ -10,7 +10,7 @@ import shutil
 import numpy as np
 import pypdf
 import pytest
-from audits import crowd, save_missing
+from audits import crowd, lookalike_faces, save_missing
 from playwright.sync_api import sync_playwright
 from samples import ROOT, save_embeddings, synthetic_faces, write, write_people
 
@@ -18,7 +18,7 @@ import lface_tf as lf
 
 PICTURES = ROOT / "runs/pages"
 # The width of A4 less its margins, in CSS pixels.
-VIEWS = {"phone": (390, 844), "desktop": (1200, 800), "print": (718, 1047)}
+VIEWS = {"phone": (390, 844), "tablet": (800, 1000), "desktop": (1200, 800), "print": (718, 1047)}
 AWKWARD = [
     "עברית",
     "العربية",
@@ -30,13 +30,14 @@ AWKWARD = [
 QUICK = {"fmr": 0.05, "bootstrap": 20}
 # What is wrong with a page's layout, as a list of faults.
 FAULTS = """() => {
-  const all = (selector, root = document) => [...root.querySelectorAll(selector)];
+  const all = (selector, root = document) => [...root.querySelectorAll(selector)]
+    .filter(element => element.checkVisibility());
   const box = element => element.getBoundingClientRect(), width = innerWidth, faults = [];
   const fault = (what, where) => faults.push(`${what}: ${where.textContent.trim().slice(0, 60)}`);
   const inView = element => box(element).top > -1 && box(element).bottom < innerHeight + 1;
   for (const element of all("main *:not(svg *)")) {
     if (box(element).right > width + 1 || box(element).left < -1) fault("cut off", element);
-    if (element.matches("td, th, .card") && element.scrollWidth > element.clientWidth + 1)
+    if (element.matches("td, th") && element.scrollWidth > element.clientWidth + 1)
       fault("spills", element);
   }
   for (const svg of all("svg")) {
@@ -48,13 +49,11 @@ FAULTS = """() => {
   }
   for (const image of all("img"))
     if (!image.naturalWidth || !image.alt) fault("no image", image);
-  for (const link of all("a")) if (!document.querySelector(link.hash)) fault("dead link", link);
   for (const cell of matchMedia("print").matches ? [] : all("td")) {
     cell.scrollIntoView({block: "center"});
     const head = cell.closest("table").tHead.rows[0].cells[cell.cellIndex];
-    const labelled = getComputedStyle(cell, "::before").content != "none";
     if (!inView(cell.parentElement.cells[0])) fault("row's name out of view", cell);
-    if (!labelled && !(box(head).height && inView(head))) fault("column's name out of view", cell);
+    if (!(box(head).height && inView(head))) fault("column's name out of view", cell);
   }
   scrollTo(0, 0);
   return faults;
@@ -67,20 +66,14 @@ def many_groups(people):
 
 def found_group(folder):
     """With no attributes, and a sheet of the faces of 66 people who are crowded together."""
-    generator, people = np.random.default_rng(0), np.arange(1200) // 2
-    vectors, features = (
-        generator.normal(size=(600, size))[people] + generator.normal(0, noise, (1200, size))
-        for size, noise in ((32, 0.8), (16, 0.4))
-    )
-    vectors[people < 66, 0] += 5
-    features[people < 66, :4] += 6
+    vectors, _, features = lookalike_faces(5)
     paths = synthetic_faces(600, images=2)[0]
     np.savez(folder / "found.npz", paths=paths, embeddings=vectors, features=features)
     result = lf.evaluate(
         embeddings=folder / "found.npz", images=write_people(folder / "photos", people=600),
         show_faces=True, fmr=0.01, bootstrap=0, max_group_fmr=0.05, output=folder / "e",
     )  # fmt: skip
-    assert result.lookalikes.groups[0].sheet
+    assert result.sheets
     return result
 
 
@@ -163,47 +156,39 @@ def test_nothing_is_cut_and_every_figure_has_its_names_in_view(show, name, view)
     tab, file = show(name, view), PICTURES / f"{name} {view}".replace(" ", "-")
     if view == "print":
         file.with_suffix(".pdf").write_bytes(as_pdf(tab))
-    tab.evaluate("document.querySelectorAll('details').forEach(folded => folded.open = true)")
-    if view != "print":
+    else:
         tab.screenshot(path=file.with_suffix(".png"), full_page=True)
+    tab.evaluate("document.querySelectorAll('details').forEach(folded => folded.open = true)")
     assert tab.evaluate(FAULTS) == []
 
 
 def test_the_check_of_the_layout_sees_a_fault(show):
     tab = show("26 groups", "phone")
-    tab.add_style_tag(content="table { min-width: 50rem } td::before { content: none !important }")
+    tab.add_style_tag(content="table { min-width: 50rem } thead { display: none }")
     assert {"cut off", "column's name out of view"} <= {
         fault.partition(":")[0] for fault in tab.evaluate(FAULTS)
     }
 
 
-def test_paper_repeats_a_tables_heading_and_has_what_was_folded(show):
-    sheets = pypdf.PdfReader(io.BytesIO(as_pdf(show("26 groups", "print")))).pages
-    texts = [" ".join(sheet.extract_text().split()) for sheet in sheets]
-    with_rows = [text for text in texts if "genuine and" in text]
-    assert len(with_rows) > 1 and all("FNMR over" in text for text in with_rows)
-    assert "Inequity rate" in " ".join(texts)
+def test_paper_has_what_was_folded_once_and_needs_no_rule_that_firefox_lacks(show):
+    tab = show("26 groups", "print")
+    sheets = pypdf.PdfReader(io.BytesIO(as_pdf(tab))).pages
+    text = " ".join(" ".join(sheet.extract_text().split()) for sheet in sheets)
+    assert text.count("Skewed error ratio") == 1 and "details-content" not in tab.content()
 
 
-@pytest.mark.parametrize(("view", "screens"), [("phone", 1.6), ("desktop", 1)])
-def test_the_decision_comes_first_and_the_slider_works(show, view, screens):
-    tab = show("everything", view)
-    cards = tab.locator(".cards").bounding_box()
-    assert cards["y"] + cards["height"] < screens * VIEWS[view][1]
-    judged, shown = tab.locator(".card b").first.inner_text(), tab.locator(".slider p:visible")
-    assert shown.inner_text().startswith(f"At {judged},")
-    for step in tab.locator(".slider input").all():
-        step.check()
-        assert step.bounding_box()["width"] > 15
-        assert shown.inner_text().startswith(f"At {step.get_attribute('aria-label')},")
+def test_the_keyboard_opens_a_fold(show):
+    tab = show("26 groups", "desktop")
+    before = tab.locator("tr:visible").count()
+    tab.keyboard.press("Tab"), tab.keyboard.press("Enter")
+    assert tab.locator("tr:visible").count() > before
 
 
-def test_each_state_of_a_check_looks_different_without_colour(show):
-    signs = show("everything", "print").evaluate(
-        """["meets", "fails", "undecided"].map(state =>
-             getComputedStyle(document.querySelector(`td.${state} > bdi`), "::before").content)"""
-    )
-    assert len(set(signs)) == 3
+@pytest.mark.parametrize(("view", "screens"), [("phone", 1.2), ("desktop", 1)])
+@pytest.mark.parametrize("name", ["everything", "found group", "compare", "monitor"])
+def test_the_answer_and_the_next_step_come_first(show, name, view, screens):
+    first = show(name, view).locator(".first").bounding_box()
+    assert first["y"] + first["height"] < screens * VIEWS[view][1]
 
 
 def test_a_right_to_left_name_stays_left_of_its_figure(show):

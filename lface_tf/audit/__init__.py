@@ -1,0 +1,1 @@
+"""Audits a face model at one threshold, group by group, and compares audits."""

@@ -1,0 +1,284 @@
+"""Paired differences between the entries of a comparison: in each summary and in each group."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from lface_tf.audit.figures import SUMMARIES, Summary
+from lface_tf.audit.groups import MIN_GENUINE, MIN_PEOPLE
+from lface_tf.audit.stored import Entry, StoredAudit
+from lface_tf.audit.verdict import Verdict, against_limit
+from lface_tf.metrics.bootstrap import (
+    Difference,
+    Estimate,
+    Runs,
+    direction,
+    interval_around,
+    paired_difference,
+    resample_rate,
+)
+from lface_tf.metrics.bounds import LEVEL, RateEvidence, bound_unseen_rate
+from lface_tf.metrics.lookalikes import impostor_pairs
+from lface_tf.metrics.rates import RATES
+
+
+@dataclasses.dataclass(frozen=True)
+class RateChange:
+    """One rate before and after. A `group` of None is everyone.
+
+    Attributes:
+        interval: that of the change, paired by person.
+        verdict: "better", "worse", "no detectable difference" or "cannot tell".
+        robust: whether it is beyond chance once all of the entry's rates are allowed for.
+        people: how many the rate is of, or its pairs where the people are unknown.
+        unseen: the highest rate of some event that these people could have failed to show.
+    """
+
+    group: str | None
+    kind: str
+    rate: str
+    before: Estimate
+    after: Estimate
+    interval: tuple[float, float]
+    p: float
+    verdict: str
+    enough_data: bool
+    people: int
+    robust: bool = False
+    unseen: float = dataclasses.field(default=0.0, repr=False)
+
+    def check(self, limit: float) -> dict[str, Any]:
+        """Its rise against a tolerance, as comparison.json has it."""
+        change, low = self.after - self.before, self.interval[0]
+        # Two models that agree on a few people may still differ on the next.
+        high = float(np.maximum(self.interval[1], change + self.unseen))
+        verdict: Verdict = against_limit(low, high, limit)
+        return {
+            "rate": self.rate,
+            "group": self.group,
+            "baseline": self.before,
+            "value": self.after,
+            "change": change,
+            "interval": (low, high),
+            "limit": limit,
+            "verdict": verdict,
+            "people": self.people,
+        }
+
+
+def compared_summaries(audits: list[StoredAudit]) -> dict[str, Summary]:
+    """Those that every audit has, and that mean the same in each."""
+    first = audits[0].content
+    targets = {audit.content["target_fmr"] for audit in audits}
+
+    def is_compared(figure: Summary) -> bool:
+        key = figure.key
+        if not all(key in audit.replicates for audit in audits):
+            return False
+        if key[0] in ("safe", "lookalikes") and len(targets) > 1:
+            return False
+        if key[0] in ("fairness", "safe"):
+            return bool(first["groups"])
+        if key[0] == "tar_at_fmr":
+            return key[1] not in first["tar_unsupported"] and float(key[1]) not in targets
+        if key[0] == "identification":
+            searches = [audit.content["identification"] for audit in audits]
+            return len({(own["enrolled_digest"], own["target_fpir"]) for own in searches}) == 1
+        return key[0] in ("eer", "auc", "fmr", "fnmr") or audits[0].estimate(key).known
+
+    return {name: figure for name, figure in SUMMARIES.items() if is_compared(figure)}
+
+
+def over_seeds(seeds: list[Estimate]) -> dict[str, Any]:
+    """One figure of an entry. The interval is that of its mean, from resampling people."""
+    runs, mean = Runs.of(*seeds), _mean(seeds)
+    return {
+        "mean": float(mean),
+        "seed_std": float(runs.values.std(ddof=1)) if len(seeds) > 1 else math.nan,
+        "seeds": runs.values.tolist(),
+        "interval": (mean.low, mean.high),
+    }
+
+
+def summary_change(figure: Summary, baseline: Entry, other: Entry, tests: int) -> dict[str, Any]:
+    """It is `robust` if it holds with Bonferroni's allowance for so many `tests`."""
+    relative = figure.form == "ratio"
+    before, after = ([seed.estimate(figure.key) for seed in own.seeds] for own in (baseline, other))
+    found = _paired(before, after, relative)
+    return {
+        "kind": "ratio" if relative else "difference",
+        "estimate": found.estimate,
+        "interval": (found.low, found.high),
+        "p": found.p,
+        "verdict": direction(found, figure.better, relative=relative),
+        "robust": found.p < (1 - LEVEL) / tests,
+    }
+
+
+def rate_changes(baseline: Entry, other: Entry) -> list[RateChange]:
+    """Everyone's rates, the worst tenth's, and those of every group of either entry."""
+    changes = [
+        *_everyones_changes(baseline, other),
+        *_listed_changes(baseline, other),
+        *_found_changes(baseline, other),
+    ]
+    level = (1 - LEVEL) / len(changes)
+    return [dataclasses.replace(own, robust=bool(own.p < level)) for own in changes]
+
+
+def _everyones_changes(baseline: Entry, other: Entry) -> Iterator[RateChange]:
+    counts = other.seeds[0].content
+    keys: dict[str, tuple[str, ...]] = {rate: (rate,) for rate in ("eer", *RATES)}
+    if any(own.seeds[0].estimate(SUMMARIES["worst_tenth"].key).known for own in (baseline, other)):
+        keys["worst_tenth"] = SUMMARIES["worst_tenth"].key
+    for rate, key in keys.items():
+        sides = [[seed.estimate(key) for seed in own.seeds] for own in (baseline, other)]
+        if rate != "worst_tenth" or all(seed.known for side in sides for seed in side):
+            yield _change(None, "everyone", rate, sides, *_size(counts, rate))
+
+
+def _listed_changes(baseline: Entry, other: Entry) -> Iterator[RateChange]:
+    old, new = baseline.seeds[0], other.seeds[0]
+    for name, row in (old.rows | new.rows).items():
+        # An evaluation of format 1 has no rows for the noes of a column.
+        is_shared = name in old.rows and name in new.rows
+        if row["kind"] == "found" or (row["kind"] == "complement" and not is_shared):
+            continue
+        for rate in RATES:
+            sides = [
+                [seed.group_rate(name, rate) for seed in own.seeds] for own in (baseline, other)
+            ]
+            counts = new.content["groups"].get(name) or _counts_of(row)
+            people, unseen, enough = _size(counts, rate)
+            if row["kind"] == "lookalikes":  # Their neighbourhoods are drawn from everyone.
+                unseen = _size(new.content, rate)[1]
+            flags = [own.rows.get(name, {}).get(f"{rate}_enough_data") for own in (old, new)]
+            enough = enough if flags == [None, None] else any(flags)
+            yield _change(name, row["kind"], rate, sides, people, unseen, enough)
+
+
+def _found_changes(baseline: Entry, other: Entry) -> Iterator[RateChange]:
+    """Each group that an entry's first seed found, measured on the same photos with both models."""
+    audits = [*baseline.seeds, *other.seeds]
+    for entry in (baseline, other):
+        finder = entry.seeds[0]
+        for number, group in enumerate(finder.content.get("lookalikes", {}).get("groups", [])):
+            name = f"found group {number + 1} of {entry.shown_as}"
+            for rate, measure in zip(RATES, (_found_fmr, _found_fnmr), strict=True):
+                seeds = [_on_found_group(measure, finder, number, audit) for audit in audits]
+                if not finder.photos:
+                    own = Estimate(group[rate] or 0.0, interval=group[f"{rate}_interval"])
+                    seeds[audits.index(finder)] = own
+                sides = [seeds[: len(baseline.seeds)], seeds[len(baseline.seeds) :]]
+                people = group["tested_people" if rate == "fmr" else "people"]
+                enough = rate == "fmr" or people >= MIN_PEOPLE
+                matches = (group["fmr"] or 0) * people**2 / 2 if rate == "fmr" else None
+                unseen = bound_unseen_rate(people, matches)
+                yield _change(name, "found", rate, sides, people, unseen, enough)
+
+
+def _on_found_group(
+    measure: Callable[[StoredAudit, int, StoredAudit, np.ndarray], RateEvidence],
+    finder: StoredAudit,
+    number: int,
+    audit: StoredAudit,
+) -> Estimate:
+    """NaN where an audit did not keep its photos' errors, or has its photos in another order."""
+    if not (finder.photos and audit.photos and finder.roster and audit.roster):
+        return Estimate(math.nan)
+    people, others = (
+        np.unique(r.people, return_inverse=True)[1] for r in (finder.roster, audit.roster)
+    )
+    if not np.array_equal(people, others):
+        return Estimate(math.nan)
+    evidence = measure(finder, number, audit, people)
+    copies = np.array(list(audit.bootstrap.draws()))[1:, : people.max() + 1]
+    return Estimate(evidence.rate, resample_rate(evidence, copies), interval=evidence.interval())
+
+
+def _found_fmr(
+    finder: StoredAudit, number: int, audit: StoredAudit, people: np.ndarray
+) -> RateEvidence:
+    tested, size = finder.photos["tested"][number] & audit.photos["scored"], people.max() + 1
+    matches = audit.photos["matches"][:, tested[audit.photos["matches"]].all(axis=0)]
+    photos = np.bincount(people[tested], minlength=size)
+    own_matches = np.bincount(people[matches.ravel()], minlength=size)
+    own_pairs = photos * (photos.sum() - photos)
+    return RateEvidence.of(matches.shape[1], int(impostor_pairs(photos)), own_matches, own_pairs)
+
+
+def _found_fnmr(
+    finder: StoredAudit, number: int, audit: StoredAudit, people: np.ndarray
+) -> RateEvidence:
+    members = finder.photos["members"][number]
+    refused, pairs = (
+        np.bincount(people, audit.photos[name] * members).astype(np.int64)
+        for name in ("refused", "genuine")
+    )
+    return RateEvidence.of(int(refused.sum()), int(pairs.sum()), refused, pairs)
+
+
+def _change(
+    group: str | None,
+    kind: str,
+    rate: str,
+    sides: list[list[Estimate]],
+    people: int,
+    unseen: float,
+    enough_data: bool,
+) -> RateChange:
+    before, after = map(_mean_of_rates, sides)
+    found = _paired(sides[0], sides[1])
+    interval = found.low, found.high
+    if math.isnan(found.p) and kind == "lookalikes":
+        # Format 1 has no replicates of the look-alikes, so the two intervals bound the change.
+        interval = after.low - before.high, after.high - before.low
+    verdict = direction(found, "lower") if enough_data else "cannot tell"
+    return RateChange(
+        group, kind, rate, before, after, interval, found.p, verdict, enough_data, people,
+        unseen=unseen,
+    )  # fmt: skip
+
+
+def _paired(before: list[Estimate], after: list[Estimate], relative: bool = False) -> Difference:
+    both, count = Runs.of(*before, *after), len(before)
+    first = Runs(both.values[:count], both.replicates[:count])
+    second = Runs(both.values[count:], both.replicates[count:])
+    return paired_difference(first, second, relative=relative)
+
+
+def _mean(seeds: list[Estimate]) -> Estimate:
+    runs = Runs.of(*seeds)
+    mean = float(runs.values.mean())
+    return Estimate(mean, interval=interval_around(mean, runs.replicates.mean(axis=0)))
+
+
+def _mean_of_rates(seeds: list[Estimate]) -> Estimate:
+    """With the mean of the audits' own intervals, so that one seed shows as its audit does."""
+    value, low, high = np.mean([(own, own.low, own.high) for own in seeds], axis=0).tolist()
+    return Estimate(value, interval=(low, high))
+
+
+def _counts_of(row: dict[str, Any]) -> dict[str, Any]:
+    """A row of `by_group`, with the keys that a labelled group has."""
+    return {
+        "people": row.get("people"),
+        "genuine": row.get("fnmr_pairs", 0),
+        "impostor": row.get("fmr_pairs", 0),
+        "false_matches": row.get("fmr_errors"),
+    }
+
+
+def _size(counts: dict[str, Any], rate: str) -> tuple[int, float, bool]:
+    """The people behind a rate, what they could have failed to show, and whether they suffice."""
+    people, genuine = counts["people"], counts["genuine"]
+    if rate == "fmr":
+        trials = people or counts["impostor"]
+        unseen = bound_unseen_rate(trials, counts.get("false_matches") if people else None)
+        return trials, unseen, trials >= MIN_PEOPLE
+    trials = min(counts.get("people_with_genuine") or people or genuine, genuine)
+    unseen = bound_unseen_rate(counts.get("people_worth", trials))
+    return trials, unseen, trials >= MIN_PEOPLE and genuine >= MIN_GENUINE

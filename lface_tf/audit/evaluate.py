@@ -1,0 +1,308 @@
+"""`lface evaluate`, `lf.evaluate` and `lf.audit`: they open the inputs, audit them, and report."""
+
+import dataclasses
+import hashlib
+import shlex
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lface_tf.audit.dataset import REFUSED, AuditSet
+from lface_tf.audit.duplicates import read_thumbnails
+from lface_tf.audit.inputs import LabelFiles, read_arrays, refuse_failed_images
+from lface_tf.audit.measure import Subject, measure
+from lface_tf.audit.provenance import (
+    Provenance,
+    content_digest,
+    portable_path,
+    provenance_of,
+    python_call,
+    shell_command,
+)
+from lface_tf.audit.report import terminal_text
+from lface_tf.audit.result import Evaluation
+from lface_tf.audit.settings import Criteria, EvaluateConfig
+from lface_tf.audit.stored import METRICS, REPORT
+from lface_tf.audit.verdict import STATUS, check_sample_size
+from lface_tf.calibration import Calibration
+from lface_tf.commands.running import command, running
+from lface_tf.config.options import PathLike
+from lface_tf.errors import LfaceError
+from lface_tf.faces.source_image import SourceImage
+from lface_tf.formats.embeddings import Embeddings
+from lface_tf.formats.images import BadImage
+from lface_tf.formats.insightface_bin import read_bin
+from lface_tf.formats.pairs import PairList, read_pairs
+from lface_tf.formats.paths import person_of
+from lface_tf.recognition.metadata import ModelInfo
+from lface_tf.text import printable
+
+if TYPE_CHECKING:
+    from lface_tf.recognition.image_sets import ImageSet
+
+SETTINGS = EvaluateConfig
+
+
+def run(config: EvaluateConfig) -> int:
+    """`lface evaluate`."""
+    result = evaluate(**vars(config))
+    summary, warnings = terminal_text(result)
+    print(summary)
+    print(printable(f"Report: {Path(config.output, REPORT)}, with every figure in {METRICS}"))
+    if warnings:
+        print(warnings, file=sys.stderr)
+    return STATUS[result.verdict]
+
+
+@command(EvaluateConfig)
+def evaluate(config: EvaluateConfig) -> Evaluation:
+    """Audits a model, its embeddings or its scores, and writes the report to `output`.
+
+    It takes `lface evaluate`'s flags. For arrays in memory there is `lf.audit`.
+
+    >>> result = lf.evaluate(model="run", images="photos", fmr=0.05, bootstrap=0, output="audit")
+    >>> result.name, result.people, result.genuine
+    ('run', 16, 240)
+    """
+    columns = [name.strip() for name in config.groups.split(",") if name.strip()]
+    labels = LabelFiles(config.subset, config.attributes, columns, config.person_depth)
+    photos = None
+    if config.scores:
+        subject = Subject(Path(config.scores).stem)
+        dataset = labels.scored_pairs(Path(config.scores), config.score_column, config.distances)
+        check_sample_size(config.limits, dataset)
+    else:
+        subject, faces, calibration, pairs = _open(config)
+        dataset = _embed(faces, pairs, labels, calibration, config)
+        photos = _files_digest(faces.origin, dataset.roster.images) if config.model else None
+    provenance = _provenance(shell_command("evaluate", config), config, dataset, photos)
+    result = measure(dataset, subject, config, provenance)
+    if config.show_faces:
+        result = dataclasses.replace(result, sheets=_draw_sheets(result, config))
+    result.save(config.output)
+    return result
+
+
+def audit(
+    embeddings: ArrayLike,
+    people: ArrayLike,
+    groups: Mapping[str, ArrayLike] | ArrayLike | None = None,
+    *,
+    fmr: float | None = None,
+    calibration: Calibration | str | Path | None = None,
+    features: ArrayLike | None = None,
+    bootstrap: int = Criteria.bootstrap,
+    seed: int = Criteria.seed,
+    enrolled: ArrayLike | None = None,
+    fpir: float = Criteria.fpir,
+    max_group_fmr: float | None = None,
+    max_fnmr: float | None = None,
+    paths: ArrayLike | None = None,
+    name: str = "",
+    threshold: float | None = None,
+    max_fmr: float | None = None,
+    max_group_fnmr: float | None = None,
+    max_group_ratio: float | None = None,
+    show_names: bool = False,
+) -> Evaluation:
+    """Audits all pairs of any model's embeddings, as `lface evaluate` does. It writes nothing.
+
+    Arrays, lists and pandas columns all have one row an image. The other arguments are the
+    command's flags of the same names.
+
+    >>> people, generator = np.arange(240) // 4, np.random.default_rng(0)
+    >>> faces = generator.normal(size=(60, 16))[people] + generator.normal(0, 0.6, (240, 16))
+    >>> faces[people < 20, 0] += 5  # These twenty people are packed close together.
+    >>> result = lf.audit(faces, people, groups={"close": people < 20}, fmr=0.02, bootstrap=50)
+    >>> result.groups["close"].fmr > 5 * result.fmr, result.safe.set_by
+    (True, 'close')
+    >>> result.safe.fnmr > result.fnmr
+    True
+
+    Args:
+        people: each image's person, as names or numbers.
+        groups: named masks or columns of labels, a DataFrame of them, or one column of labels.
+        calibration: a `Calibration` or its file. Some need each image's `features` too.
+        enrolled: a mask of the gallery's images, to audit identification; the rest are probes.
+        paths: the images' names, by which `lf.compare` can tell that two audits are of the same.
+    """
+    settings = {"fmr": fmr, "fpir": fpir, "bootstrap": bootstrap, "seed": seed, "name": name}
+    limits = {
+        "max_group_fmr": max_group_fmr,
+        "max_fmr": max_fmr,
+        "max_fnmr": max_fnmr,
+        "max_group_fnmr": max_group_fnmr,
+        "max_group_ratio": max_group_ratio,
+    }
+    with running(
+        Criteria, **settings, **limits, threshold=threshold, show_names=show_names
+    ) as criteria:
+        if enrolled is None and criteria.fpir != Criteria.fpir:
+            raise LfaceError("`fpir` has no effect without `enrolled`.")
+        if isinstance(calibration, str | Path):
+            calibration = Calibration.load(calibration)
+        elif not isinstance(calibration, Calibration | None):
+            raise LfaceError(f"`calibration` must be one, or its file; got {calibration!r:.80}.")
+        dataset, embedded = read_arrays(embeddings, people, groups, features, enrolled, paths)
+        check_sample_size(criteria.limits, dataset)
+        dataset = dataset.with_embeddings(embedded, calibration)
+        optional = {"groups": groups, "calibration": calibration, "features": features}
+        optional |= {"enrolled": enrolled, "paths": paths}
+        arguments = ["embeddings", "people"]
+        arguments += [f"{name}={name}" for name, value in optional.items() if value is not None]
+        provenance = _provenance(python_call("audit", criteria, arguments), criteria, dataset)
+        subject = _embeddings_subject("embeddings", calibration)
+        return measure(dataset, subject, criteria, provenance, arguments)
+
+
+def evaluate_run(
+    run: Path, info: ModelInfo, embeddings: np.ndarray, paths: Sequence[str], fmr: float
+) -> Evaluation:
+    """Audits all pairs of a run's held-out images, whose paths are `<person>/<anything>`.
+
+    The threshold is the run's own if it has one, and else the one for `fmr`.
+    """
+    ordered = sorted(paths)
+    embedded = Embeddings(list(paths), embeddings, model=info.fingerprint).only(ordered)
+    dataset = AuditSet(ordered, [*map(person_of, ordered)]).with_embeddings(embedded)
+    criteria = Criteria(fmr=fmr if info.threshold is None else None)
+    again = f"lface train --flagfile={shlex.quote(portable_path(run))}/resolved.flags"
+    provenance = _provenance(again, criteria, dataset)
+    return measure(dataset, Subject.of_model(run, info), criteria, provenance)
+
+
+def _embed(
+    faces: "ImageSet",
+    pairs: PairList | None,
+    labels: LabelFiles,
+    calibration: Calibration | None,
+    config: EvaluateConfig,
+) -> AuditSet:
+    """Chooses and labels the images, and only then embeds them."""
+    origin = faces.origin
+    if pairs:
+        dataset = labels.listed_pairs(pairs, faces.paths, origin)
+        if not config.skip_missing:
+            refuse_failed_images(pairs, dataset, dataset.left_out, origin)
+    else:
+        cap, seed = config.max_per_person, config.seed
+        dataset = labels.all_pairs(faces.paths, origin, cap, seed, config.enrolled)
+    check_sample_size(config.limits, dataset)
+    embedded = faces.embed([path for path in dataset.paths if path not in dataset.left_out])
+    if pairs and not config.skip_missing:
+        failures = embedded.failures.items()
+        unread = {path: why.reason for path, why in failures if why.status not in REFUSED}
+        refuse_failed_images(pairs, dataset, unread, origin)
+    if not embedded.paths:
+        raise LfaceError(f"{origin} has no embedding of any chosen image.")
+    thumbnails = read_thumbnails(origin, embedded.paths) if origin.is_dir() else None
+    dataset = dataset.with_embeddings(embedded, calibration, thumbnails)
+    if not dataset.scored.any():
+        raise LfaceError("No pair is left to evaluate.")
+    return dataset
+
+
+def _embeddings_subject(name: str, calibration: Calibration | None) -> Subject:
+    if calibration is None:
+        return Subject(name)
+    return Subject(name, threshold=calibration.threshold, fmr=calibration.fmr)
+
+
+def _provenance(
+    command: str, settings: Criteria, dataset: AuditSet, files: str | None = None
+) -> Provenance:
+    """`files` is a digest of the photos' bytes, if the audit read them."""
+    embedded, roster = dataset.embedded, dataset.roster
+    content = embedded.vectors if embedded else np.asarray(dataset.scores)
+    return provenance_of(
+        command,
+        settings,
+        model=embedded.model if embedded else "",
+        calibration=dataset.calibration,
+        photos=files or content_digest([content]),
+        photos_from="files" if files else "embeddings" if embedded else "scores",
+        labels=content_digest([roster.digest, *roster.people, roster.pairs, *roster.groups.flat]),
+    )
+
+
+def _draw_sheets(result: Evaluation, config: EvaluateConfig) -> list[bytes]:
+    """A JPEG of some faces of each found group."""
+    from lface_tf.recognition.loading import load_model
+    from lface_tf.recognition.sheet import draw_sheet
+
+    if not result.lookalikes.groups:
+        return []
+    model, folder = None, _photos(config.images, config.pairs)
+    if config.model and not config.landmarks:
+        model = load_model(config.model).with_settings(detector=config.detector, quality_gate=False)
+    return [draw_sheet(folder, model, config.align, own.sample) for own in result.lookalikes.groups]
+
+
+def _files_digest(origin: Path, paths: Iterable[str]) -> str:
+    """Of the photos' bytes. The images of a .bin are named by theirs."""
+
+    def content(path: str) -> bytes | str:
+        try:
+            return SourceImage(path, "", origin).read()
+        except BadImage:
+            return path
+
+    return content_digest(map(content, paths) if origin.is_dir() else paths)
+
+
+def _open(
+    config: EvaluateConfig,
+) -> tuple[Subject, "ImageSet", Calibration | None, PairList | None]:
+    """Nothing is embedded yet, and the files are read before the model is loaded."""
+    # These load ONNX Runtime, which `lf.audit` does without.
+    from lface_tf.recognition.image_sets import face_set, photo_set, stored_set
+    from lface_tf.recognition.loading import load_model
+
+    is_bin = str(config.pairs).lower().endswith(".bin")
+    pairs = read_pairs(Path(config.pairs)) if config.pairs and not is_bin else None
+    if config.embeddings:
+        if is_bin:
+            raise LfaceError("A .bin holds images, so it needs `model`, not `embeddings`.")
+        file = Path(config.embeddings)
+        calibration = Calibration.load(config.calibration) if config.calibration else None
+        return _embeddings_subject(file.stem, calibration), stored_set(file), calibration, pairs
+    if is_bin:
+        if config.images or config.landmarks or config.align == "detect":
+            raise LfaceError(
+                "A .bin holds its own aligned images; drop `images`, `landmarks`, `align`."
+            )
+        packed, pairs = _unpack(Path(config.pairs))
+    else:
+        folder = _photos(config.images, config.pairs)
+    settings = config.decisions()
+    del settings["threshold"]  # The model keeps its own, so that the report has both.
+    model = load_model(config.model).with_settings(**settings)
+    if is_bin:
+        faces = face_set(model, Path(config.pairs), packed, "none")
+    else:
+        faces = photo_set(model, folder, config)
+    return Subject.of_model(Path(config.model), model.info), faces, model.calibration, pairs
+
+
+def _photos(images: PathLike, pairs: PathLike) -> Path:
+    """RFW's and CFP's folders hold their own."""
+    if images:
+        return Path(images)
+    for folder in (Path(pairs, "Data/Images"), Path(pairs, "data")):
+        if pairs and folder.is_dir():
+            return folder
+    raise LfaceError("`model` needs `images`, a folder of <person>/<photo>.")
+
+
+def _unpack(path: Path) -> tuple[list[SourceImage], PairList]:
+    """Images are named by their content, so that one that recurs is embedded once."""
+    images, same = read_bin(path)
+    names = [f"image-{hashlib.sha256(image).hexdigest()[:12]}" for image in images]
+    faces = [
+        SourceImage(n, "", path, content=image) for n, image in zip(names, images, strict=True)
+    ]
+    return faces, PairList(names[::2], names[1::2], same, [(path, n + 1) for n in range(len(same))])

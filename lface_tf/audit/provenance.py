@@ -1,0 +1,134 @@
+"""What a result was made from, so that it can be checked and made again.
+
+It is meant to be handed to others, so it holds no user name and no absolute path.
+"""
+
+import dataclasses
+import datetime
+import hashlib
+import json
+import os
+import shlex
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from lface_tf import __version__
+from lface_tf.calibration import Calibration
+from lface_tf.config.options import Options, PathLike
+
+Setting = str | int | float | bool | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Provenance:
+    """A fingerprint or a digest is None where there is no such thing, or it is unknown.
+
+    Attributes:
+        date: in UTC.
+        model, calibration: their fingerprints.
+        photos: a digest of what was scored.
+        photos_from: what that was: "files", or "embeddings" or "scores" if no photo was seen.
+        labels: a digest of who is who, of the pairs, and of the groups.
+        settings: every one, with its default where it was not given.
+        command: one that makes the result again.
+        sources: for a result that was made from others, theirs by name.
+    """
+
+    version: str
+    date: str
+    model: str | None
+    calibration: str | None
+    photos: str | None
+    photos_from: str | None
+    labels: str | None
+    settings: dict[str, Setting]
+    command: str
+    sources: dict[str, dict[str, object] | None] | None = None
+
+
+def provenance_of(
+    command: str,
+    config: Options,
+    *,
+    model: str = "",
+    calibration: Calibration | None = None,
+    photos: str = "",
+    photos_from: str = "",
+    labels: str = "",
+) -> Provenance:
+    """`command` is from `shell_command` or `python_call`, and the digests from `content_digest`."""
+    return Provenance(
+        version=__version__,
+        date=datetime.datetime.now(datetime.UTC).date().isoformat(),
+        model=model or None,
+        calibration=_fingerprint(calibration) if calibration else None,
+        photos=photos or None,
+        photos_from=photos_from or None,
+        labels=labels or None,
+        settings=_settings(config),
+        command=command,
+    )
+
+
+def shell_command(
+    name: str, config: Options | None, arguments: Sequence[str] = (), **changes: Setting
+) -> str:
+    """`lface <name>`, with each setting that is not at its default, and with any `changes`."""
+    flags = []
+    for setting, value in ((_changed(config) if config else {}) | changes).items():
+        text = str(value).lower() if isinstance(value, bool) else str(value)
+        flags.append(f"--{setting}={shlex.quote(text)}")
+    return " ".join(["lface", name, *map(shlex.quote, arguments), *flags])
+
+
+def python_call(
+    name: str, config: Options, arguments: Sequence[str] = (), **changes: Setting
+) -> str:
+    """`lf.<name>(...)`, for a result that was made from objects in memory."""
+    keywords = [f"{setting}={value!r}" for setting, value in (_changed(config) | changes).items()]
+    return f"lf.{name}({', '.join([*arguments, *keywords])})"
+
+
+def portable_path(path: PathLike) -> str:
+    """A path that works from the working folder, and is not absolute and names no user."""
+    whole, here = Path(os.path.abspath(path)), Path.cwd()  # noqa: PTH100
+    home = Path(os.path.expanduser("~"))  # noqa: PTH111
+    if whole.is_relative_to(home) and not here.is_relative_to(home):
+        return ("~" / whole.relative_to(home)).as_posix()
+    return Path(os.path.relpath(whole, here)).as_posix()
+
+
+def content_digest(parts: Iterable[bytes | str | np.ndarray]) -> str:
+    """The first 16 digits of a SHA-256. An array of numbers counts by its bytes."""
+    digest = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, str):
+            part = part.encode(errors="backslashreplace")
+        elif isinstance(part, np.ndarray):
+            part = part.tobytes()
+        digest.update(len(part).to_bytes(8, "little"))
+        digest.update(part)
+    return digest.hexdigest()[:16]
+
+
+def _fingerprint(calibration: Calibration) -> str:
+    """It stands for how templates are made, and for the threshold."""
+    method = json.dumps(calibration.summary()["method"], sort_keys=True)
+    arrays = [values for _, values in sorted(calibration.cohort.arrays().items())]
+    return content_digest([method, repr(calibration.threshold), *arrays])
+
+
+def _settings(config: Options) -> dict[str, Setting]:
+    settings = {}
+    for field in dataclasses.fields(config):
+        value = getattr(config, field.name)
+        is_path = "role" in field.metadata and value not in field.metadata.get("names", ())
+        settings[field.name] = portable_path(value) if value and is_path else value
+    return settings
+
+
+def _changed(config: Options) -> dict[str, Setting]:
+    defaults = {field.name: field.default for field in dataclasses.fields(config)}
+    return {name: value for name, value in _settings(config).items() if value != defaults[name]}
