@@ -23,7 +23,7 @@ from lface_tf.calibration.formula import CohortSample
 from lface_tf.calibration.looks import find_looks
 from lface_tf.formats.attributes import read_attributes
 from lface_tf.formats.embeddings import read_embeddings, write_embeddings
-from lface_tf.metrics.neighbourhoods import draw
+from lface_tf.metrics.lookalikes import draw
 from lface_tf.metrics.templates import unit
 
 FMR, SIZEABLE = 1e-3, 100

@@ -25,7 +25,7 @@ from lface_tf.formats.attributes import read_attributes
 from lface_tf.formats.embeddings import read_embeddings
 from lface_tf.formats.landmarks import read_landmarks
 from lface_tf.formats.pairs import read_pairs
-from lface_tf.metrics.accuracy import cross_validate
+from lface_tf.metrics.rates import cross_validate
 from lface_tf.metrics.templates import unit
 from lface_tf.recognition.survey import Survey, find_gate
 

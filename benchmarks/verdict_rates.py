@@ -58,7 +58,9 @@ def checks_of(trials, limits, threshold=0, groups=None, lost=None):
 
     def errors(name):
         found = count_errors(trials.within(groups[name]) if name else trials, [threshold])
-        return found | {"fnmr": found["fnmr"].with_lost(lost[name])} if name in (lost or {}) else found
+        return (
+            found | {"fnmr": found["fnmr"].with_lost(lost[name])} if name in (lost or {}) else found
+        )
 
     columns = [{name: errors(name) for name in groups}] if groups else []
     return judge(labelled_rows(errors(None), columns, {"g": "label"}, 0), limits)
@@ -91,7 +93,9 @@ def one_verdict(
         pairs = pairs.where(~missed)
     column = {"g": pairs.a < people, "not g": pairs.a >= people}
     trials = ListedPairs(pairs, pairs.a == pairs.b, 3 * people)
-    checks = {check.rate: check for check in checks_of(trials, limits, 0, column, lost) if check.group}
+    checks = {
+        check.rate: check for check in checks_of(trials, limits, 0, column, lost) if check.group
+    }
     return checks[case.removeprefix("group_")].verdict
 
 

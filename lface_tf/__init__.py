@@ -44,12 +44,12 @@ _MODULES = {
 }
 
 if TYPE_CHECKING:  # For editors and mypy. A test keeps it equal to the table.
-    from lface_tf.calibration import Calibration as Calibration
-    from lface_tf.audit.evaluate import audit as audit
-    from lface_tf.commands.calibrate import calibrate as calibrate
     from lface_tf.audit.compare import compare as compare
-    from lface_tf.commands.embed import embed as embed
+    from lface_tf.audit.evaluate import audit as audit
     from lface_tf.audit.evaluate import evaluate as evaluate
+    from lface_tf.calibration import Calibration as Calibration
+    from lface_tf.commands.calibrate import calibrate as calibrate
+    from lface_tf.commands.embed import embed as embed
     from lface_tf.commands.export import export as export
     from lface_tf.commands.import_model import import_model as import_model
     from lface_tf.commands.monitor import monitor as monitor
@@ -79,7 +79,7 @@ else:
     __all__ = list(_MODULES)
     # Loading a subpackage binds its name here, once. `lf.audit` must stay the function.
     importlib.import_module(f"{__name__}.audit")
-    del audit  # noqa: F821
+    del audit
 
     def __getattr__(name: str) -> object:
         if name not in _MODULES:

@@ -5,7 +5,8 @@ from collections.abc import Collection
 from itertools import islice
 
 # How a message names a setting: `fmr`, or `fmr=0.01`. The command line spells it as a flag.
-SETTING = re.compile(r"`([a-z][a-z0-9_]*)(=[^`]*)?`")
+# Backticks inside “quotes” are part of a user's name for something.
+SETTING = re.compile(r"`([a-z][a-z0-9_]*)(=[^`]*)?`(?![^“”]*”)")
 
 
 class LfaceError(ValueError):

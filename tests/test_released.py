@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from PIL import Image
-from samples import ROOT, read_metrics, visitors
+from samples import ROOT, read_metrics, read_rows, visitors
 from stored.write_samples import AUDIT, HEADS, LIMITS, METHODS, SHARDED, STUDY, TRAIN, blocks
 
 import lface_tf as lf
@@ -24,6 +24,7 @@ from lface_tf.cli import main
 
 STORED = ROOT / "tests/stored"
 RELEASES = ("766a317", "2592580", "b488062")
+GONE = {"clusters", "extremes", "marks", "counting_missed"}
 close = functools.partial(np.testing.assert_allclose, atol=1e-4)
 since_2592580 = pytest.mark.parametrize("values", RELEASES[1:], indirect=True)
 only_2592580 = pytest.mark.parametrize("values", ["2592580"], indirect=True)
@@ -38,6 +39,12 @@ def values(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with np.load("values.npz") as arrays:
         return dict(arrays)
+
+
+def misses(estimate, low, high):
+    """Whether a stored interval does not hold its estimate. Such an interval has been widened."""
+    estimate, low, high = (float("nan" if v in (None, "") else v) for v in (estimate, low, high))
+    return estimate < low or estimate > high
 
 
 def assert_holds(now, was, place=""):
@@ -218,7 +225,7 @@ def test_an_export_is_published_again_with_the_same_signatures(values, lface):
         "verify": {"image_a": files, "image_b": files[::-1]},
     }.items():
         was, now = (loaded.signatures[name](**inputs) for loaded in (old, new))
-        assert was.keys() <= now.keys()
+        assert was.keys() - GONE <= now.keys()
         for output in was:
             close(np.asarray(now[output], float), np.asarray(was[output], float))
 
@@ -232,12 +239,19 @@ def test_evaluations_keep_their_figures_and_still_compare(values, lface):
         for metric, found in differences.items():
             del found["robust"]  # It depends on how many figures are compared.
             assert_holds(now["differences"][name][metric], found)
+    for entry in was["entries"].values():
+        for figure in entry["metrics"].values():
+            if misses(figure["mean"], *figure["interval"]):
+                del figure["interval"]
     assert_holds(now["entries"], was["entries"])
 
     shutil.copytree("raw", "old")
     lface(*AUDIT, "--bootstrap=20", "--output=raw")
     figures = read_metrics(Path("old"))
-    del figures["format_version"]
+    # docs/upgrading.md lists the keys that are gone, and those whose values have changed.
+    for key in (*GONE, "format_version", "thresholds", "provenance", "intervals", "reasons"):
+        for part in (figures, *figures["groups"].values()):
+            part.pop(key, None)
     assert_holds(read_metrics(Path("raw")), figures)
     lface("compare", "raw", "calibrated", "--output=mixed")
 
@@ -248,17 +262,21 @@ def test_a_verdict_keeps_its_keys_and_its_outcome(values):
     was = read_metrics(Path("judged"))
     main([*AUDIT, *LIMITS, "--output=judged"])
     now = read_metrics(Path("judged"))
-    assert was.keys() <= now.keys()
+    assert was.keys() - GONE <= now.keys()
     assert_holds(now["verdict"], was["verdict"])
 
 
 @pytest.mark.slow
 @since_b488062
 def test_a_study_gives_its_table_again_without_training(values, lface):
-    table = Path("study/table.csv").read_text()
+    table = read_rows(Path("study/table.csv"))
     checkpoints = {path: path.stat().st_mtime for path in Path("study").rglob("step-*")}
     lface(*STUDY, "--output=study")
-    assert Path("study/table.csv").read_text() == table
+    for was, now in zip(table, read_rows(Path("study/table.csv")), strict=True):
+        for name in ("std", "gini", "ser", "worst_over_target"):
+            if misses(was[name], was[f"{name}_low"], was[f"{name}_high"]):
+                was |= {key: now[key] for key in (f"{name}_low", f"{name}_high")}
+        assert now == was
     assert checkpoints and checkpoints == {path: path.stat().st_mtime for path in checkpoints}
 
 

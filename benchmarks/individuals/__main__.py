@@ -15,7 +15,7 @@ from lface_tf.cli.flags import help_text
 from lface_tf.commands.flags import parse
 from lface_tf.config.options import Options, option
 from lface_tf.errors import LfaceError
-from lface_tf.metrics.difference import Runs, paired_difference
+from lface_tf.metrics.bootstrap import Runs, paired_difference
 from lface_tf.runtime import start_tensorflow
 
 if TYPE_CHECKING:

@@ -28,8 +28,8 @@ from lface_tf.calibration.lookalikes import lookalike_threshold, small_cohort_ma
 from lface_tf.config.calibrate import METHODS, THRESHOLD_FOR
 from lface_tf.errors import LfaceError, some_of
 from lface_tf.formats.paths import loose_name
+from lface_tf.metrics.pairs import AllPairs
 from lface_tf.metrics.templates import Templates, unit
-from lface_tf.metrics.trials import AllPairs
 from lface_tf.storage import open_arrays, stamp, unstamp, write_arrays
 
 # A threshold whose FMR is this many times the target, or this many times less, gets a warning.

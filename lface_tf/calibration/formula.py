@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from lface_tf.calibration.ops import NUMPY, Ops, Tensor
+from lface_tf.metrics.pairs import first_of_each
 from lface_tf.metrics.templates import Templates, unit
-from lface_tf.metrics.trials import first_of_each
 
 FOLDS = 5
 # A cohort gains little past this many faces, and the time to fit it grows as their square.

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lface_tf.metrics.neighbourhoods import SHARE, Population, draw, high_percentile, impostor_pairs
-from lface_tf.metrics.resampling import interval, person_weights
-from lface_tf.metrics.tallies import tally_errors
+from lface_tf.metrics.bootstrap import interval, person_weights
+from lface_tf.metrics.lookalikes import SHARE, Population, draw, high_percentile, impostor_pairs
+from lface_tf.metrics.pairs import AllPairs, first_of_each
+from lface_tf.metrics.rates import count_errors
 from lface_tf.metrics.templates import Templates
-from lface_tf.metrics.trials import AllPairs, first_of_each
 
 # So that a frequent visitor does not outweigh everyone else.
 MOST_PHOTOS = 20
@@ -39,8 +39,8 @@ def kept_photos(people: np.ndarray, most: int = MOST_PHOTOS) -> np.ndarray:
 
 
 def everyones_fmr(templates: Templates, people: np.ndarray, threshold: float) -> Rate:
-    tally = tally_errors(AllPairs(templates, people, people.max() + 1), [threshold])
-    evidence = tally.errors("fmr").evidence()
+    errors = count_errors(AllPairs(templates, people, people.max() + 1), [threshold])
+    evidence = errors["fmr"].evidence()
     return Rate(evidence.rate, *evidence.interval())
 
 

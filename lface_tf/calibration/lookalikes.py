@@ -8,7 +8,7 @@ import numpy as np
 from lface_tf.calibration.formula import MOST_FACES, CohortSample
 from lface_tf.calibration.looks import find_looks
 from lface_tf.calibration.threshold import Measured
-from lface_tf.metrics.neighbourhoods import Population, draw
+from lface_tf.metrics.lookalikes import Population, draw
 from lface_tf.metrics.templates import Templates
 
 # Everyone's FMR is at least this many times under the target, and without looks, this many.

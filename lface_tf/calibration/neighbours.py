@@ -20,8 +20,8 @@ from lface_tf.calibration.ops import (
     mean_of_largest,
     unit_rows,
 )
+from lface_tf.metrics.pairs import first_of_each
 from lface_tf.metrics.templates import unit
-from lface_tf.metrics.trials import first_of_each
 from lface_tf.storage import Arrays
 
 # A neighbourhood larger than a minority's share of the cohort would be mostly other people.

@@ -9,8 +9,8 @@ import numpy as np
 
 from lface_tf.calibration.formula import FOLDS, CohortSample, Formula
 from lface_tf.errors import LfaceError
+from lface_tf.metrics.pairs import AllPairs
 from lface_tf.metrics.templates import Templates
-from lface_tf.metrics.trials import AllPairs
 
 # The tail is counted exactly, this far down. Lower scores are placed by a sample of this size.
 _EXACT, _SAMPLE = 20_000, 200_000

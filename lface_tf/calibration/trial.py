@@ -7,8 +7,8 @@ import numpy as np
 from lface_tf.calibration.appearance import discriminants, looks_of
 from lface_tf.calibration.formula import CohortSample, Formula
 from lface_tf.calibration.ops import NUMPY
-from lface_tf.metrics.neighbourhoods import Population, draw, high_percentile
-from lface_tf.metrics.trials import AllPairs
+from lface_tf.metrics.lookalikes import Population, draw, high_percentile
+from lface_tf.metrics.pairs import AllPairs
 
 _SAMPLE, _FEWEST_GENUINE = 4000, 200
 # Half a cohort needs wide neighbourhoods and a lenient target to give enough false matches.

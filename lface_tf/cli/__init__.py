@@ -15,7 +15,7 @@ from lface_tf.commands.flags import parse
 from lface_tf.config.options import Options
 from lface_tf.errors import LfaceError
 from lface_tf.progress import on_command_line
-from lface_tf.reporting.text import printable
+from lface_tf.text import printable
 
 # In the order of the help. Each has a module here with SETTINGS, run and, if it takes arguments
 # beside its flags, TAKES. None of them may import a framework before it runs.

@@ -8,7 +8,7 @@ from lface_tf.cli.terminal import printable
 from lface_tf.commands.gallery import enroll
 from lface_tf.config.gallery import EnrollConfig
 from lface_tf.errors import some_of
-from lface_tf.evaluation.words import counted
+from lface_tf.text import counted
 
 SETTINGS = EnrollConfig
 TAKES = "[PHOTO ...]"

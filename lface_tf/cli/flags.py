@@ -15,7 +15,7 @@ from lface_tf.errors import SETTING
 
 def every_setting() -> set[str]:
     """The names of all commands' settings, read without importing the commands."""
-    names: set[str] = set()
+    names = {"tolerance", "fmr_tolerance"}  # Those of `compare`, whose module is slow to load.
     for found in pkgutil.iter_modules(lface_tf.config.__path__, "lface_tf.config."):
         for kind in vars(importlib.import_module(found.name)).values():
             if dataclasses.is_dataclass(kind) and Options in getattr(kind, "__mro__", ()):

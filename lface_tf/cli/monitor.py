@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from lface_tf.audit.stored import METRICS, REPORT
 from lface_tf.cli.terminal import STATUS
 from lface_tf.commands.monitor import monitor
 from lface_tf.config.monitor import MonitorConfig
-from lface_tf.evaluation.stored import METRICS, REPORT
 
 SETTINGS = MonitorConfig
 

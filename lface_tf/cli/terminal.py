@@ -1,7 +1,7 @@
 """What the commands print with, and the exit status of each verdict."""
 
-from lface_tf.reporting.summary import headline
-from lface_tf.reporting.text import paragraphs, printable, table
+from lface_tf.audit.report import headline
+from lface_tf.text import paragraphs, printable, table
 
 __all__ = ["STATUS", "headline", "paragraphs", "printable", "table"]
 

@@ -9,6 +9,7 @@ from lface_tf.config.train import TrainConfig
 from lface_tf.recognition.support import RUN_FMR, people_needed
 from lface_tf.runs.folder import RunFolder
 from lface_tf.runs.outcome import Outcome
+from lface_tf.text import percent
 
 SETTINGS = TrainConfig
 _VERDICTS = {
@@ -43,7 +44,7 @@ def _summarise(outcome: Outcome, config: TrainConfig) -> None:
         print(f"Threshold:   {_threshold(outcome)}")
     print()
     if new:
-        found = f"an EER of {new.eer.full_text} on {new.people:,} new people"
+        found = f"an EER of {percent(new.eer)} on {new.people:,} new people"
         if change := outcome.change:
             found = f"{_VERDICTS[change.verdict]}: {change}"
         print(f"Found:  {found}.\nOpen:   {folder.validation / 'report.html'}")

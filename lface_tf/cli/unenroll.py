@@ -4,8 +4,8 @@ import json
 
 from lface_tf.config.gallery import UnenrollConfig
 from lface_tf.errors import LfaceError
-from lface_tf.evaluation.words import counted
 from lface_tf.gallery.gallery import Gallery
+from lface_tf.text import counted
 
 SETTINGS = UnenrollConfig
 TAKES = "NAME ..."

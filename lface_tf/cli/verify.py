@@ -4,7 +4,7 @@ from lface_tf.config.verify import VerifyConfig
 from lface_tf.errors import LfaceError
 from lface_tf.formats.status import OK, TOO_LARGE, UNREADABLE
 from lface_tf.recognition.loading import load_model
-from lface_tf.reporting.text import printable
+from lface_tf.text import printable
 
 SETTINGS = VerifyConfig
 TAKES = "PHOTO PHOTO"

@@ -8,7 +8,7 @@ from lface_tf.calibration.inputs import check_images
 from lface_tf.commands.running import command
 from lface_tf.config.calibrate import CalibrateConfig
 from lface_tf.formats.people import AmbiguousLayout, people_of
-from lface_tf.metrics.safe import MIN_ERRORS
+from lface_tf.metrics.rates import MIN_ERRORS
 from lface_tf.recognition.image_sets import ImageSet, embed_subset, open_photos, stored_set
 
 _log = logging.getLogger(__name__)

@@ -5,12 +5,12 @@ import itertools
 import shlex
 from pathlib import Path
 
+from lface_tf.audit.provenance import content_digest, provenance_of, shell_command
 from lface_tf.calibration import Calibration
 from lface_tf.commands.running import command
 from lface_tf.config.calibrate import CalibrateConfig
 from lface_tf.config.monitor import MonitorConfig
 from lface_tf.config.photos import PhotoOptions
-from lface_tf.evaluation.provenance import content_digest, provenance_of, shell_command
 from lface_tf.evaluation.traffic import assess_traffic, sample_paths
 from lface_tf.recognition.image_sets import open_photos, stored_set
 from lface_tf.reporting.monitoring import Monitoring

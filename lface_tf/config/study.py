@@ -4,8 +4,8 @@
 import dataclasses
 from typing import Any
 
+from lface_tf.audit.settings import EvaluateConfig
 from lface_tf.config.calibrate import METHODS
-from lface_tf.config.evaluate import EvaluateConfig
 from lface_tf.config.options import Options, PathLike, option, reads, writes
 from lface_tf.config.train import PLUGINS
 from lface_tf.errors import LfaceError
@@ -44,7 +44,7 @@ class StudyConfig(Options):
     person_depth: int = _as_in_evaluate("person_depth")
     attributes: PathLike = _as_in_evaluate("attributes")
     groups: str = _as_in_evaluate("groups")
-    fmr: float = _as_in_evaluate("fmr")
+    fmr: float = option(1e-3, "The overall FMR that sets each threshold.", above=0, below=1)
     bootstrap: int = _as_in_evaluate("bootstrap")
 
     cohort: PathLike = reads(

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from lface_tf.faces.bundled import PEOPLE, bundled_faces, resized
-from lface_tf.metrics.safe import MIN_ERRORS
+from lface_tf.metrics.rates import MIN_ERRORS
 from lface_tf.metrics.templates import Templates
 
 if TYPE_CHECKING:

@@ -2,7 +2,7 @@
 
 import math
 
-from lface_tf.metrics.safe import MIN_ERRORS
+from lface_tf.metrics.rates import MIN_ERRORS
 
 # The one FMR that a run sets a threshold for.
 RUN_FMR = 1e-3

@@ -5,13 +5,12 @@ import math
 from pathlib import Path
 from typing import Any
 
-from lface_tf.evaluation.provenance import Provenance
-from lface_tf.evaluation.stored import METRICS, REPORT
+from lface_tf.audit.page import render_page
+from lface_tf.audit.provenance import Provenance
+from lface_tf.audit.stored import METRICS, REPORT
 from lface_tf.evaluation.traffic import TOLERANCE, LinkedRate, TrafficMetrics
-from lface_tf.metrics.catalogue import round_percent
-from lface_tf.reporting.pages import render_page
-from lface_tf.reporting.text import paragraphs, printable, table
 from lface_tf.storage import replacing_files, stamp, write_text
+from lface_tf.text import paragraphs, printable, round_percent, table
 
 # Fewer people than this would make a poor cohort, so calibrating on them is not advised.
 _FEWEST_TO_CALIBRATE = 100

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lface_tf.errors import LfaceError
-from lface_tf.metrics.difference import Difference
+from lface_tf.metrics.bootstrap import Difference
 
 if TYPE_CHECKING:
-    from lface_tf.reporting.evaluation import Evaluation
+    from lface_tf.audit.result import Evaluation
 
 
 class Diverged(LfaceError):

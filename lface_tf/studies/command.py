@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from lface_tf.commands.compare import compare
+from lface_tf.audit.compare import compare
 from lface_tf.commands.running import check_inputs, command
 from lface_tf.config.study import StudyConfig
 from lface_tf.errors import LfaceError

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from matplotlib.ticker import MaxNLocator
 
-from lface_tf.reporting.plots import BLUE, GREY, drawing
-from lface_tf.reporting.text import printable
+from lface_tf.audit.plots import BLUE, GREY, drawing
 from lface_tf.studies.rows import Column, Row
+from lface_tf.text import printable
 
 _WIDTH = 11  # Inches.
 

@@ -6,9 +6,9 @@ import signal
 from pathlib import Path
 from typing import Any
 
+from lface_tf.audit.evaluate import evaluate
 from lface_tf.commands.calibrate import calibrate
 from lface_tf.commands.embed import embed
-from lface_tf.commands.evaluate import evaluate
 from lface_tf.commands.train import train
 from lface_tf.config.study import StudyConfig
 from lface_tf.runs.folder import RunFolder, is_intact, read_progress

@@ -6,12 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from lface_tf import text
 from lface_tf.errors import some_of
 from lface_tf.formats.table import csv_text
-from lface_tf.metrics.catalogue import round_percent
-from lface_tf.reporting import text
-from lface_tf.reporting.text import Rows
 from lface_tf.studies.rows import COLUMNS, Column, Estimate, Row, read_row
+from lface_tf.text import Rows, round_percent
 
 _CSV_SUFFIXES = ("low", "high", "change", "change_low", "change_high")
 _LATEX = {character: f"\\{character}" for character in "#$%&_{}"} | {

@@ -6,9 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from lface_tf.formats.table import csv_text
-from lface_tf.metrics.audit import audit
-from lface_tf.metrics.difference import Runs, paired_difference
-from lface_tf.recognition.support import RUN_FMR
+from lface_tf.metrics.bootstrap import Runs, estimate_eer, paired_difference
 from lface_tf.runs.folder import RunFolder
 from lface_tf.runs.outcome import Change
 from lface_tf.storage import open_arrays, write_arrays, write_text
@@ -44,5 +42,4 @@ def measure_change(run: RunFolder, validation: Validation, embeddings: np.ndarra
 
 
 def _eer(validation: Validation, embeddings: np.ndarray) -> Runs:
-    measured = audit(validation.pairs(embeddings), {}, fmr=RUN_FMR, replicates=_REPLICATES)
-    return Runs.of(measured.eer)
+    return Runs.of(estimate_eer(validation.pairs(embeddings), _REPLICATES))

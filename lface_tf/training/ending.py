@@ -4,11 +4,11 @@ import dataclasses
 import logging
 from pathlib import Path
 
+from lface_tf.audit.result import Evaluation
 from lface_tf.errors import LfaceError
 from lface_tf.recognition.loading import load_model
 from lface_tf.recognition.metadata import read_info, versions
 from lface_tf.recognition.model import LoadedModel
-from lface_tf.reporting.evaluation import Evaluation
 from lface_tf.runs.folder import RunFolder
 from lface_tf.runs.outcome import Outcome
 from lface_tf.serving.export import export_saved_model

@@ -7,7 +7,7 @@ import numpy as np
 
 from lface_tf.backbones.norm import Norm
 from lface_tf.internals import nested_layers
-from lface_tf.metrics.trials import first_of_each
+from lface_tf.metrics.pairs import first_of_each
 from lface_tf.training.parts import Part
 from lface_tf.training.strategy import Replicas
 

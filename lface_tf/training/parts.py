@@ -15,7 +15,7 @@ from lface_tf.data.prepared import PreparedData
 from lface_tf.data.records import parse
 from lface_tf.data.split import own_name, shuffled
 from lface_tf.errors import LfaceError, some_of
-from lface_tf.metrics.trials import first_of_each
+from lface_tf.metrics.pairs import first_of_each
 
 _log = logging.getLogger(__name__)
 _MAX_DEFAULT_HELD_OUT = 200

@@ -4,12 +4,13 @@ from pathlib import Path
 
 import numpy as np
 
-from lface_tf.metrics.curve import measure_curve, threshold_at
+from lface_tf.audit.evaluate import evaluate_run
+from lface_tf.audit.result import Evaluation
+from lface_tf.metrics.pairs import AllPairs
+from lface_tf.metrics.rates import measure_curve, threshold_at
 from lface_tf.metrics.templates import Templates
-from lface_tf.metrics.trials import AllPairs
 from lface_tf.recognition.metadata import ModelInfo
 from lface_tf.recognition.support import RUN_FMR, supports_threshold
-from lface_tf.reporting.evaluation import Evaluation, evaluate_run
 from lface_tf.training.parts import Part
 
 

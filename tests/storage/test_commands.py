@@ -24,9 +24,9 @@ from samples import (
 )
 
 import lface_tf as lf
+from lface_tf.audit import plots
 from lface_tf.cli import COMMANDS, main
 from lface_tf.config.options import PathLike
-from lface_tf.reporting import plots
 from lface_tf.storage import PARTIAL, writing
 
 # Each command's inputs, which lie in `in`, and its other arguments.

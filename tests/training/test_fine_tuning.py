@@ -16,7 +16,7 @@ from lface_tf.data.prepared import PreparedData
 from lface_tf.faces.crop import Crop
 from lface_tf.faces.cropping import Cropper
 from lface_tf.formats.flagfile import read_flagfile
-from lface_tf.metrics.difference import Difference
+from lface_tf.metrics.bootstrap import Difference
 from lface_tf.runs.folder import RunFolder
 from lface_tf.runs.outcome import Change
 from lface_tf.training.fine_tuning import freeze_early_layers, freeze_statistics
