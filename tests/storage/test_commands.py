@@ -72,7 +72,7 @@ def partials():
 @pytest.fixture(scope="module", autouse=True)
 def undrawn():
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("person_spread", "favoritism_bands", "entries"):
+        for name in ("favoritism_bands", "entries"):
             patch.setattr(plots, name, lambda *_: '<g id="figure_1">')
         yield
 
