@@ -14,9 +14,8 @@ from pathlib import Path
 
 import numpy as np
 
-from lface_tf.formats.folder import list_folder
-from lface_tf.formats.paths import person_of
-from lface_tf.formats.table import csv_text
+from lface_tf.formats.folders import list_folder, person_of
+from lface_tf.formats.tables import csv_text
 from lface_tf.storage import write_text
 
 ATTRIBUTES = (

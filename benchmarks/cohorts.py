@@ -19,12 +19,12 @@ from pathlib import Path
 import numpy as np
 
 import lface_tf as lf
-from lface_tf.calibration.formula import CohortSample
-from lface_tf.calibration.looks import find_looks
+from lface_tf.calibration.formulas import CohortSample
+from lface_tf.calibration.templates import unit
+from lface_tf.calibration.threshold import find_looks
 from lface_tf.formats.attributes import read_attributes
 from lface_tf.formats.embeddings import read_embeddings, write_embeddings
 from lface_tf.metrics.lookalikes import draw
-from lface_tf.metrics.templates import unit
 
 FMR, SIZEABLE = 1e-3, 100
 GROUPS = ("Male", "Female", "Asian", "White", "Black", "Youth", "Middle Aged", "Senior")

@@ -19,7 +19,7 @@ from PIL import Image
 from timing import peak_gb
 
 import lface_tf as lf
-from lface_tf.data.cache import unpack_demo
+from lface_tf.data.prepare import unpack_demo
 from lface_tf.data.prepared import PreparedData
 from lface_tf.runtime import start_tensorflow
 

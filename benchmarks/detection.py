@@ -11,13 +11,12 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from lface_tf.faces.offline import finder_for
-from lface_tf.faces.yunet import find_main_face
+from lface_tf.faces.offline import find_main_face, finder_for
 from lface_tf.formats.attributes import read_attributes
-from lface_tf.formats.folder import list_people
+from lface_tf.formats.folders import list_people
 from lface_tf.formats.images import NoFace, decode
-from lface_tf.formats.landmarks import read_landmarks
-from lface_tf.hub import read_detector
+from lface_tf.formats.protocols import read_landmarks
+from lface_tf.models.hub import read_detector
 from lface_tf.runtime import start_tensorflow
 
 detector = None if sys.argv[1] == "mtcnn" else read_detector(sys.argv[1])

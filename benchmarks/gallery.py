@@ -20,14 +20,12 @@ from pathlib import Path
 import numpy as np
 
 import lface_tf as lf
+from lface_tf.calibration.templates import unit
 from lface_tf.formats.embeddings import read_embeddings
 from lface_tf.gallery.enrolling import Applicant, judge
-from lface_tf.gallery.evidence import Evidence
 from lface_tf.gallery.index import Index
-from lface_tf.gallery.threshold import find_limits
-from lface_tf.metrics.templates import unit
-from lface_tf.recognition.metadata import ModelInfo
-from lface_tf.runs.spec import EmbedderSpec
+from lface_tf.gallery.threshold import Evidence, find_limits
+from lface_tf.models.record import EmbedderSpec, ModelInfo
 
 FPIR = 0.01
 

@@ -8,7 +8,7 @@ import onnxruntime
 from timing import interleaved, report
 
 import lface_tf as lf
-from lface_tf.formats.onnx_file import read_onnx
+from lface_tf.formats.networks import read_onnx
 
 model, source = lf.load_model(sys.argv[1]), read_onnx(Path(sys.argv[2]))
 layers = model.graph

@@ -23,7 +23,7 @@ from PIL import Image
 from timing import interleaved, report
 
 import lface_tf as lf
-from lface_tf.formats.onnx_file import read_onnx
+from lface_tf.formats.networks import read_onnx
 from lface_tf.runtime import start_tensorflow
 
 

@@ -10,11 +10,10 @@ from pathlib import Path
 
 from PIL import Image
 
-from lface_tf.faces.alignment import align
-from lface_tf.formats.folder import list_folder
+from lface_tf.faces.align import align
+from lface_tf.formats.folders import list_folder
 from lface_tf.formats.images import resize
-from lface_tf.formats.landmarks import read_landmarks
-from lface_tf.formats.subset import select_subset
+from lface_tf.formats.protocols import read_landmarks, select_subset
 
 if len(sys.argv) != 5:
     sys.exit(__doc__)

@@ -19,15 +19,16 @@ from damage import DAMAGE, things
 from PIL import Image
 
 import lface_tf as lf
-from lface_tf.faces import quality, ruins
-from lface_tf.faces.cropping import Crop, Cropper
+from lface_tf.calibration.templates import unit
+from lface_tf.faces import align as quality
+from lface_tf.faces import ruins
+from lface_tf.faces.align import Crop
+from lface_tf.faces.crops import Cropper
 from lface_tf.formats.attributes import read_attributes
 from lface_tf.formats.embeddings import read_embeddings
-from lface_tf.formats.landmarks import read_landmarks
-from lface_tf.formats.pairs import read_pairs
+from lface_tf.formats.protocols import read_landmarks, read_pairs
 from lface_tf.metrics.rates import cross_validate
-from lface_tf.metrics.templates import unit
-from lface_tf.recognition.survey import Survey, find_gate
+from lface_tf.models.gate import Survey, find_gate
 
 # The gate's own ruins that resemble each kind of damage. It has none like the others.
 ALIKE = {

@@ -15,11 +15,11 @@ start_tensorflow()
 import tensorflow as tf  # noqa: E402
 
 from lface_tf import FairClassMargin, load_model  # noqa: E402
-from lface_tf.commands.flags import parse  # noqa: E402
-from lface_tf.config.train import TrainConfig  # noqa: E402
 from lface_tf.data.pipeline import Batches  # noqa: E402
-from lface_tf.runs.folder import RunFolder  # noqa: E402
+from lface_tf.flags import parse  # noqa: E402
 from lface_tf.training.plan import make_plan  # noqa: E402
+from lface_tf.training.run import RunFolder  # noqa: E402
+from lface_tf.training.settings import TrainConfig  # noqa: E402
 
 run = RunFolder(Path(sys.argv[1]))
 plan = make_plan(parse(TrainConfig, [f"--flagfile={run.flags}"])[0], run)

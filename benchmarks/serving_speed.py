@@ -14,7 +14,7 @@ start_tensorflow()
 import tensorflow as tf  # noqa: E402
 
 from lface_tf import load_model  # noqa: E402
-from lface_tf.recognition.metadata import versions  # noqa: E402
+from lface_tf.models.record import versions  # noqa: E402
 
 model = load_model(sys.argv[1])
 export = tf.saved_model.load(str(versions(Path(sys.argv[1], "export"))[-1]))

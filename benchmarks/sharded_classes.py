@@ -48,10 +48,10 @@ def worker(sharded: bool, rate: float) -> None:
     import keras
     import tensorflow as tf
 
-    from lface_tf.backbones.blocks import joined
-    from lface_tf.config.train import TrainConfig
-    from lface_tf.training.assembly import assemble
-    from lface_tf.training.strategy import Replicas
+    from lface_tf.models.backbones import joined
+    from lface_tf.training.distributed import Replicas
+    from lface_tf.training.model import assemble
+    from lface_tf.training.settings import TrainConfig
 
     def backbone() -> keras.Model:
         trunk, neck = (

@@ -24,15 +24,15 @@ import tensorflow as tf  # noqa: E402
 from op_profile import print_profile  # noqa: E402
 
 from lface_tf import ArcFace, FaceModel, FairClassMargin  # noqa: E402
-from lface_tf.config.train import TrainConfig  # noqa: E402
-from lface_tf.importing.origin import open_origin  # noqa: E402
-from lface_tf.internals import nested_layers  # noqa: E402
-from lface_tf.recognition.embedder import new_backbone  # noqa: E402
-from lface_tf.runs.spec import EmbedderSpec  # noqa: E402
-from lface_tf.training.assembly import assemble  # noqa: E402
-from lface_tf.training.fusion import fuse  # noqa: E402
+from lface_tf.models.embedder import new_backbone  # noqa: E402
+from lface_tf.models.origin import open_origin  # noqa: E402
+from lface_tf.models.record import EmbedderSpec  # noqa: E402
+from lface_tf.runtime import nested_layers  # noqa: E402
+from lface_tf.training.distributed import Replicas  # noqa: E402
+from lface_tf.training.kernels import fuse  # noqa: E402
+from lface_tf.training.model import assemble  # noqa: E402
 from lface_tf.training.optimizers import MomentumSGD  # noqa: E402
-from lface_tf.training.strategy import Replicas  # noqa: E402
+from lface_tf.training.settings import TrainConfig  # noqa: E402
 
 CLASSES, REPLICAS = 3796, Replicas()
 
@@ -80,7 +80,7 @@ def network(spec: EmbedderSpec, batch: int, *turns: int, folder: Path | None = N
         "PyTorch": torch_reference.step_for(theirs, pixels, CLASSES, embedding),
     }
     if "direct" in sys.argv:
-        with mock.patch("lface_tf.training.fusion.use_matrix_products"):
+        with mock.patch("lface_tf.training.kernels.use_matrix_products"):
             steps["direct"] = model_step(assembled(spec, folder), size, batch)
     if "compiled" in sys.argv:
         compiled = torch.compile(theirs)

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 import lface_tf as lf
-from lface_tf.data.cache import unpack_demo
+from lface_tf.data.prepare import unpack_demo
 
 RECIPE = "--image_size=32\n--scale=16\n--epochs=8\n--batch_size=32\n--validation_people=0\n"
 home = Path("runs/demo_study")
@@ -29,7 +29,7 @@ rows = [f"{person},arbitrary {'ABC'[number % 3]}\n" for number, person in enumer
 (home / "recipe.flags").write_text(RECIPE)
 
 logging.basicConfig(format="%(message)s", level=logging.ERROR)
-logging.getLogger("lface_tf.studies").setLevel(logging.INFO)
+logging.getLogger("lface_tf.training.study").setLevel(logging.INFO)
 table = lf.study(
     recipe=home / "recipe.flags",
     data=home / "faces/train",

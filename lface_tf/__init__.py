@@ -13,48 +13,45 @@ _MODULES = {
     "AdaFace": "heads.baselines",
     "ArcFace": "heads.baselines",
     "CIFP": "heads.baselines",
-    "Calibration": "calibration",
+    "Calibration": "calibration.calibration",
     "CosFace": "heads.baselines",
     "FaceModel": "heads.model",
     "FairClassMargin": "heads.labellessface",
     "FavoritismCallback": "heads.callback",
     "Gallery": "gallery.gallery",
     "LfaceError": "errors",
-    "LoadedModel": "recognition.model",
+    "LoadedModel": "models.model",
     "LookalikeMargin": "heads.labellessface",
     "LookalikePenalty": "heads.lookalike",
     "MagFace": "heads.baselines",
     "MarginHead": "heads.base",
     "MixFairFace": "heads.baselines",
     "Penalty": "heads.lookalike",
-    "Templates": "metrics.templates",
+    "Templates": "calibration.templates",
     "audit": "audit.evaluate",
-    "calibrate": "commands.calibrate",
+    "calibrate": "calibration.calibrate",
     "compare": "audit.compare",
-    "embed": "commands.embed",
+    "embed": "models.embed",
     "evaluate": "audit.evaluate",
-    "export": "commands.export",
-    "import_model": "commands.import_model",
-    "load_model": "recognition.loading",
-    "monitor": "commands.monitor",
-    "prepare": "commands.prepare",
+    "export": "serving.command",
+    "import_model": "models.import_model",
+    "load_model": "models.model",
+    "monitor": "calibration.monitor",
+    "prepare": "data.prepare",
     "register_head": "heads.registry",
-    "study": "studies.command",
-    "train": "commands.train",
+    "study": "training.study",
+    "train": "training.command",
 }
 
 if TYPE_CHECKING:  # For editors and mypy. A test keeps it equal to the table.
     from lface_tf.audit.compare import compare as compare
     from lface_tf.audit.evaluate import audit as audit
     from lface_tf.audit.evaluate import evaluate as evaluate
-    from lface_tf.calibration import Calibration as Calibration
-    from lface_tf.commands.calibrate import calibrate as calibrate
-    from lface_tf.commands.embed import embed as embed
-    from lface_tf.commands.export import export as export
-    from lface_tf.commands.import_model import import_model as import_model
-    from lface_tf.commands.monitor import monitor as monitor
-    from lface_tf.commands.prepare import prepare as prepare
-    from lface_tf.commands.train import train as train
+    from lface_tf.calibration.calibrate import calibrate as calibrate
+    from lface_tf.calibration.calibration import Calibration as Calibration
+    from lface_tf.calibration.monitor import monitor as monitor
+    from lface_tf.calibration.templates import Templates as Templates
+    from lface_tf.data.prepare import prepare as prepare
     from lface_tf.errors import LfaceError as LfaceError
     from lface_tf.gallery.gallery import Gallery as Gallery
     from lface_tf.heads.base import MarginHead as MarginHead
@@ -71,10 +68,13 @@ if TYPE_CHECKING:  # For editors and mypy. A test keeps it equal to the table.
     from lface_tf.heads.lookalike import Penalty as Penalty
     from lface_tf.heads.model import FaceModel as FaceModel
     from lface_tf.heads.registry import register_head as register_head
-    from lface_tf.metrics.templates import Templates as Templates
-    from lface_tf.recognition.loading import load_model as load_model
-    from lface_tf.recognition.model import LoadedModel as LoadedModel
-    from lface_tf.studies.command import study as study
+    from lface_tf.models.embed import embed as embed
+    from lface_tf.models.import_model import import_model as import_model
+    from lface_tf.models.model import LoadedModel as LoadedModel
+    from lface_tf.models.model import load_model as load_model
+    from lface_tf.serving.command import export as export
+    from lface_tf.training.command import train as train
+    from lface_tf.training.study import study as study
 else:
     __all__ = list(_MODULES)
     # Loading a subpackage binds its name here, once. `lf.audit` must stay the function.

@@ -36,3 +36,7 @@ def missing_extra(feature: str, extra: str) -> LfaceError:
     return LfaceError(
         f"{feature} needs the '{extra}' extra. In the source folder, run: pip install '.[{extra}]'"
     )
+
+
+# The exit status of each verdict. 1 is an error, and shells keep 2 for wrong usage.
+STATUS = {None: 0, "meets": 0, "fails": 3, "undecided": 4}

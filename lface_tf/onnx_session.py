@@ -7,6 +7,7 @@ import weakref
 from typing import Any
 
 import numpy as np
+import onnxruntime
 
 from lface_tf.errors import LfaceError
 from lface_tf.threads import thread_count
@@ -14,7 +15,6 @@ from lface_tf.threads import thread_count
 # Unless this is set before its import, it starts a thread that reports its use to Microsoft. That
 # has no place beside people's faces, and it hangs the exit of a forked process.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-import onnxruntime
 
 VERSION = str(onnxruntime.__version__)
 CPU = "CPUExecutionProvider"

@@ -17,7 +17,7 @@ class _Lines(tqdm):
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
         # tqdm passes an empty message to wipe its line, and does so only if it has shown one.
-        print(self, file=sys.stderr, flush=True)  # noqa: T201
+        print(self, file=sys.stderr, flush=True)
 
 
 def progress_bar(description: str, total: int | None, unit: str, initial: int = 0) -> tqdm:

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from lface_tf.faces.alignment import TEMPLATE
+from lface_tf.faces.align import TEMPLATE
 
 
 class Graph:

@@ -4,8 +4,7 @@ import dataclasses
 from collections import Counter
 from pathlib import Path
 
-from lface_tf.cli import COMMANDS, FLAGS
-from lface_tf.cli.flags import as_flags, describe
+from lface_tf.cli import COMMANDS, as_flags, describe
 
 PAGE = Path(__file__).parents[1] / "docs/flags.md"
 
@@ -24,14 +23,15 @@ def table(rows):
 
 def flags_page():
     """The page's own introduction, a table for each command, and then the flags that they share."""
-    uses = Counter(row for settings, _ in COMMANDS.values() for row in rows(settings).items())
+    uses = Counter(row for command in COMMANDS.values() for row in rows(command.settings).items())
     shared = {}
     for (name, row), commands in uses.most_common():
         if commands > 1:
             shared.setdefault(name, row)
 
     lines = [PAGE.read_text(encoding="utf-8").partition("\n## lface ")[0]]
-    for command, (settings, takes) in COMMANDS.items():
+    for command, entry in COMMANDS.items():
+        settings, takes = entry.settings, entry.takes
         usage = f" Arguments: `{takes}`." * bool(takes)
         lines += [f"## lface {command}\n", f"{settings.__doc__}{usage}\n"]
         flags = rows(settings)
@@ -42,7 +42,7 @@ def flags_page():
             listed = ", ".join(f"`--{name}`" for name in common)
             lines.append(f"[Shared](#shared-flags): {listed}.\n")
     lines += ["## Shared flags\n", *table(shared[name] for name in sorted(shared))]
-    return as_flags("\n".join(lines), FLAGS)
+    return as_flags("\n".join(lines))
 
 
 if __name__ == "__main__":

@@ -7,8 +7,8 @@ import tensorflow as tf
 from samples import ROOT
 from tensorflow.python.data.ops import multi_device_iterator_ops
 
-from lface_tf.data.records import untuned
-from lface_tf.internals import changed_device_datasets, nested_layers
+from lface_tf.data.pipeline import untuned
+from lface_tf.runtime import changed_device_datasets, nested_layers
 
 
 def test_layers_are_found_at_any_depth_with_or_without_the_private_walk(monkeypatch, caplog):

@@ -2,22 +2,19 @@
 
 from samples import ROOT
 
-from lface_tf.calibration import appearance, inputs
-from lface_tf.faces import decoding
-from lface_tf.formats import (
-    attributes,
-    flagfile,
-    folder,
-    images,
-    insightface_bin,
-    keras_archive,
-    onnx_file,
-    text,
-)
+from lface_tf import flags as flagfile
+from lface_tf import storage as arrays
+from lface_tf.calibration import calibration as inputs
+from lface_tf.calibration import formulas as appearance
+from lface_tf.faces import served as decoding
+from lface_tf.formats import archives as insightface_bin
+from lface_tf.formats import attributes, images, text
+from lface_tf.formats import folders as folder
+from lface_tf.formats import networks as keras_archive
+from lface_tf.formats import networks as onnx_file
 from lface_tf.gallery import enrolling
 from lface_tf.metrics import pairs
-from lface_tf.serving import requests
-from lface_tf.storage import arrays
+from lface_tf.serving import signatures as requests
 
 
 def test_the_table_of_limits_has_the_codes_values():
@@ -31,7 +28,7 @@ def test_the_table_of_limits_has_the_codes_values():
         "An array in an `.npz`": [arrays.MAX_EXPANSION, arrays.ANY_FILE_MAY_HOLD >> 20],
         "An InsightFace `.bin`": [insightface_bin.MAX_PAIRS, insightface_bin.MAX_REPETITION],
         "An ONNX model": [onnx_file.MAX_BYTES >> 20],
-        "A `.keras` model": [keras_archive.MAX_BYTES >> 30],
+        "A `.keras` model": [keras_archive.MAX_KERAS_BYTES >> 30],
         "An audit of all pairs": [pairs.MAX_GENUINE],
         "Groups": [attributes.MAX_GROUPS],
         "A cohort": [inputs.MIN_PEOPLE, inputs.MAX_IMAGES, appearance.MAX_FEATURES],

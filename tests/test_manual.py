@@ -13,9 +13,9 @@ from graphs import write_detector, write_embedder
 from samples import ROOT, write_people
 
 import lface_tf
-from lface_tf import hub
 from lface_tf.cli import COMMANDS, main
-from lface_tf.commands.flags import parse
+from lface_tf.flags import parse
+from lface_tf.models import hub
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RESULTS = sorted((ROOT / "docs/results").glob("*.md"))
@@ -74,8 +74,8 @@ def test_every_command_has_flags_and_scripts_that_exist(page, monkeypatch):
             if re.fullmatch(r"(benchmarks|examples|configs)/\S+", word):
                 assert Path(word).exists(), words
         if (arguments := as_lface(words)) and arguments[0] in COMMANDS:
-            settings, takes = COMMANDS[arguments[0]]
-            parse(settings, arguments[1:], takes_arguments=bool(takes))
+            command = COMMANDS[arguments[0]]
+            parse(command.settings, arguments[1:], takes_arguments=bool(command.takes))
         else:
             assert not arguments, words
 

@@ -20,8 +20,8 @@ from judging import FMR, Sample, search, verify
 from peers import adaptive_s_norm, faircal, labelled_offsets
 
 import lface_tf as lf
-from lface_tf.config.calibrate import METHODS, WITH_FEATURES
-from lface_tf.metrics.templates import Templates
+from lface_tf.calibration.settings import METHODS, WITH_FEATURES
+from lface_tf.calibration.templates import Templates
 
 SIZES, DRAWS = (100, 200, 400, 1000), 3
 

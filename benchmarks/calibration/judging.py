@@ -5,17 +5,17 @@ from pathlib import Path
 
 import numpy as np
 
-from lface_tf.calibration import Calibration
+from lface_tf.calibration.calibration import Calibration
+from lface_tf.calibration.templates import unit
 from lface_tf.formats.attributes import read_attributes
 from lface_tf.formats.embeddings import read_embeddings
-from lface_tf.formats.paths import person_of
-from lface_tf.formats.subset import select_subset
+from lface_tf.formats.folders import person_of
+from lface_tf.formats.protocols import select_subset
 from lface_tf.metrics.fairness import gini
 from lface_tf.metrics.identification import Search, identify
 from lface_tf.metrics.individuals import individuals
 from lface_tf.metrics.pairs import AllPairs
 from lface_tf.metrics.rates import measure_curve, safe_threshold, thresholds_at
-from lface_tf.metrics.templates import unit
 
 FMR, FPIR = 1e-3, 0.1
 GROUPS = ("Male", "Female", "Asian", "White", "Black", "Youth", "Middle Aged", "Senior")

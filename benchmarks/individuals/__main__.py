@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 
 from methods import CONTROLLED, FAMILIES, HEADS
 
-from lface_tf.cli.flags import help_text
-from lface_tf.commands.flags import parse
-from lface_tf.config.options import Options, option
+from lface_tf.cli import help_text
 from lface_tf.errors import LfaceError
+from lface_tf.flags import parse
 from lface_tf.metrics.bootstrap import Runs, paired_difference
+from lface_tf.options import Options, option
 from lface_tf.runtime import start_tensorflow
 
 if TYPE_CHECKING:

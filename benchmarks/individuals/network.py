@@ -12,11 +12,10 @@ from methods import Method
 from people import Split, last_layers
 
 import lface_tf as lf
-from lface_tf.backbones import build_backbone
-from lface_tf.backbones.norm import Norm
 from lface_tf.heads.epoch import Favoritism, class_table
 from lface_tf.heads.labellessface import margin_coefficients
-from lface_tf.training.fusion import fuse
+from lface_tf.models.backbones import Norm, build_backbone
+from lface_tf.training.kernels import fuse
 from lface_tf.training.optimizers import AdamW
 
 _DECAY, _HELD_OUT_EVERY = 0.05, 5

@@ -10,7 +10,7 @@ import onnxruntime
 from PIL import Image
 
 from lface_tf.errors import LfaceError
-from lface_tf.faces.alignment import align
+from lface_tf.faces.align import align
 from lface_tf.storage import write_arrays
 
 STAGES = ("choose", "report")

@@ -22,11 +22,10 @@ from lface_tf.audit.provenance import (
 )
 from lface_tf.audit.result import Evaluation
 from lface_tf.audit.stored import Entry, StoredAudit, gather_entries, read_evaluation
-from lface_tf.audit.verdict import STATUS, overall
-from lface_tf.commands.running import check_inputs, running
-from lface_tf.config.options import Options, PathLike, option, writes
-from lface_tf.errors import LfaceError
-from lface_tf.formats.paths import loose_tail
+from lface_tf.audit.verdict import overall
+from lface_tf.errors import STATUS, LfaceError
+from lface_tf.formats.folders import loose_tail
+from lface_tf.options import Options, PathLike, check_inputs, option, running, writes
 from lface_tf.text import printable
 
 One = str | Path | Evaluation
@@ -59,11 +58,7 @@ class CompareConfig(Options):
             raise LfaceError("`fmr_tolerance` has no effect without `tolerance`.")
 
 
-SETTINGS = CompareConfig
-TAKES = "FOLDER FOLDER [NAME=FOLDER,FOLDER ...]"
-
-
-def run(config: CompareConfig, *folders: str) -> int:
+def compare_command(config: CompareConfig, *folders: str) -> int:
     """`lface compare`."""
     comparison = compare(*folders, **vars(config))
     print(repr(comparison))

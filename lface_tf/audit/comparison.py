@@ -15,7 +15,7 @@ from lface_tf.audit.page import Cell, Dot, render_page
 from lface_tf.audit.report import OPEN_ROWS, RATE_NAMES, THIN, scope, subject_of
 from lface_tf.audit.stored import Entry
 from lface_tf.audit.verdict import Verdict
-from lface_tf.formats.table import csv_text
+from lface_tf.formats.tables import csv_text
 from lface_tf.storage import replacing_files, stamp, write_text
 from lface_tf.text import counted, people, percent, quoted, round_percent
 

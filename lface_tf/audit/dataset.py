@@ -12,13 +12,13 @@ import numpy as np
 import scipy
 
 from lface_tf.audit.duplicates import Copies, Recurring, find_copies, find_recurring
-from lface_tf.calibration import Calibration
+from lface_tf.calibration.calibration import Calibration
+from lface_tf.calibration.templates import Templates
 from lface_tf.formats.attributes import Attributes
 from lface_tf.formats.embeddings import Embeddings
-from lface_tf.formats.paths import loose_name, loose_tail
-from lface_tf.formats.status import LOW_QUALITY, NO_FACE, TOO_LARGE
+from lface_tf.formats.folders import loose_name, loose_tail
+from lface_tf.formats.images import LOW_QUALITY, NO_FACE, TOO_LARGE
 from lface_tf.metrics.pairs import AllPairs, ListedPairs, Pairs, Trials
-from lface_tf.metrics.templates import Templates
 
 Masks = dict[str, np.ndarray]
 # A user would be turned away for these, so their genuine pairs count as refused.

@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from lface_tf.calibration import Calibration
+from lface_tf.calibration.calibration import Calibration
 from lface_tf.calibration.linking import merge_names
-from lface_tf.faces.source_image import SourceImage
+from lface_tf.calibration.templates import unit
+from lface_tf.faces.crops import SourceImage
 from lface_tf.formats.images import BadImage, decode_reduced
-from lface_tf.metrics.templates import unit
 
 # A copy's cosine distance is under this share of the mean one. Chosen on LFW's photos.
 NEAR = 0.06

@@ -27,27 +27,24 @@ from lface_tf.audit.report import terminal_text
 from lface_tf.audit.result import Evaluation
 from lface_tf.audit.settings import Criteria, EvaluateConfig
 from lface_tf.audit.stored import METRICS, REPORT
-from lface_tf.audit.verdict import STATUS, check_sample_size
-from lface_tf.calibration import Calibration
-from lface_tf.commands.running import command, running
-from lface_tf.config.options import PathLike
-from lface_tf.errors import LfaceError
-from lface_tf.faces.source_image import SourceImage
+from lface_tf.audit.verdict import check_sample_size
+from lface_tf.calibration.calibration import Calibration
+from lface_tf.errors import STATUS, LfaceError
+from lface_tf.faces.crops import SourceImage
+from lface_tf.formats.archives import read_bin
 from lface_tf.formats.embeddings import Embeddings
+from lface_tf.formats.folders import person_of
 from lface_tf.formats.images import BadImage
-from lface_tf.formats.insightface_bin import read_bin
-from lface_tf.formats.pairs import PairList, read_pairs
-from lface_tf.formats.paths import person_of
-from lface_tf.recognition.metadata import ModelInfo
+from lface_tf.formats.protocols import PairList, read_pairs
+from lface_tf.models.record import ModelInfo
+from lface_tf.options import PathLike, command, running
 from lface_tf.text import printable
 
 if TYPE_CHECKING:
-    from lface_tf.recognition.image_sets import ImageSet
-
-SETTINGS = EvaluateConfig
+    from lface_tf.models.embed import ImageSet
 
 
-def run(config: EvaluateConfig) -> int:
+def evaluate_command(config: EvaluateConfig) -> int:
     """`lface evaluate`."""
     result = evaluate(**vars(config))
     summary, warnings = terminal_text(result)
@@ -231,8 +228,8 @@ def _provenance(
 
 def _draw_sheets(result: Evaluation, config: EvaluateConfig) -> list[bytes]:
     """A JPEG of some faces of each found group."""
-    from lface_tf.recognition.loading import load_model
-    from lface_tf.recognition.sheet import draw_sheet
+    from lface_tf.models.embed import draw_sheet
+    from lface_tf.models.model import load_model
 
     if not result.lookalikes.groups:
         return []
@@ -259,8 +256,8 @@ def _open(
 ) -> tuple[Subject, "ImageSet", Calibration | None, PairList | None]:
     """Nothing is embedded yet, and the files are read before the model is loaded."""
     # These load ONNX Runtime, which `lf.audit` does without.
-    from lface_tf.recognition.image_sets import face_set, photo_set, stored_set
-    from lface_tf.recognition.loading import load_model
+    from lface_tf.models.embed import face_set, photo_set, stored_set
+    from lface_tf.models.model import load_model
 
     is_bin = str(config.pairs).lower().endswith(".bin")
     pairs = read_pairs(Path(config.pairs)) if config.pairs and not is_bin else None

@@ -15,8 +15,9 @@ import numpy as np
 
 from lface_tf.audit.dataset import AuditSet
 from lface_tf.audit.performance import Performance
-from lface_tf.calibration.formula import CohortSample
-from lface_tf.calibration.looks import find_looks
+from lface_tf.calibration.formulas import CohortSample
+from lface_tf.calibration.templates import unit
+from lface_tf.calibration.threshold import find_looks
 from lface_tf.metrics.bootstrap import Bootstrap, Estimate, resample_rate
 from lface_tf.metrics.bounds import RateEvidence, RatioEvidence, ScaledEvidence
 from lface_tf.metrics.lookalikes import (
@@ -32,7 +33,6 @@ from lface_tf.metrics.lookalikes import (
 )
 from lface_tf.metrics.pairs import first_of_each
 from lface_tf.metrics.rates import MIN_ERRORS, RATES, Errors, Rate, allowed_errors, count_errors
-from lface_tf.metrics.templates import unit
 
 Kind = Literal["everyone", "label", "complement", "lookalikes", "found"]
 # With fewer than these, a rate has too little data. It is shown and judged, but never advised from.

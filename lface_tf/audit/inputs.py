@@ -13,17 +13,15 @@ from typing import Any
 import numpy as np
 
 from lface_tf.audit.dataset import AuditSet, ImagePairs
-from lface_tf.calibration.inputs import checked_rows
-from lface_tf.config.options import PathLike
-from lface_tf.data.split import shuffled
+from lface_tf.calibration.calibration import checked_rows
+from lface_tf.data.prepared import shuffled
 from lface_tf.errors import LfaceError, some_of
 from lface_tf.formats.attributes import attributes_of, read_attributes
 from lface_tf.formats.embeddings import Embeddings
-from lface_tf.formats.pairs import PairList, default_folds, read_scores
-from lface_tf.formats.paths import PathIndex, person_of
-from lface_tf.formats.people import NOBODY, people_of
-from lface_tf.formats.subset import select_subset
+from lface_tf.formats.folders import NOBODY, PathIndex, people_of, person_of
+from lface_tf.formats.protocols import PairList, default_folds, read_scores, select_subset
 from lface_tf.formats.text import line_error
+from lface_tf.options import PathLike
 
 
 @dataclasses.dataclass(frozen=True)

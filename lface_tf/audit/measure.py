@@ -22,8 +22,8 @@ from lface_tf.audit.stored import RECIPE
 from lface_tf.errors import LfaceError
 from lface_tf.metrics.bootstrap import Bootstrap, Runs, direction, paired_difference
 from lface_tf.metrics.rates import RATES, Curve, Rate, measure_curve, supports, thresholds_at
-from lface_tf.recognition.metadata import ModelInfo
-from lface_tf.runs.folder import RunFolder
+from lface_tf.models.record import ModelInfo
+from lface_tf.training.run import RunFolder
 
 # Scores with this EER or more tell people apart no better than chance.
 _CHANCE = 0.45

@@ -8,7 +8,7 @@ import numpy as np
 
 from lface_tf.audit.dataset import AuditSet, digest_of
 from lface_tf.errors import LfaceError
-from lface_tf.formats.table import csv_text
+from lface_tf.formats.tables import csv_text
 from lface_tf.metrics.bootstrap import Bootstrap, Estimate
 from lface_tf.metrics.fairness import gini
 from lface_tf.metrics.identification import ProbeRates, Search, identify

@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 
 from lface_tf import __version__
-from lface_tf.calibration import Calibration
-from lface_tf.config.options import Options, PathLike
+from lface_tf.calibration.calibration import Calibration
+from lface_tf.options import Options, PathLike
 
 Setting = str | int | float | bool | None
 

@@ -21,7 +21,7 @@ from lface_tf.audit.settings import Criteria
 from lface_tf.audit.stored import METRICS, REPLICATES, REPORT, StoredAudit
 from lface_tf.audit.verdict import Requirement, Verdict
 from lface_tf.errors import LfaceError
-from lface_tf.formats.table import csv_text
+from lface_tf.formats.tables import csv_text
 from lface_tf.metrics.bootstrap import Bootstrap
 from lface_tf.storage import replacing_files, stamp, write_arrays, write_text
 

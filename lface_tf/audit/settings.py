@@ -4,9 +4,9 @@ import dataclasses
 from pathlib import Path
 from typing import NamedTuple
 
-from lface_tf.config.options import Options, PathLike, option, reads, writes
-from lface_tf.config.photos import CALIBRATION, FaceOptions
 from lface_tf.errors import LfaceError
+from lface_tf.models.settings import CALIBRATION, FaceOptions
+from lface_tf.options import Options, PathLike, option, reads, writes
 
 DEFAULT_FMR = 1e-3
 _STATUS = "With any limit, the exit status is 0 for meets, 3 for fails and 4 for undecided."

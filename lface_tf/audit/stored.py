@@ -18,7 +18,7 @@ from lface_tf.audit.dataset import REFUSED, Roster, first_other_group
 from lface_tf.audit.figures import Key
 from lface_tf.audit.provenance import portable_path
 from lface_tf.errors import LfaceError
-from lface_tf.formats.status import Failure
+from lface_tf.formats.images import Failure
 from lface_tf.metrics.bootstrap import Bootstrap, Estimate
 from lface_tf.storage import open_arrays, read_stamped, settle
 

@@ -19,8 +19,6 @@ from lface_tf.metrics.rates import RATES, Rate
 _log = logging.getLogger(__name__)
 
 Verdict = Literal["meets", "fails", "undecided"]
-# A command's exit status. 1 is an error, and shells keep 2 for wrong usage.
-STATUS = {None: 0, "meets": 0, "fails": 3, "undecided": 4}
 # Thresholds are advised as a page writes them, so that one can be pasted.
 _DIGITS, _MOST_TRIED = 4, 20_001
 

@@ -4,13 +4,28 @@ import dataclasses
 import logging
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from lface_tf.calibration.formula import FOLDS, CohortSample, Formula
+from lface_tf.calibration.formulas import (
+    FOLDS,
+    MAX_FEATURES,
+    MOST_FACES,
+    NUMPY,
+    CohortSample,
+    Formula,
+    discriminants,
+    looks_of,
+)
+from lface_tf.calibration.methods import FEWEST_PEOPLE, RELIABLE_EMBEDDINGS, weigh
+from lface_tf.calibration.templates import Templates, unit
 from lface_tf.errors import LfaceError
+from lface_tf.metrics.lookalikes import Population, draw
 from lface_tf.metrics.pairs import AllPairs
-from lface_tf.metrics.templates import Templates
+
+# MERGED: The threshold, and the FMR at any other, from pairs that the formula was not fitted on.
+
 
 # The tail is counted exactly, this far down. Lower scores are placed by a sample of this size.
 _EXACT, _SAMPLE = 20_000, 200_000
@@ -130,3 +145,93 @@ def _allowed(fmr: float, impostors: int) -> int:
 def _people_needed(fmr: float) -> int:
     """So many that the target allows one of the pairs of people within the folds to match."""
     return 10 * math.ceil(math.sqrt(2 * FOLDS / fmr) / 10)
+
+
+# MERGED: Where each face lies among the others by broad appearance, which finds its look-alikes.
+
+
+class Looks(NamedTuple):
+    """A unit vector for each face, or None with the reason why there are none."""
+
+    vectors: np.ndarray | None
+    reason: str = ""
+
+
+def find_looks(faces: CohortSample) -> Looks:
+    """From the features. Without them, from the embeddings, if those show broad appearance."""
+    people = len(np.unique(faces.people))
+    if people < 2:
+        return Looks(None, "there are fewer than two people")
+    if faces.features is not None and faces.features.shape[1] <= MAX_FEATURES:
+        return Looks(looks_of(NUMPY, faces.features, *discriminants(faces)))
+    missing = "there are no features"
+    if faces.features is not None:
+        missing = f"there are more than {MAX_FEATURES:,} features an image"
+    if people < FEWEST_PEOPLE:
+        return Looks(None, f"{missing}, and {people} people are too few to do without them")
+    reliability = weigh(faces, by_features=False).reliability
+    if reliability < RELIABLE_EMBEDDINGS:
+        shown = f"a reliability of {reliability:.2f}, where {RELIABLE_EMBEDDINGS} is needed"
+        return Looks(None, f"{missing}, and the embeddings do not show broad appearance ({shown})")
+    return Looks(unit(faces.embeddings - faces.embeddings.mean(axis=0)))
+
+
+# MERGED: A threshold that holds every sizeable group to the target, set without knowing the groups.
+
+
+# Everyone's FMR is at least this many times under the target, and without looks, this many.
+_UNDER, _UNDER_WITHOUT_LOOKS = 10, 30
+# A neighbourhood's share of the faces, and the percentile of the neighbourhoods that is held.
+# Without offsets a small group stands further out, and a neighbourhood that misses it costs more.
+_WITH_OFFSETS, _WITHOUT_OFFSETS = (0.05, 96), (0.03, 98)
+# More than an audit draws, so that the threshold hardly depends on the draw.
+_NEIGHBOURHOODS = 800
+# The margin of a cohort with a quarter of the people needed, in deviations of impostor scores.
+# It was chosen on the cohort half of the LFW audit, to hold four models with 100 and 300 people.
+_MARGIN = 0.45
+
+
+def lookalike_threshold(
+    templates: Templates, cohort: CohortSample, fmr: float, everyone: Measured
+) -> float:
+    """It holds nearly all neighbourhoods of look-alikes to `fmr`. `templates` are held out."""
+    looks, rows = find_looks(cohort), cohort.sample_rows(2 * MOST_FACES)
+    population = Population(templates.take(rows), cohort.people[rows])
+    if looks.vectors is None:
+        _log.warning(
+            "Look-alikes cannot be found: %s. So the threshold holds everyone to 1/%d of the "
+            "target instead. To aim at them, give `model` and `images`, or `lface embed`'s file.",
+            looks.reason,
+            _UNDER_WITHOUT_LOOKS,
+        )
+        # The pairs within the folds, which `everyone` rests on, can be too few for so low a rate.
+        rate = fmr / _UNDER_WITHOUT_LOOKS
+        all_pairs = population.tail(np.ones(len(rows), bool), np.inf, rate)
+        return max(everyone.threshold_at(rate), all_pairs.threshold(rate))
+    share, percentile = _WITH_OFFSETS if templates.offsets.any() else _WITHOUT_OFFSETS
+    neighbourhoods = draw(looks.vectors[rows], np.random.default_rng(0), share, _NEIGHBOURHOODS)
+    needed = [population.tail(own, np.inf, fmr).threshold(fmr) for own in neighbourhoods]
+    floor = everyone.threshold_at(fmr / _UNDER)
+    return (
+        floor if np.isnan(needed).all() else max(float(np.nanpercentile(needed, percentile)), floor)
+    )
+
+
+def people_needed(fmr: float) -> int:
+    """With so many, `fmr` lets about one pair of people match in a neighbourhood of 5%."""
+    return round(math.sqrt(1000 / fmr))
+
+
+def small_cohort_margin(templates: Templates, cohort: CohortSample, fmr: float) -> float:
+    """What to add to `lookalike_threshold`, for the close strangers that few people do not show.
+
+    It shrinks as a standard error does, and is 0 from `people_needed` on.
+    """
+    rows = cohort.sample_rows(2 * MOST_FACES)
+    shortfall = people_needed(fmr) / len(np.unique(cohort.people[rows]))
+    if shortfall <= 1:
+        return 0.0
+    rows = cohort.sample_rows(2000)
+    faces, people = templates.take(rows), cohort.people[rows]
+    deviation = faces.against(faces)[people[:, None] < people].std(dtype=np.float64)
+    return float(_MARGIN * deviation * (math.sqrt(shortfall) - 1))

@@ -10,12 +10,10 @@ import numpy as np
 
 from lface_tf.data.prepared import is_prepared
 from lface_tf.errors import LfaceError
-from lface_tf.faces.source_image import SourceImage, with_landmarks
-from lface_tf.formats.folder import list_people
-from lface_tf.formats.identities import find_celeba, read_identities
-from lface_tf.formats.paths import person_of
-from lface_tf.formats.recordio import RecordImages, scan_recordio
-from lface_tf.formats.subset import select_subset
+from lface_tf.faces.crops import SourceImage, with_landmarks
+from lface_tf.formats.archives import RecordImages, scan_recordio
+from lface_tf.formats.folders import list_people, person_of
+from lface_tf.formats.protocols import find_celeba, read_identities, select_subset
 from lface_tf.runtime import start_tensorflow
 
 _TFRECORD = {".tfrecord", ".tfrecords", ".tfrec"}
@@ -122,7 +120,7 @@ def _recordio(path: Path) -> Source:
 
 def _tfrecords(origin: Path, shards: list[Path]) -> Source:
     start_tensorflow()
-    from lface_tf.data.records import scan_tfrecords
+    from lface_tf.data.pipeline import scan_tfrecords
 
     found, ends = RecordImages(), []
     for shard in shards:

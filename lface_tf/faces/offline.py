@@ -1,6 +1,8 @@
 """Runs the finder on NumPy, Pillow and ONNX Runtime, with no TensorFlow."""
 
 import functools
+import itertools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -8,10 +10,24 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from lface_tf.faces.cells import grid, joined
-from lface_tf.faces.finder import Finder
-from lface_tf.formats.onnx_schema import proto
+from lface_tf.faces import align as quality
+from lface_tf.faces.align import Crop, Decoded
+from lface_tf.faces.detect import (
+    MIN_SCORE,
+    SEARCHES,
+    Aligned,
+    Finder,
+    Sighting,
+    distinct_faces,
+    grid,
+    joined,
+    search_ratio,
+)
+from lface_tf.formats import images
+from lface_tf.formats.networks import proto
 from lface_tf.onnx_session import Session
+
+# MERGED: Runs the finder on NumPy, Pillow and ONNX Runtime, with no TensorFlow.
 
 
 class NumPyOps:
@@ -103,3 +119,81 @@ def finder_for(detector: bytes, size: int) -> Finder:
         return joined(NUMPY, dict(zip(names, session.run(planes), strict=True)), len(views))
 
     return Finder(NUMPY, network, size)
+
+
+# MERGED: Every face of a photo, by a search at all scales. It is never served, so it is plain NumPy.
+
+
+# The last search has the photo's own size, up to this side. A view's side is a multiple of 64.
+_FINEST, _MULTIPLE = 2048, 64
+_MAX_CELLS = 4096
+
+
+def every_face(finder: Finder, photo: Decoded) -> list[Sighting]:
+    """The largest first. Each is seen in a search, and then confirmed in a view of its own."""
+    middle, longer = finder.extent(photo)
+    finest = min(_FINEST, _MULTIPLE * math.ceil(longer / _MULTIPLE))
+    coarse = SEARCHES[:-1]
+    candidates: list[tuple[float, complex, float]] = []
+    for side in [*coarse, finest] if finest > coarse[-1] else coarse:
+        cells = finder.look(photo, middle, longer / side, side, side in coarse)
+        candidates += zip(*distinct_faces(NUMPY, cells, _MAX_CELLS), strict=True)
+    faces: list[Sighting] = []
+    for score, centre, side in sorted(candidates, key=lambda candidate: -candidate[0]):
+        if score > MIN_SCORE and not _is_taken(centre, faces):
+            face = finder.sighting(finder.look_closely(photo, centre, side), centre, side)
+            if face.found and not _overlaps(face, faces):
+                faces.append(face)
+    return sorted(faces, key=lambda face: -_side(face))
+
+
+def _centre(face: Sighting) -> complex:
+    return complex(*(face.box[:2] + face.box[2:] / 2))
+
+
+def _side(face: Sighting) -> float:
+    return float(np.sqrt(face.box[2] * face.box[3]))
+
+
+def _is_taken(point: complex, faces: list[Sighting]) -> bool:
+    return any(abs(point - _centre(face)) < _side(face) / 2 for face in faces)
+
+
+def _overlaps(face: Sighting, faces: list[Sighting]) -> bool:
+    """Whether it is one of them again, a part of one, or several heads taken for one."""
+    holds_another = any(_is_taken(_centre(other), [face]) for other in faces)
+    return holds_another or _is_taken(_centre(face), faces)
+
+
+# MERGED: Crops of the faces that YuNet finds, offline.
+
+
+def find_main_face(finder: Finder, content: bytes | Image.Image) -> tuple[Sighting, Aligned]:
+    def decode(ratio_for: Callable[[tuple[int, int]], float]) -> Decoded:
+        if isinstance(content, Image.Image):
+            return Decoded(framed(content), 1)
+        image, ratio = images.decode_reduced(content, ratio_for)
+        return Decoded(framed(image), ratio)
+
+    photo = decode(lambda sides: search_ratio(NUMPY, np.array(sides)))
+    face = finder.main_face(photo)
+    if not face.found:
+        raise images.NoFace("no face found")
+    return face, finder.aligned(photo, face, lambda ratio: decode(lambda _: ratio).pixels)
+
+
+def crop_main_face(detector: bytes, size: int, content: bytes | Image.Image) -> Crop:
+    return _crop(*find_main_face(finder_for(detector, size), content))
+
+
+def crop_every_face(detector: bytes, size: int, image: Image.Image) -> list[Crop]:
+    finder, photo = finder_for(detector, size), Decoded(framed(image), 1.0)
+    return [
+        _crop(face, finder.aligned(photo, face, lambda _: photo.pixels))
+        for face in every_face(finder, photo)
+    ]
+
+
+def _crop(face: Sighting, aligned: Aligned) -> Crop:
+    shortfalls = tuple(itertools.compress(quality.LEAST, quality.shortfalls(aligned.quality)))
+    return Crop(aligned.crop, tuple(face.box.tolist()), bool(face.several_faces), shortfalls)

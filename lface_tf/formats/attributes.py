@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from lface_tf.errors import LfaceError, some_of
-from lface_tf.formats.paths import (
+from lface_tf.formats.folders import (
     PathIndex,
     clean_path,
     is_image_name,
@@ -17,7 +17,7 @@ from lface_tf.formats.paths import (
     loose_name,
     person_of,
 )
-from lface_tf.formats.table import (
+from lface_tf.formats.tables import (
     PATH_KEYS,
     Table,
     column_key,

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lface_tf.errors import LfaceError
-from lface_tf.formats.paths import clean_path
-from lface_tf.formats.status import Failure
+from lface_tf.formats.folders import clean_path
+from lface_tf.formats.images import Failure
 from lface_tf.storage import Arrays, open_arrays, write_arrays
 
 if TYPE_CHECKING:
-    from lface_tf.metrics.templates import Templates
+    from lface_tf.calibration.templates import Templates
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,15 +9,104 @@ from typing import Any
 import numpy as np
 from scipy.cluster import hierarchy
 
+from lface_tf.calibration.templates import Templates, unit
 from lface_tf.errors import LfaceError, some_of
-from lface_tf.faces.photo import is_one_photo
-from lface_tf.gallery.doubles import find_doubles
+from lface_tf.faces.crops import is_one_photo
 from lface_tf.gallery.index import Index, composed, joined, no_templates
-from lface_tf.gallery.results import Enrolment
 from lface_tf.gallery.threshold import Limits
-from lface_tf.metrics.templates import Templates
+from lface_tf.models.model import LoadedModel
 from lface_tf.progress import progress_bar
-from lface_tf.recognition.model import LoadedModel
+
+# MERGED: Finds people who are being enrolled under a second name.
+
+
+def find_doubles(
+    added: Mapping[str, Templates], enrolled: Index, threshold: float
+) -> dict[str, tuple[str, float]]:
+    """For each of `added` who matches someone else, enrolled or added, that person and the score.
+
+    This is the one step of enrolling that grows with the pairs of people. So each pair is scored
+    once, by the newcomers' mean templates, and only the nearest by their own.
+    """
+    names = [name for name, own in added.items() if len(own.offsets)]
+    if not names:
+        return {}
+    everyone = enrolled.extended(names, _means([added[name] for name in names]))
+    matches = []
+    for rows in everyone.blocks(np.arange(len(enrolled.owners), len(everyone.owners))):
+        scores = everyone.scores(everyone.templates.take(rows), among=rows[-1] + 1)
+        scores[:, rows[0] :][np.triu_indices(len(rows))] = -np.inf
+        for owner, row in zip(everyone.owners[rows], scores, strict=True):
+            name = everyone.names[owner]
+            if name in enrolled.places:
+                row[everyone.owners[: len(row)] == owner] = -np.inf
+            nearest = row.argmax()
+            if row[nearest] == -np.inf:
+                continue
+            other = everyone.names[everyone.owners[nearest]]
+            theirs = (
+                enrolled.templates_of(other) if nearest < len(enrolled.owners) else added[other]
+            )
+            if (score := added[name].against(theirs).max()) > threshold:
+                matches += [(score, name, other), (score, other, name)]
+    return {name: (other, float(score)) for score, name, other in sorted(matches) if name in added}
+
+
+def _means(people: list[Templates]) -> Templates:
+    counts = np.array([len(own.offsets) for own in people])
+    sums = [np.add.reduceat(rows, np.cumsum(counts) - counts) for rows in joined(people)]
+    return Templates(unit(sums[0]), sums[1] / counts)
+
+
+# MERGED: What a gallery answers.
+
+
+@dataclasses.dataclass(frozen=True)
+class Identification:
+    """It is true only when it names someone.
+
+    Attributes:
+        name: the nearest person if they score above the threshold. None for a stranger, and for a
+            photo whose `status` is not ok.
+        status: as `embed_photos` gives it.
+        score: the nearest person's, whether or not it is enough.
+        runner_up: the second nearest person.
+        box: the face's x, y, width and height in the upright photo.
+    """
+
+    name: str | None
+    status: str
+    threshold: float
+    score: float | None = None
+    runner_up: str | None = None
+    runner_up_score: float | None = None
+    box: tuple[float, ...] | None = None
+
+    def __bool__(self) -> bool:
+        return self.name is not None
+
+
+@dataclasses.dataclass(frozen=True)
+class Enrolment:
+    """One person's. Photos go by their place among those that were given.
+
+    Attributes:
+        added: how many templates are new. A photo that is already enrolled adds none.
+        left_out: why each unused photo was: it has no good face, is unlike the person's others, or
+            shows someone who is there under another name.
+        warnings: those reasons in full, and any other person whom this one matches.
+        matches: that other person, who may be the same one under another name.
+    """
+
+    name: str
+    added: int
+    left_out: dict[int, str]
+    warnings: list[str]
+    matches: str | None = None
+
+
+# MERGED: Decides which of a person's photos go into a gallery, and what to say of the rest.
+
 
 MAX_PHOTOS_OF_A_PERSON = 1000
 _PHOTOS_AT_ONCE = 64

@@ -11,20 +11,24 @@ from typing import Self
 
 import numpy as np
 
+from lface_tf.calibration.templates import Templates
 from lface_tf.errors import LfaceError, some_of
-from lface_tf.faces.photo import Photo
-from lface_tf.formats.images import BadImage
-from lface_tf.formats.status import OK
+from lface_tf.faces.crops import Photo
+from lface_tf.formats.images import OK, BadImage
 from lface_tf.gallery import store
-from lface_tf.gallery.enrolling import as_enrolled, checked_name, embed_applicants, judge, rows_of
-from lface_tf.gallery.evidence import Evidence
+from lface_tf.gallery.enrolling import (
+    Enrolment,
+    Identification,
+    as_enrolled,
+    checked_name,
+    embed_applicants,
+    judge,
+    rows_of,
+)
 from lface_tf.gallery.index import Index, composed
-from lface_tf.gallery.results import Enrolment, Identification
 from lface_tf.gallery.store import Contents, Header
-from lface_tf.gallery.threshold import Limits, find_limits
-from lface_tf.metrics.templates import Templates
-from lface_tf.recognition.loading import load_model
-from lface_tf.recognition.model import LoadedModel
+from lface_tf.gallery.threshold import Evidence, Limits, find_limits
+from lface_tf.models.model import LoadedModel, load_model
 
 _log = logging.getLogger(__name__)
 # Photos are judged by the limits of an earlier enrolment until the gallery has grown this much.

@@ -19,12 +19,11 @@ from pathlib import Path
 
 import numpy as np
 
+from lface_tf.calibration.templates import Templates, joint_fingerprint
 from lface_tf.errors import LfaceError
-from lface_tf.gallery.evidence import Evidence
 from lface_tf.gallery.index import Index
-from lface_tf.metrics.templates import Templates, joint_fingerprint
-from lface_tf.storage import FORMAT_VERSIONS, atomic_file
-from lface_tf.storage.drafts import real
+from lface_tf.gallery.threshold import Evidence
+from lface_tf.storage import FORMAT_VERSIONS, atomic_file, real
 
 _APPLICATION = int.from_bytes(b"lfce")
 # Each write adds a revision, and a removal clears the others. So a reader who finds their own

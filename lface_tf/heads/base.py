@@ -24,7 +24,7 @@ from lface_tf.heads.cosines import (
 from lface_tf.heads.epoch import Classes, Epoch, EpochSummary, apply_rules
 from lface_tf.heads.lookalike import LookalikePenalty, Penalty, class_contrast, sampling_weights
 from lface_tf.heads.workarounds import zero_unless
-from lface_tf.internals import nested_layers
+from lface_tf.runtime import nested_layers
 
 
 class MarginHead(keras.layers.Layer):

@@ -13,7 +13,7 @@ from lface_tf.heads.epoch import ClassTable, EpochSummary, Favoritism, class_tab
 from lface_tf.heads.labellessface import FairClassMargin, MarginRule, check_response
 from lface_tf.heads.registry import GAMMA, H
 from lface_tf.heads.workarounds import mark_steps, model_step, running_fit
-from lface_tf.internals import nested_layers, source_layer
+from lface_tf.runtime import nested_layers, source_layer
 
 _log = logging.getLogger(__name__)
 _HELD_OUT_BATCH = 128

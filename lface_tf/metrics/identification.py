@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lface_tf.calibration.templates import Templates
 from lface_tf.metrics.bootstrap import Bootstrap
 from lface_tf.metrics.rates import allowed_errors
-from lface_tf.metrics.templates import Templates
 
 _BLOCK = 4_000_000
 

@@ -1,16 +1,24 @@
 """Publishes a SavedModel in TF Serving's layout."""
 
 import dataclasses
+import io
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from PIL import Image, ImageDraw
+from tensorflow.core.protobuf import config_pb2, saved_model_pb2
 
-from lface_tf.calibration import Calibration
+from lface_tf.calibration.calibration import Calibration
 from lface_tf.errors import LfaceError
-from lface_tf.formats.status import NO_MATCH
-from lface_tf.recognition.metadata import (
+from lface_tf.faces.ruins import bundled_faces
+from lface_tf.formats import images
+from lface_tf.formats.archives import field, framed, map_entry
+from lface_tf.formats.images import NO_MATCH
+from lface_tf.models.model import LoadedModel
+from lface_tf.models.record import (
     CALIBRATION,
     DETECTOR,
     GATE,
@@ -19,19 +27,138 @@ from lface_tf.recognition.metadata import (
     versions,
     write_info,
 )
-from lface_tf.recognition.model import LoadedModel
-from lface_tf.runtime import exact_float32
-from lface_tf.serving.probes import (
-    check_agreement,
-    check_photos,
-    probe_face,
-    probe_images,
-    real_face,
-)
+from lface_tf.runtime import TOLERANCE, exact_float32
 from lface_tf.serving.signatures import serving_module
-from lface_tf.serving.unoptimised import spare_whole_functions
-from lface_tf.serving.warmup import write_warmup
-from lface_tf.storage import next_version
+from lface_tf.storage import atomic_file, next_version
+
+# MERGED: The images on which every export must agree with the offline model.
+
+
+# Two engines find a raw photo's face, and round its crop's pixels a little differently.
+PHOTO_COSINE = 0.999
+
+
+def probe_images(size: int, stretched: bool = False) -> tuple[list[bytes], np.ndarray]:
+    """JPEG and PNG files of bundled faces, and the crops that the offline path makes of them.
+
+    With `stretched`, some files have another size than the model's. No export holds any of them.
+    """
+    shapes = [(size, size)] * 4
+    if stretched:
+        shapes[1:3] = (size + 37, size + 9), (250, 301)
+    files = []
+    for face, kind, shape in zip(bundled_faces()[0], ("JPEG", "PNG") * 2, shapes, strict=False):
+        file = io.BytesIO()
+        Image.fromarray(face).resize(shape, Image.Resampling.BICUBIC).save(file, kind)
+        files.append(file.getvalue())
+    return files, np.array([images.resize(images.decode(file).image, size) for file in files])
+
+
+def probe_face(shape: tuple[int, int] = (200, 240)) -> bytes:
+    """A drawing that a detector takes for a face, so that a warm-up goes all the way."""
+    image = Image.new("RGB", (200, 240), (90, 120, 150))
+    draw = ImageDraw.Draw(image)
+    for box, colour in (
+        ((45, 30, 155, 150), (50, 35, 25)),
+        ((52, 50, 148, 190), (200, 150, 120)),
+        ((68, 90, 92, 95), (50, 35, 25)),
+        ((108, 90, 132, 95), (50, 35, 25)),
+        ((70, 101, 90, 111), (240, 240, 240)),
+        ((110, 101, 130, 111), (240, 240, 240)),
+        ((75, 101, 85, 111), (30, 20, 20)),
+        ((115, 101, 125, 111), (30, 20, 20)),
+        ((91, 130, 109, 139), (150, 100, 80)),
+        ((80, 152, 120, 163), (140, 60, 60)),
+    ):
+        draw.ellipse(box, colour)
+    file = io.BytesIO()
+    image.resize(shape).save(file, "JPEG")
+    return file.getvalue()
+
+
+def real_face() -> bytes:
+    """A bundled face for the check, since the gate refuses a drawing. No export holds it."""
+    file, padded = io.BytesIO(), np.pad(bundled_faces()[0, 0], ((24, 24), (24, 24), (0, 0)), "edge")
+    Image.fromarray(padded).save(file, "PNG")
+    return file.getvalue()
+
+
+def check_agreement(what: str, exported: np.ndarray, offline: np.ndarray) -> None:
+    difference = float(np.abs(exported - offline).max())
+    if not difference <= TOLERANCE:
+        raise LfaceError(
+            f"The export was not published: its {what} differs from the offline result by "
+            f"{difference:.2g}, and {TOLERANCE:g} is allowed."
+        )
+
+
+def check_photos(exported: np.ndarray, offline: np.ndarray) -> None:
+    """The rows are unit embeddings, or zeros for a photo that is not ok."""
+    cosine = 1 - float(np.square(exported - offline).sum(axis=1).max()) / 2
+    if not cosine >= PHOTO_COSINE:
+        raise LfaceError(
+            f"The export was not published: its embedding of a photo has a cosine of {cosine:.4f} "
+            f"with the offline one, and {PHOTO_COSINE:g} is needed."
+        )
+
+
+# MERGED: Keeps a server's optimiser, Grappler, out of the functions that decode photos and find faces.
+#
+# It would go through each of them twice for every signature, which takes longer than all the rest of
+# a start, and makes them no faster. The mark is the private one by which Grappler knows tf.data's
+# functions, and leaves them alone.
+
+
+_KEPT_WHOLE, _SKIPPED_IN_THE_LIBRARY = "_noinline", "_tf_data_function"
+
+
+def spare_whole_functions(version: Path) -> None:
+    """Marks the SavedModel's functions that are `kept_whole`, and all that they call."""
+    file = version / "saved_model.pb"
+    saved = saved_model_pb2.SavedModel.FromString(file.read_bytes())
+    library = {f.signature.name: f for f in saved.meta_graphs[0].graph_def.library.function}
+    whole = {name for name, function in library.items() if _KEPT_WHOLE in function.attr}
+    waiting = list(whole)
+    while waiting:
+        function = library[waiting.pop()]
+        if _SKIPPED_IN_THE_LIBRARY not in function.attr:
+            function.attr[_SKIPPED_IN_THE_LIBRARY].b = True
+            waiting += [name for node in function.node_def for name in _called_by(node)]
+    for node in (node for function in library.values() for node in function.node_def):
+        if "config_proto" in node.attr and whole.intersection(_called_by(node)):
+            config = config_pb2.ConfigProto.FromString(node.attr["config_proto"].s)
+            config.graph_options.rewrite_options.disable_meta_optimizer = True
+            node.attr["config_proto"].s = config.SerializeToString()
+    file.write_bytes(saved.SerializeToString())
+    (version / "fingerprint.pb").unlink(missing_ok=True)  # It is optional, and no longer true.
+
+
+def _called_by(node: Any) -> Iterator[str]:
+    for value in node.attr.values():
+        yield from (function.name for function in (value.func, *value.list.func) if function.name)
+
+
+# MERGED: The requests that TF Serving replays before it takes traffic.
+#
+# They are `PredictionLog` messages. Writing their four fields here spares every user the
+# tensorflow-serving-api package, which ties the TensorFlow version; a test parses them with it.
+
+
+WARMUP = Path("assets.extra/tf_serving_warmup_requests")
+
+
+def write_warmup(version: Path, requests: Mapping[str, Mapping[str, Any]]) -> None:
+    """`requests` holds the inputs for each signature."""
+    with atomic_file(version / WARMUP) as file:
+        for signature, inputs in requests.items():
+            request = field(1, field(3, signature.encode()))  # model_spec.signature_name
+            for name, value in inputs.items():
+                tensor = tf.make_tensor_proto(value)
+                request += map_entry(2, name, tensor.SerializeToString())
+            file.write(framed(field(6, field(1, request))))  # predict_log.request
+
+
+# MERGED: Publishes a SavedModel in TF Serving's layout.
 
 
 def export_saved_model(model: LoadedModel, base: Path, *, replace: bool = True) -> Path:

@@ -12,11 +12,10 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
-from lface_tf.backbones.blocks import joined
-from lface_tf.backbones.norm import Norm, Slope
 from lface_tf.heads.feature_maps import Call, calls_of
-from lface_tf.recognition.embedder import Embedder
-from lface_tf.recognition.model import LoadedModel
+from lface_tf.models.backbones import Norm, Slope, joined
+from lface_tf.models.embedder import Embedder
+from lface_tf.models.model import LoadedModel
 
 # A kernel of this many values stays a variable, of which all signatures share one copy.
 _LARGE = 2**18

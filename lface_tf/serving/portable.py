@@ -8,12 +8,12 @@ import numpy as np
 import tensorflow as tf
 
 from lface_tf.errors import LfaceError, missing_extra
-from lface_tf.importing.onnx_input import OWN_EXPORT
+from lface_tf.models.import_onnx import OWN_EXPORT
+from lface_tf.models.model import LoadedModel
 from lface_tf.onnx_session import Session
-from lface_tf.recognition.model import LoadedModel
 from lface_tf.runtime import exact_float32, native_log_hidden
-from lface_tf.serving.probes import check_agreement, probe_images
-from lface_tf.serving.templates import Tensors, templates_of
+from lface_tf.serving.export import check_agreement, probe_images
+from lface_tf.serving.signatures import Tensors, templates_of
 from lface_tf.storage import atomic_file
 
 _PACKAGES = {"onnx": ("tf2onnx",), "litert": ("ai_edge_litert",)}

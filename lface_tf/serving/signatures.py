@@ -1,22 +1,81 @@
 """The graph of an export, and its signatures."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
 import onnx
 import tensorflow as tf
 
-from lface_tf.backbones.translation import translate_detector
-from lface_tf.faces import quality
-from lface_tf.faces.decoding import decode_image, kept_whole
-from lface_tf.faces.served import served_finder, without_box
-from lface_tf.formats import status
-from lface_tf.recognition.gate import Gate
-from lface_tf.recognition.model import LoadedModel
+from lface_tf.faces import align as quality
+from lface_tf.faces.served import decode_image, kept_whole, resize, served_finder, without_box
+from lface_tf.formats import images as status
+from lface_tf.models.gate import Gate
+from lface_tf.models.model import LoadedModel
+from lface_tf.models.translate import translate_detector
 from lface_tf.serving.folding import convolves_with_variables, folded, folded_graph
-from lface_tf.serving.requests import checked_files, checked_pixels
-from lface_tf.serving.templates import Tensors, templates_of
+
+# MERGED: What a request must be. A server does not hold it to its signature's shape, so the graph does.
+
+
+MAX_IMAGES = 4096
+
+
+def checked_files(name: str, files: tf.Tensor) -> tf.Tensor:
+    few = tf.debugging.Assert(
+        tf.size(files) <= MAX_IMAGES, [f"A request may have {MAX_IMAGES} images at most."]
+    )
+    with tf.control_dependencies([few]):
+        return _shaped(files, [], f"{name} must be a list of files, of shape [N].")
+
+
+def checked_pixels(pixels: tf.Tensor, size: int) -> tf.Tensor:
+    wanted = f"pixels must be {size} px crops, of shape [N, {size}, {size}, 3]."
+    return _shaped(pixels, [size, size, 3], wanted)
+
+
+def _shaped(values: tf.Tensor, row: list[int], wanted: str) -> tf.Tensor:
+    """`values` as (N, *row). No rows at all may have any shape, since JSON cannot say it."""
+    shape = tf.raw_ops.Shape(input=values)  # tf.shape would believe the signature.
+    sides = tf.pad(shape, [[0, len(row) + 2]], constant_values=-1)
+    fits = tf.reduce_all(sides[1 : len(row) + 2] == [*row, -1]) & (sides[0] > 0)
+    check = tf.debugging.Assert(fits | (sides[0] == 0), [f"{wanted} Its shape is", shape], 8)
+    with tf.control_dependencies([check]):
+        return tf.reshape(values, [-1, *row])
+
+
+# MERGED: From crops to embeddings and templates, as a graph that every format of export holds.
+
+
+Tensors = dict[str, tf.Tensor]
+
+
+def templates_of(
+    pixels: tf.Tensor, model: LoadedModel, embedder: Any, appearance: Any, cohort: Mapping[str, Any]
+) -> Tensors:
+    """`embedding`, `vector` and `offset` of uint8 crops.
+
+    `embedder`, `appearance` and `cohort` are the graphs and the arrays that the export holds for
+    the model, for its second model and for its calibration.
+    """
+    calibration = model.calibration
+    if calibration and calibration.needs_features and not model.appearance:
+        embeddings, features = embedder.describe(pixels)
+    else:
+        embeddings, features = embedder.embed(pixels), None
+    if model.appearance:
+        side, resized = model.appearance.info.spec.image_size, pixels
+        if side != model.info.spec.image_size:
+            resized = tf.map_fn(lambda crop: resize(crop, side), pixels)
+        features = appearance.describe(resized)[1]
+    vectors, offsets = tf.identity(embeddings), tf.zeros(tf.shape(pixels)[:1])
+    if calibration:
+        vectors, offsets = calibration.cohort.apply(keras.ops, cohort, embeddings, features)
+    return {"embedding": embeddings, "vector": vectors, "offset": offsets}
+
+
+# MERGED: The graph of an export, and its signatures.
+
 
 # Files are decoded one at a time and embedded this many at a time, which bounds the memory.
 _CHUNK = 32

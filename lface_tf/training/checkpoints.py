@@ -4,9 +4,12 @@ Sharded classes are too large for that. Each worker writes its own in blocks, an
 names them comes last.
 """
 
+import contextlib
 import dataclasses
 import itertools
-from collections.abc import Mapping
+import math
+import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +17,23 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from lface_tf.recognition.embedder import named_variables
-from lface_tf.runs.folder import BLOCKS, Progress, RunFolder, class_blocks
-from lface_tf.runs.outcome import Diverged
-from lface_tf.storage import open_arrays, stamp, write_arrays
-from lface_tf.training.assembly import Trained
-from lface_tf.training.head_variables import head_variables, may_be_absent
+from lface_tf.errors import LfaceError
+from lface_tf.formats.tables import csv_text
+from lface_tf.heads.epoch import ClassTable, EpochSummary, Favoritism
+from lface_tf.models.embedder import named_variables
+from lface_tf.storage import open_arrays, stamp, write_arrays, write_text
+from lface_tf.training.command import Diverged
+from lface_tf.training.distributed import Replicas
+from lface_tf.training.model import Trained
 from lface_tf.training.optimizers import row_optimizer
-from lface_tf.training.sharding import BLOCK, ShardedModel
-from lface_tf.training.strategy import Replicas
+from lface_tf.training.run import BLOCKS, Progress, RunFolder, class_blocks
+from lface_tf.training.sharding import BLOCK, ShardedModel, head_variables, may_be_absent
+
+# MERGED: A checkpoint is one `.npz` of every variable, so it appears whole or not at all.
+#
+# Sharded classes are too large for that. Each worker writes its own in blocks, and the `.npz` that
+# names them comes last.
+
 
 _KEPT = 2
 
@@ -140,3 +151,83 @@ def diverged(what: str, step: int, run: RunFolder) -> Diverged:
         f"Training diverged: {what} at step {step:,}. {kept} "
         "A lower `learning_rate` or more `warmup_epochs` usually cures it."
     )
+
+
+# MERGED: What a run writes about each epoch: its CSV files, and TensorBoard.
+
+
+_COLUMNS = ("epoch", "class_name", "images_seen", "confidence", "f_c", "d_c")
+
+
+class Journal:
+    """Opening it drops whatever was written after `progress` was saved."""
+
+    def __init__(self, run: RunFolder, classes: list[str], progress: Progress) -> None:
+        self._run, self._classes, self._progress = run, classes, progress
+        if run.favoritism.exists():
+            os.truncate(
+                run.favoritism, min(progress.favoritism_bytes, run.favoritism.stat().st_size)
+            )
+        self._write_history()
+        with self._logging():
+            self._board = tf.summary.create_file_writer(str(run.logs))
+
+    def record(self, summary: EpochSummary, table: ClassTable | None) -> None:
+        """Writes the last epoch of the progress's history."""
+        figures = self._progress.history[-1]
+        epoch = int(figures["epoch"])
+        self._write_history()
+        with self._logging(), self._board.as_default(step=epoch):
+            for name in figures.keys() - {"epoch", "step"}:
+                tf.summary.scalar(name, figures[name])
+            for name, values in summary.state.items():
+                tf.summary.histogram(name, values)
+            self._board.flush()
+        if summary.favoritism is not None:
+            self._append(epoch, summary.favoritism)
+        self._write_state(summary)
+        if table is not None:
+            write_text(self._run.class_table, csv_text(table.rows(self._classes)))
+
+    def close(self) -> None:
+        with self._logging():
+            self._board.close()
+
+    @contextlib.contextmanager
+    def _logging(self) -> Iterator[None]:
+        try:
+            yield
+        except tf.errors.OpError as error:
+            raise LfaceError(f"Cannot write {self._run.logs}: {error.message}") from None
+
+    def _write_history(self) -> None:
+        if history := self._progress.history:
+            columns = list(dict.fromkeys(name for figures in history for name in figures))
+            rows = [[figures.get(name, "") for name in columns] for figures in history]
+            write_text(self._run.history, csv_text([columns, *rows]))
+
+    def _write_state(self, summary: EpochSummary) -> None:
+        """Whatever the head keeps one number of for each class, beyond `favoritism.csv`."""
+        if summary.state.keys() <= set(_COLUMNS if summary.favoritism else ()):
+            return
+        declared = summary.sums | summary.state
+        columns = {name: values for name, values in declared.items() if values.ndim == 1}
+        rows = (
+            (name, *(float(f"{value:.8g}") for value in values))
+            for name, *values in zip(self._classes, *columns.values(), strict=True)
+        )
+        write_text(self._run.class_state, csv_text([("class_name", *columns), *rows]))
+
+    def _append(self, epoch: int, favoritism: Favoritism) -> None:
+        rows = (
+            (epoch, name, images, *("" if math.isnan(v) else float(f"{v:.8g}") for v in values))
+            for name, images, *values in zip(self._classes, *favoritism, strict=True)
+        )
+        self._run.favoritism.touch(0o600)  # It names the people.
+        with self._run.favoritism.open("ab") as file:
+            if not file.tell():
+                file.write(csv_text([_COLUMNS]).encode())
+            file.write(csv_text(rows).encode())
+            file.flush()
+            os.fsync(file.fileno())
+            self._progress.favoritism_bytes = file.tell()

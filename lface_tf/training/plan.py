@@ -1,21 +1,253 @@
 """Settles a run's data and defaults, and checks them, before any training."""
 
+import contextlib
 import dataclasses
+import functools
 import hashlib
+import logging
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from lface_tf.config.backbones import BACKBONES
-from lface_tf.config.train import IMPLIED, TrainConfig
-from lface_tf.data.cache import DEMO, open_data
-from lface_tf.data.prepared import PreparedData, is_prepared
-from lface_tf.errors import LfaceError
-from lface_tf.importing.origin import Origin, open_origin
-from lface_tf.runs.folder import RunFolder, RunRecord
-from lface_tf.runs.spec import DETECTOR_FILE, EmbedderSpec
-from lface_tf.training.framing import Framing
-from lface_tf.training.parts import Part, hold_out_people, hold_out_photos, other_people
-from lface_tf.training.strategy import worker_place
+import numpy as np
+from PIL import Image
+
+from lface_tf.data.pipeline import parse, read_pixels
+from lface_tf.data.prepare import DEMO, open_data, open_originals
+from lface_tf.data.prepared import PreparedData, is_prepared, own_name, shuffled
+from lface_tf.errors import LfaceError, some_of
+from lface_tf.faces.crops import Cropper, attempt
+from lface_tf.formats import images
+from lface_tf.formats.folders import list_folder
+from lface_tf.formats.images import Failure
+from lface_tf.metrics.pairs import first_of_each
+from lface_tf.models.origin import Origin, open_origin
+from lface_tf.models.record import BACKBONES, DETECTOR_FILE, EmbedderSpec
+from lface_tf.training.distributed import worker_place
+from lface_tf.training.run import RunFolder, RunRecord
+from lface_tf.training.settings import IMPLIED, TrainConfig
+
+# MERGED: Frames the training faces as the fine-tuned model will frame them when it is served.
+
+
+_log = logging.getLogger(__name__)
+_SAMPLE = 25
+# The least intersection over union of a face's box in an image and in that image's own crop.
+_IN_PLACE = 0.7
+
+
+@dataclasses.dataclass(frozen=True)
+class Framing:
+    """How a network that takes aligned faces gets them.
+
+    Attributes:
+        detector: YuNet's graph. Without it, faces are found by MTCNN.
+    """
+
+    size: int
+    detector: bytes | None
+
+    def open(self, data: str, cache: Path, *, may_write: bool) -> PreparedData:
+        """The data as it is if its images are aligned crops, and else their aligned faces.
+
+        Several workers may not write to `cache`, since they would all do so at once.
+        """
+        if data != DEMO and is_prepared(Path(data)):
+            prepared = PreparedData(Path(data))
+            if not self._are_photos(prepared):
+                return prepared
+            if not may_write or not prepared.has_originals():
+                raise _not_aligned("data", prepared)
+            _log.info("%s is not aligned, so its faces are found in the original photos.", data)
+            return open_originals(prepared, cache, Cropper(self.size, "detect", self.detector))
+        if data == DEMO or not Path(data).is_dir():
+            return open_data(data, cache, self.size)
+        files = [Path(data, path) for path in list_folder(Path(data)).paths]
+        if self._need_aligning(list(_read_some(files))):
+            return open_data(data, cache, self.size, "detect", self.detector)
+        return open_data(data, cache, self.size)
+
+    def check(self, setting: str, prepared: PreparedData) -> None:
+        """Refuses prepared data that holds whole photos."""
+        if self._are_photos(prepared):
+            raise _not_aligned(setting, prepared)
+
+    def _are_photos(self, prepared: PreparedData) -> bool:
+        if prepared.manifest.alignment != "none":
+            return False
+        if prepared.has_originals():
+            folder, names = prepared.originals()
+            return self._need_aligning(list(_read_some([folder / name for name in names])))
+        rows = np.arange(min(_SAMPLE, len(prepared.index)))  # The records are shuffled.
+        return self._need_aligning(list(parse(prepared.read(rows))[0].numpy()), by_size=False)
+
+    def _need_aligning(self, files: list[bytes], *, by_size: bool = True) -> bool:
+        """Whether most are larger than the network's input, or have their face out of place."""
+        decoded = [attempt(images.decode, file) for file in files]
+        photos = [photo.image for photo in decoded if not isinstance(photo, Failure)]
+        if by_size and 2 * sum(max(photo.size) > self.size for photo in photos) > len(photos):
+            return True
+        if not self.detector:
+            return False
+        cropper = Cropper(self.size, "detect", self.detector)
+        stretched = (images.resize(photo, self.size) for photo in photos)
+        return 2 * sum(_is_out_of_place(cropper, image) for image in stretched) > len(photos)
+
+
+def _read_some(files: list[Path]) -> Iterator[bytes]:
+    for file in files[:: len(files) // _SAMPLE + 1]:
+        with contextlib.suppress(images.BadImage, OSError):  # Preparing them reports these.
+            yield images.read_file(file)
+
+
+def _is_out_of_place(cropper: Cropper, image: Image.Image) -> bool:
+    """Whether aligning moves the face. One that cannot be found, as in a poor crop, is in place."""
+    try:
+        found = cropper.crop(image)
+        aligned = cropper.crop(Image.fromarray(found.pixels))
+    except images.BadImage:
+        return False
+    corners, sides = np.hsplit(np.array([found.box, aligned.box]), 2)
+    shared = ((corners + sides).min(axis=0) - corners.max(axis=0)).clip(0).prod()
+    return bool(shared < _IN_PLACE * (sides.prod(axis=1).sum() - shared))
+
+
+def _not_aligned(setting: str, prepared: PreparedData) -> LfaceError:
+    return LfaceError(
+        f"`{setting}`: the faces in {prepared.folder} are not aligned, and the model of "
+        "`init_from` aligns the faces that it is sent. Prepare them again with `detector=yunet`."
+    )
+
+
+# MERGED: Divides prepared data into what a run trains on, and what it holds out.
+
+
+_MAX_DEFAULT_HELD_OUT = 200
+_MAX_VALIDATION_IMAGES, _MAX_IMAGES_OF_A_PERSON = 10_000, 20
+_READ_AT_ONCE = 512
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """Some of the records of a prepared folder."""
+
+    data: PreparedData
+    rows: np.ndarray
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self.data.index["label"][self.rows]
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        """The people, in the order of their labels."""
+        return [self.data.manifest.classes[label] for label in np.unique(self.labels)]
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.data.manifest.digest.encode() + self.rows.tobytes()).hexdigest()
+
+    def take(self, places: np.ndarray | slice) -> "Part":
+        return Part(self.data, self.rows[places])
+
+    def classes_of(self, other: "Part") -> np.ndarray:
+        """The place among `names` of each image of `other`, a part with no other people."""
+        return np.searchsorted(np.unique(self.labels), other.labels)
+
+    def pieces(self) -> Iterator["Part"]:
+        for start in range(0, len(self.rows), _READ_AT_ONCE):
+            yield self.take(slice(start, start + _READ_AT_ONCE))
+
+    def embedded(self, embed: Callable[[np.ndarray], np.ndarray], size: int) -> np.ndarray:
+        """Only a few of the images are in memory at a time."""
+        return np.concatenate([embed(read_pixels(self.data, p.rows, size)) for p in self.pieces()])
+
+    def capped(self) -> "Part":
+        """Few enough images to verify on all their pairs every epoch."""
+        kept = first_of_each(self.labels, _MAX_IMAGES_OF_A_PERSON)
+        return self.take(kept[:_MAX_VALIDATION_IMAGES])
+
+
+def whole(data: PreparedData) -> Part:
+    return Part(data, np.arange(len(data.index)))
+
+
+def hold_out_people(
+    data: PreparedData,
+    count: int | None,
+    trained_on: Collection[str] = (),
+    *,
+    resuming: bool = False,
+) -> tuple[Part, Part | None]:
+    """The rest, and the held-out people: the same for every seed, so that runs can be compared.
+
+    People who would flatter the figures are taken last: those whom the network was `trained_on`,
+    and namesakes, who may be one person. A run that is `resuming` has made that choice already.
+    """
+    classes, images = data.manifest.classes, np.bincount(data.index["label"])
+    able = {name: label for label, name in enumerate(classes) if images[label] > 1}
+    if count is None:
+        count = max(min(len(able) // 10, _MAX_DEFAULT_HELD_OUT), 2) if len(able) >= 8 else 0
+    if count > min(len(able), len(classes) - 2):
+        raise LfaceError(
+            f"`validation_people={count}` is too many: the data has {len(classes):,} people, "
+            f"{len(able):,} of them with two or more images, and training needs two."
+        )
+    namesakes = Counter(() if resuming else map(own_name, classes))
+    order = shuffled(able, "validation")
+    order.sort(key=lambda name: name in trained_on or namesakes[own_name(name)] > 1)
+    held = [able[name] for name in order[:count]]
+    return _split(whole(data), np.isin(data.index["label"], held))
+
+
+def hold_out_photos(part: Part, count: int) -> tuple[Part, Part | None]:
+    """The rest, and `count` photos of each person but never over half. The same for every seed."""
+    if not count:
+        return part, None
+    labels = part.labels
+    order = np.lexsort((np.random.default_rng(0).random(len(labels)), labels))
+    rank = np.empty(len(labels), int)
+    rank[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
+    held = rank < np.minimum(count, np.bincount(labels) // 2)[labels]
+    if not held.any():
+        raise LfaceError("`validation_photos` needs people with two or more photos.")
+    return _split(part, held)
+
+
+def _split(part: Part, held: np.ndarray) -> tuple[Part, Part | None]:
+    return part.take(~held), part.take(held) if held.any() else None
+
+
+def other_people(folder: Path, training: PreparedData) -> Part:
+    """`validation_data`. Record files number their people, so equal numbers prove nothing."""
+    data = PreparedData(folder)
+    part, (ours, theirs) = whole(data).capped(), (d.manifest.classes for d in (training, data))
+    if shared := set(ours) & set(theirs):
+        numbered = all(name.isdecimal() for name in (*ours, *theirs))
+        alike = whole(training).take(np.isin(ours, list(shared))[training.index["label"]])
+        if not numbered or not set(_digests(part)).isdisjoint(_digests(alike)):
+            raise LfaceError(
+                f"`validation_data` has people who are in `data`: {some_of(sorted(shared))}."
+            )
+        _log.warning(
+            "Both sets number their people, and %s numbers are in both. They share no photo, so "
+            "they are taken to be other people. If they are not, the held-out figures flatter.",
+            f"{len(shared):,}",
+        )
+    if not 2 <= len(part.names) < len(part.rows):
+        raise LfaceError("`validation_data` needs two people, and two images of one of them.")
+    return part
+
+
+def _digests(part: Part) -> Iterator[bytes]:
+    for piece in part.pieces():
+        for image in parse(part.data.read(piece.rows))[0].numpy():
+            yield hashlib.sha256(image).digest()
+
+
+# MERGED: Settles a run's data and defaults, and checks them, before any training.
+
 
 _WEIGHT_DECAY = {"adamw": 0.05, "sgd": 5e-4}
 _RATES = {"adamw": 4e-3, "sgd": 0.1}

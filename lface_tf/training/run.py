@@ -1,198 +1,142 @@
-"""A training run from start to export. Running it again continues it."""
+"""The layout of a run folder."""
 
-import contextlib
 import dataclasses
-import functools
-import logging
-import shutil
-import zlib
-from collections.abc import Iterator, Sequence
+import itertools
+import zipfile
 from pathlib import Path
+from typing import Any
 
-import filelock
-import tensorflow as tf
-
-from lface_tf.config.train import TrainConfig
-from lface_tf.data.cache import DEMO
-from lface_tf.data.prepared import is_prepared
 from lface_tf.errors import LfaceError
-from lface_tf.formats.flagfile import flagfile_text
-from lface_tf.internals import op_determinism
-from lface_tf.recognition.embedder import new_backbone
-from lface_tf.runs.folder import Progress, RunFolder, is_intact, read_progress
-from lface_tf.runs.outcome import Outcome
-from lface_tf.runs.spec import DETECTOR_FILE, NETWORK_FILES, UNTUNED_FILES, network_file
-from lface_tf.storage import atomic_file, clear_partials, write_text
-from lface_tf.training.assembly import assemble
-from lface_tf.training.checkpoints import Checkpoints
-from lface_tf.training.devices import GPU_REMEDY, unseen_gpu, use_threads
-from lface_tf.training.ending import conclude
-from lface_tf.training.loop import Loop
-from lface_tf.training.plan import Plan, check_resumable, make_plan
-from lface_tf.training.strategy import Replicas, worker_place
-from lface_tf.training.supervisor import Paused
-from lface_tf.training.user_callbacks import UserCallbacks, sort_callbacks
+from lface_tf.models.record import DETECTOR_FILE, UNTUNED_FILES, EmbedderSpec
+from lface_tf.storage import open_arrays, read_stamped, stamp, unstamp, write_text
 
-_log = logging.getLogger(__name__)
+# In a checkpoint with sharded classes: the first class of each block, then the number of classes.
+BLOCKS = "class_blocks"
 
 
-def train(config: TrainConfig, callbacks: Sequence[object] | None = None) -> Outcome:
-    theirs = sort_callbacks(callbacks)
-    config = theirs.applied_to(config)
-    run = RunFolder(Path(config.run_dir))
-    rank, workers = worker_place(config.strategy)
-    _check_folders(config, run, rank, workers)
-    use_threads(config.threads)
-    with (
-        op_determinism() if config.deterministic else contextlib.nullcontext(),
-        _sole_writer(run) if rank == 0 else contextlib.nullcontext(),
-    ):
-        replicas = Replicas(config.strategy, config.cpu_replicas)
-        replicas.check_batch(config.batch_size)
-        for warning in config.head_warnings():
-            _log.warning("%s", warning)
-        if unseen := unseen_gpu():
-            _log.warning("%s %s", unseen, GPU_REMEDY)
-        plan = make_plan(config, run, theirs.rule)
-        if config.shard_classes and len(plan.training.names) < 2 * replicas.count:
-            raise LfaceError("`shard_classes` needs at least two people for each replica.")
-        progress = _starting_point(plan, run, replicas)
-        if progress.step >= plan.steps:
-            _log.info("%s has already finished its %d epochs.", run.path, config.epochs)
-        else:
-            try:
-                _train_from(progress, plan, run, replicas, theirs)
-            except Paused as paused:
-                return Outcome(
-                    run.path, progress.step, False, progress.history, paused.signal_number
-                )
-        outcome = Outcome(run.path, progress.step, True, progress.history)
-        return conclude(outcome, plan, run) if replicas.is_chief else outcome
+@dataclasses.dataclass(frozen=True)
+class RunRecord:
+    """What a run is: its network, its settings, and a description of its data."""
+
+    spec: EmbedderSpec
+    recipe: dict[str, Any]
+    data: dict[str, Any]
 
 
-def _check_folders(config: TrainConfig, run: RunFolder, rank: int, workers: int) -> None:
-    data = Path(config.data)
-    if config.data != DEMO and not data.exists():
-        raise LfaceError(f"`data`: {data} does not exist.")
-    if workers > 1 and not is_prepared(data):
-        raise LfaceError("Several workers need prepared `data`. Run `lface prepare` first.")
-    if run.path.is_file():
-        raise LfaceError(f"`run_dir`: {run.path} is a file.")
-    if run.exists():
-        run.read_record()  # It refuses a run.json that is somebody else's.
-    begun = rank > 0 or run.exists() or run.lock.exists()
-    if not begun and (taken := [path for path in run.parts() if path.exists()]):
-        raise LfaceError(f"{taken[0]} exists, and is not part of a run. Choose another `run_dir`.")
+@dataclasses.dataclass
+class Progress:
+    """How far a checkpoint has come.
+
+    Attributes:
+        history: each finished epoch's figures.
+        favoritism_bytes: the length of `favoritism.csv`, which is cut back to it on resuming.
+    """
+
+    step: int = 0
+    history: list[dict[str, float]] = dataclasses.field(default_factory=list)
+    favoritism_bytes: int = 0
 
 
-@contextlib.contextmanager
-def _sole_writer(run: RunFolder) -> Iterator[None]:
-    """The lock is the kernel's, so it goes when its process is killed."""
-    created = not run.path.exists()
-    run.path.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(run.lock).acquire(timeout=0)
-    except filelock.Timeout:
-        raise LfaceError(f"Another process is already training in {run.path}.") from None
-    with lock:
-        for folder in (run.path, run.checkpoints, run.exports):
-            clear_partials(folder)
-        try:
-            yield
-        finally:
-            if created and not run.exists():
-                shutil.rmtree(run.path)
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.record_file = path / "run.json"
+        self.flags = path / "resolved.flags"
+        self.classes = path / "classes.txt"
+        self.favoritism = path / "favoritism.csv"
+        self.history = path / "history.csv"
+        self.checkpoints = path / "checkpoints"
+        self.logs = path / "logs"
+        self.records = path / "records"
+        self.validation = path / "validation"
+        self.known = path / "validation_known"
+        self.class_table = path / "classes.csv"
+        self.class_state = path / "class_state.csv"
+        self.start = path / "start.npz"
+        self.change = path / "change.csv"
+        self.exports = path / "export"
+        self.lock = path / ".lock"
 
+    def parts(self) -> list[Path]:
+        """Everything that a run may write."""
+        copies = [self.path / name for name in (DETECTOR_FILE, *UNTUNED_FILES.values())]
+        return [part for part in vars(self).values() if part != self.path] + copies
 
-def _starting_point(plan: Plan, run: RunFolder, replicas: Replicas) -> Progress:
-    """The last checkpoint that is intact. Damaged ones after it are set aside."""
-    saved, damaged, progress = run.saved_checkpoints(), [], Progress()
-    if saved:
-        check_resumable(plan, run)
-        while saved and not is_intact(saved[-1]):
-            damaged.append(saved.pop())
+    def exists(self) -> bool:
+        return self.record_file.is_file()
+
+    def read_record(self) -> RunRecord:
+        if not self.exists():
+            raise LfaceError(f"{self.path} is not a run folder: it has no run.json.")
+        stored = read_stamped("run", self.record_file)
+        return RunRecord(EmbedderSpec(**stored["spec"]), stored["recipe"], stored["data"])
+
+    def write_record(self, record: RunRecord) -> None:
+        write_text(self.record_file, stamp("run", dataclasses.asdict(record)))
+
+    def trained_on(self) -> set[str]:
+        """The names of the training people, or none if their list has been deleted."""
+        listed = self.classes.read_bytes() if self.classes.is_file() else b""
+        return set(listed.decode(errors="replace").split("\n")[:-1])
+
+    def checkpoint_at(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:010d}.npz"
+
+    def block_at(self, step: int, start: int, stop: int) -> Path:
+        return _block(self.checkpoint_at(step), start, stop)
+
+    def keep_checkpoints(self, count: int) -> None:
+        """Deletes all but the last few, and every block up to them that they do not name."""
+        saved = self.saved_checkpoints()
+        for old in saved[:-count]:
+            old.unlink()
+        if blocks := set(self.checkpoints.glob("classes-step-*.npz")):
+            named = {block for path in saved[-count:] for *_, block in class_blocks(path)}
+            for block in blocks - named:
+                # A later one is another worker's, which has gone on to the next checkpoint.
+                if block.name.split("-")[2] <= saved[-1].stem.split("-")[1]:
+                    block.unlink()
+
+    def saved_checkpoints(self) -> list[Path]:
+        """Oldest first."""
+        return sorted(self.checkpoints.glob("step-*.npz"))
+
+    def latest_checkpoint(self) -> Path:
+        saved = self.saved_checkpoints()
         if not saved:
+            raise LfaceError(f"{self.path} has no checkpoint yet.")
+        if len(saved) > 1 and not zipfile.is_zipfile(saved[-1]):
             raise LfaceError(
-                f"{damaged[0]} is damaged, and there is no good checkpoint before it. Restore it, "
-                f"or delete {run.checkpoints} to start again."
+                f"{saved[-1]} is cut short. Delete it to use {saved[-2]}, the one before, or run "
+                "the training command again, which goes on from there."
             )
-        progress = read_progress(saved[-1])
-    if len(set(replicas.from_all(progress.step))) > 1:
-        raise LfaceError("The workers see different checkpoints. They must share `run_dir`.")
-    described = repr((plan.record.recipe, plan.record.data, plan.config.stop_at_step))
-    if len(set(replicas.from_all(zlib.crc32(described.encode())))) > 1:
-        raise LfaceError("The workers have different flags or data. They must be the same.")
-    for path in damaged if replicas.is_chief else ():
-        _log.warning("%s is damaged. Going on from %s, the one before.", path, saved[-1])
-        path.replace(path.with_suffix(".damaged"))
-    return progress
+        return saved[-1]
 
 
-def _train_from(
-    progress: Progress, plan: Plan, run: RunFolder, replicas: Replicas, callbacks: UserCallbacks
-) -> None:
-    """`progress` follows the training."""
-    config, origin, names = plan.config, plan.origin, plan.training.names
-    if replicas.is_chief:
-        _describe(plan, run)
-    replicas.from_all(0)  # The others build their networks from the files that it has copied.
-    held_out = f"{len(plan.validation.names):,} others" if plan.validation else "nobody"
-    _log.info(
-        "%s %s with %s on %s images of %s people (%s held out), on %s.",
-        f"Resuming at step {progress.step:,}:" if progress.step else "Training",
-        config.backbone or config.init_from,
-        config.head,
-        f"{len(plan.training.rows):,}",
-        f"{len(names):,}",
-        held_out + (f" and {len(plan.known.rows):,} photos" if plan.known else ""),
-        replicas,
-    )
-    try:
-        network = functools.partial(new_backbone, plan.record.spec, run.path)
-        model = assemble(config, network, len(names), plan.steps_per_epoch, replicas)
-        loop = Loop(plan, run, replicas, model, callbacks)
-        checkpoints = Checkpoints(run, model, replicas, loop.rebalancer.variables)
-        if progress.step:
-            checkpoints.restore(run.checkpoint_at(progress.step))
-        else:
-            if origin:
-                origin.load_weights(model.embedder)
-            loop.start()
-        loop.finish(checkpoints, progress)
-    except tf.errors.ResourceExhaustedError:
-        raise LfaceError(
-            "Out of memory or disk. For memory, lower `batch_size` or `sample_rate`, or use "
-            "`shard_classes`."
-        ) from None
-    except (tf.errors.UnavailableError, tf.errors.AbortedError):
-        raise LfaceError("Lost another worker. Start them all again to resume.") from None
+def read_progress(checkpoint: Path) -> Progress:
+    with open_arrays(checkpoint) as arrays:
+        return Progress(**unstamp("run", arrays["progress"].tobytes(), checkpoint))
 
 
-def _describe(plan: Plan, run: RunFolder) -> None:
-    """Writes what makes the folder a run that needs nothing outside it but the data."""
-    was_a_run = run.exists()
-    run.write_record(plan.record)
-    # Without `plugins`, so that resuming somebody else's run never runs code that it names.
-    flags = dataclasses.asdict(plan.config) | {"stop_at_step": None, "plugins": None}
-    write_text(run.flags, flagfile_text(flags))
-    write_text(run.classes, "".join(f"{name}\n" for name in plan.training.names))
-    spec = plan.record.spec
-    if (
-        was_a_run
-        and spec.backbone in NETWORK_FILES
-        and (file := network_file(spec, run.path)).is_file()
-    ):
-        file.replace(run.path / UNTUNED_FILES[spec.backbone])  # Format 1 had another name for it.
-    if run.saved_checkpoints():
-        return
-    run.start.unlink(missing_ok=True)
-    origin, data, files = plan.origin, plan.training.data, {}
-    if (data.folder / DETECTOR_FILE).is_file():
-        files[DETECTOR_FILE] = data.folder / DETECTOR_FILE
-    elif origin and origin.detector and data.manifest.alignment != "detect":  # That was MTCNN.
-        files[DETECTOR_FILE] = origin.detector
-    if origin and origin.network:
-        files[UNTUNED_FILES[origin.spec.backbone]] = origin.network
-    for name, source in files.items():
-        with source.open("rb") as original, atomic_file(run.path / name) as copy:
-            shutil.copyfileobj(original, copy)
+def class_blocks(checkpoint: Path) -> list[tuple[int, int, Path]]:
+    """The start, the stop and the file of each block of sharded classes."""
+    with open_arrays(checkpoint) as arrays:
+        edges = arrays[BLOCKS].tolist() if BLOCKS in arrays.names else []
+    return [(a, b, _block(checkpoint, a, b)) for a, b in itertools.pairwise(edges)]
+
+
+def _block(checkpoint: Path, start: int, stop: int) -> Path:
+    return checkpoint.with_name(f"classes-{checkpoint.stem}-{start}-{stop}.npz")
+
+
+def is_intact(checkpoint: Path) -> bool:
+    """Whether every byte of the checkpoint and of its blocks passes its checksum."""
+
+    def passes(path: Path) -> bool:
+        try:
+            with zipfile.ZipFile(path) as archive:
+                return archive.testzip() is None
+        except (zipfile.BadZipFile, EOFError, FileNotFoundError):
+            return False
+
+    return passes(checkpoint) and all(passes(block) for *_, block in class_blocks(checkpoint))

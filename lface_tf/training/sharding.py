@@ -4,6 +4,7 @@ Each replica has a head of its own for a slice of the classes, and scores the wh
 it. Only embeddings, their gradients and a few numbers an image pass between the replicas.
 """
 
+import collections
 import dataclasses
 import functools
 import logging
@@ -18,9 +19,44 @@ import tensorflow as tf
 from lface_tf.heads.base import MarginHead
 from lface_tf.heads.cosines import Softmax
 from lface_tf.heads.epoch import EpochSummary, apply_rules
-from lface_tf.training.head_variables import head_variables, is_seed
+from lface_tf.training.distributed import Replicas
 from lface_tf.training.optimizers import row_optimizer
-from lface_tf.training.strategy import Replicas
+
+# MERGED: A head's variables, under their names in a checkpoint.
+
+
+_SEED_STATE = "seed_generator_state"
+_NAMED_GENERATORS = ("sampler", "mixer")
+
+
+def head_variables(head: MarginHead) -> dict[str, keras.Variable]:
+    """Of variables that share a name, as all generators' states do, the earlier are numbered."""
+    generators = {name: getattr(head, name, None) for name in _NAMED_GENERATORS}
+    named = {f"head/{name}": found.state for name, found in generators.items() if found}
+    taken = {id(state) for state in named.values()}
+    uses: collections.Counter[str] = collections.Counter()
+    for variable in reversed(head.variables):
+        if id(variable) not in taken:
+            number = f"#{uses[variable.name]}" if uses[variable.name] else ""
+            named[f"head/{variable.name}{number}"] = variable
+            uses[variable.name] += 1
+    return named
+
+
+def is_seed(variable: keras.Variable) -> bool:
+    return bool(variable.name == _SEED_STATE)
+
+
+def may_be_absent(name: str) -> bool:
+    """Version 0.2 saved one variable of each name, and no generator of a sharded head."""
+    return "#" in name or name.removeprefix("head/") in (_SEED_STATE, *_NAMED_GENERATORS)
+
+
+# MERGED: Classes divided among the replicas, as in Partial FC (An et al., 2021).
+#
+# Each replica has a head of its own for a slice of the classes, and scores the whole batch against
+# it. Only embeddings, their gradients and a few numbers an image pass between the replicas.
+
 
 _log = logging.getLogger(__name__)
 # Class weights are made, saved and restored this many at a time, so that none is held twice.

@@ -16,7 +16,7 @@ import lface_tf as lf
 from lface_tf.audit.duplicates import find_copies, read_thumbnails
 from lface_tf.cli import main
 from lface_tf.metrics.bounds import RateEvidence, RatioEvidence
-from lface_tf.recognition.image_sets import ImageSet
+from lface_tf.models.embed import ImageSet
 
 QUICK = {"fmr": 0.05, "bootstrap": 0}
 BENCHMARK = runpy.run_path(ROOT / "benchmarks/verdict_rates.py")

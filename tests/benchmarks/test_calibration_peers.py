@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from samples import ROOT, python, synthetic_faces, write
 
-from lface_tf.metrics.templates import unit
+from lface_tf.calibration.templates import unit
 
 FOLDER = ROOT / "benchmarks/calibration"
 PEERS = runpy.run_path(FOLDER / "peers.py")

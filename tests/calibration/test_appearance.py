@@ -7,11 +7,12 @@ from samples import synthetic_faces, visitors
 
 import lface_tf as lf
 from lface_tf import Calibration, LfaceError
-from lface_tf.calibration.appearance import AppearanceMethod, discriminants
-from lface_tf.calibration.formula import MOST_FACES, CohortSample
-from lface_tf.calibration.methods import appearance, combined, none
-from lface_tf.calibration.trial import refusals
-from lface_tf.metrics.templates import unit
+from lface_tf.calibration import methods as appearance
+from lface_tf.calibration import methods as combined
+from lface_tf.calibration import methods as none
+from lface_tf.calibration.formulas import MOST_FACES, AppearanceMethod, CohortSample, discriminants
+from lface_tf.calibration.methods import refusals
+from lface_tf.calibration.templates import unit
 
 
 def modern(people, seed=0):
@@ -163,7 +164,7 @@ def test_where_both_show_groups_auto_takes_what_refuses_fewer(
     refused, choice, monkeypatch, tmp_path
 ):
     _, who, faces = modern(300)
-    monkeypatch.setattr("lface_tf.calibration.methods.auto.refusals", lambda *_: refused)
+    monkeypatch.setattr("lface_tf.calibration.methods.refusals", lambda *_: refused)
     Calibration.fit(faces, who, features=faces, method="auto").save(tmp_path / "c.npz")
     assert chosen(Calibration.load(tmp_path / "c.npz")) == choice
 
@@ -171,9 +172,9 @@ def test_where_both_show_groups_auto_takes_what_refuses_fewer(
 def test_a_trial_prefers_the_method_that_corrects_the_group():
     embeddings, people, features = visitors(400, most_photos=2, noise=1.1, crowding=7)
     faces = CohortSample(unit(embeddings), people, features)
-    plain, corrected = refusals([none.fit, combined.fit], faces)
+    plain, corrected = refusals([none.fit_none, combined.fit_combined], faces)
     assert 0 < corrected < 0.9 * plain
-    assert refusals([none.fit], faces.take(slice(300))) is None
+    assert refusals([none.fit_none], faces.take(slice(300))) is None
 
 
 def test_a_large_cohort_is_sampled_by_person():

@@ -11,10 +11,10 @@ from samples import ROOT, read_metrics, save_embeddings, synthetic_faces, visito
 import lface_tf as lf
 from lface_tf import Calibration, LfaceError
 from lface_tf.audit.evaluate import audit
-from lface_tf.calibration.neighbours import Cohort, Method
-from lface_tf.config.calibrate import METHODS
+from lface_tf.calibration.formulas import Cohort, Method
+from lface_tf.calibration.settings import METHODS
+from lface_tf.calibration.templates import Templates
 from lface_tf.metrics.pairs import AllPairs
-from lface_tf.metrics.templates import Templates
 
 PATHS, VECTORS = synthetic_faces(people=800, images=2, size=32, noise=0.5)
 PEOPLE = np.repeat(range(800), 2)

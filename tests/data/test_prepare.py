@@ -11,17 +11,18 @@ import tensorflow as tf
 from PIL import Image
 from samples import encoded, pattern, read_rows, write, write_people
 
-from lface_tf.data import records
-from lface_tf.data.cache import open_data
+from lface_tf.data import pipeline as records
 from lface_tf.data.pipeline import Batches
+from lface_tf.data.prepare import open_data
 from lface_tf.data.prepared import PreparedData
 from lface_tf.data.sources import read_source
 from lface_tf.errors import LfaceError
-from lface_tf.faces import alignment, workers
+from lface_tf.faces import align as alignment
+from lface_tf.faces import crops as workers
 from lface_tf.formats import images
 from lface_tf.formats.attributes import read_attributes
-from lface_tf.formats.folder import list_folder
-from lface_tf.formats.subset import select_subset
+from lface_tf.formats.folders import list_folder
+from lface_tf.formats.protocols import select_subset
 
 MAGIC = b"\x0a\x23\xd7\xce"
 
@@ -220,7 +221,7 @@ def test_an_interrupted_overwrite_keeps_the_old_data(photos, pack, refused, tmp_
     def full_disk(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("lface_tf.data.spool.write_shard", full_disk)
+    monkeypatch.setattr("lface_tf.data.prepared.write_shard", full_disk)
     assert "No space" in refused(
         "prepare", f"--source={photos}", f"--output={tmp_path}/out", "--overwrite"
     )

@@ -11,18 +11,23 @@ from PIL import Image, ImageDraw, ImageFilter
 from samples import encoded, pattern
 from scipy import ndimage
 
-from lface_tf.faces import quality, yunet
-from lface_tf.faces.alignment import TEMPLATE, align
-from lface_tf.faces.cells import Cells, distinct_faces, joined
-from lface_tf.faces.detector_file import OUTPUTS, STRIDES, check_detector
-from lface_tf.faces.every_face import every_face
-from lface_tf.faces.finder import Finder
-from lface_tf.faces.offline import NUMPY, finder_for, framed
+from lface_tf.faces import align as quality
+from lface_tf.faces import offline as yunet
+from lface_tf.faces.align import TEMPLATE, Decoded, align, template_frame, view
+from lface_tf.faces.detect import (
+    OUTPUTS,
+    STRIDES,
+    Cells,
+    Finder,
+    check_detector,
+    distinct_faces,
+    joined,
+)
+from lface_tf.faces.offline import NUMPY, every_face, finder_for, framed
 from lface_tf.faces.served import GraphOps
-from lface_tf.faces.warping import Decoded, template_frame, view
 from lface_tf.formats.images import NoFace
-from lface_tf.formats.landmarks import read_landmarks
-from lface_tf.serving.probes import probe_face
+from lface_tf.formats.protocols import read_landmarks
+from lface_tf.serving.export import probe_face
 
 POINTS = TEMPLATE @ [1, 1j]
 SHAPE = (POINTS - POINTS[0]) / (POINTS[1] - POINTS[0])

@@ -10,12 +10,13 @@ import tensorflow as tf
 from PIL import Image, PngImagePlugin
 from samples import encoded, pattern
 
-from lface_tf.data.cache import unpack_demo
-from lface_tf.faces import alignment, resizing
-from lface_tf.faces.decoding import decode_image
+from lface_tf.data.prepare import unpack_demo
+from lface_tf.faces import align as alignment
+from lface_tf.faces import served as resizing
 from lface_tf.faces.mtcnn import find_face, find_faces, main_face
+from lface_tf.faces.served import decode_image
 from lface_tf.formats import images
-from lface_tf.formats.landmarks import read_landmarks
+from lface_tf.formats.protocols import read_landmarks
 
 RGB = pattern(0, (40, 56))
 GREY = RGB.convert("L")

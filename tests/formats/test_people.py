@@ -5,7 +5,7 @@ import re
 import pytest
 
 from lface_tf.errors import LfaceError
-from lface_tf.formats.people import people_of
+from lface_tf.formats.folders import people_of
 
 
 def layout(template, people=12, parts="ab"):

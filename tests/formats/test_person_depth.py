@@ -38,7 +38,7 @@ JOBS = {
     "name",
     [
         name
-        for name, (settings, _) in COMMANDS.items()
+        for name, settings in ((name, command.settings) for name, command in COMMANDS.items())
         if name not in ("train", "study")  # Their flags go to prepare and to evaluate.
         and "person_depth" in {f.name for f in dataclasses.fields(settings)}
     ],

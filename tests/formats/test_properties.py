@@ -18,19 +18,23 @@ from samples import encoded, pattern, write
 
 from lface_tf import storage
 from lface_tf.errors import LfaceError
-from lface_tf.formats import images, tfrecord
+from lface_tf.flags import flagfile_text, read_flagfile
+from lface_tf.formats import archives as tfrecord
+from lface_tf.formats import images
+from lface_tf.formats.archives import read_bin, scan_recordio
 from lface_tf.formats.attributes import read_attributes
 from lface_tf.formats.embeddings import Embeddings, read_embeddings, write_embeddings
-from lface_tf.formats.flagfile import flagfile_text, read_flagfile
-from lface_tf.formats.identities import read_identities
-from lface_tf.formats.insightface_bin import read_bin
-from lface_tf.formats.landmarks import read_landmarks
-from lface_tf.formats.pairs import read_pairs, read_scores
-from lface_tf.formats.people import people_of
-from lface_tf.formats.recordio import scan_recordio
-from lface_tf.formats.status import Failure
-from lface_tf.formats.subset import select_subset, subset_text
-from lface_tf.formats.table import csv_text
+from lface_tf.formats.folders import people_of
+from lface_tf.formats.images import Failure
+from lface_tf.formats.protocols import (
+    read_identities,
+    read_landmarks,
+    read_pairs,
+    read_scores,
+    select_subset,
+    subset_text,
+)
+from lface_tf.formats.tables import csv_text
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 KNOWN = ["Ann/Ann_0001.jpg", "Ann/Ann_0002.jpg", "Bo/Bo_0001.jpg", "val/1.jpg", "c/000001.jpg"]
@@ -208,7 +212,7 @@ def test_a_csv_keeps_its_cells_and_none_is_a_formula(rows):
     st.lists(st.tuples(st.binary(min_size=1, max_size=300), st.integers(0, 2**31 - 1)), min_size=1)
 )
 def test_tensorflow_reads_the_records_that_we_write(tmp_path, faces):
-    from lface_tf.data.records import scan_tfrecords
+    from lface_tf.data.pipeline import scan_tfrecords
 
     data = b"".join(tfrecord.framed(tfrecord.face_example(*face)) for face in faces)
     found = scan_tfrecords(write(tmp_path / "faces.tfrecord", data))

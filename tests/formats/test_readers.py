@@ -9,14 +9,12 @@ import pytest
 from samples import save_embeddings, write
 
 from lface_tf.errors import LfaceError
+from lface_tf.formats.archives import read_bin
 from lface_tf.formats.attributes import read_attributes
 from lface_tf.formats.embeddings import read_embeddings
-from lface_tf.formats.insightface_bin import read_bin
-from lface_tf.formats.landmarks import read_landmarks
-from lface_tf.formats.pairs import read_pairs, read_scores
-from lface_tf.formats.paths import PathIndex
-from lface_tf.formats.subset import select_subset
-from lface_tf.formats.table import csv_text
+from lface_tf.formats.folders import PathIndex
+from lface_tf.formats.protocols import read_landmarks, read_pairs, read_scores, select_subset
+from lface_tf.formats.tables import csv_text
 
 IMAGES = [
     "Ann_Lee/Ann_Lee_0001.jpg",

@@ -10,13 +10,12 @@ import pytest
 from samples import write
 
 import lface_tf as lf
+from lface_tf.calibration.templates import Templates, unit
 from lface_tf.gallery import index as index_module
-from lface_tf.gallery.doubles import find_doubles
-from lface_tf.gallery.evidence import Evidence, Scale
+from lface_tf.gallery.enrolling import find_doubles
 from lface_tf.gallery.index import Index
-from lface_tf.gallery.threshold import find_limits
-from lface_tf.metrics.templates import Templates, unit
-from lface_tf.recognition.results import Detection
+from lface_tf.gallery.threshold import Evidence, Scale, find_limits
+from lface_tf.models.model import Detection
 
 Plain = functools.partial(lf.Gallery, uncalibrated=True)
 

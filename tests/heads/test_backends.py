@@ -11,7 +11,7 @@ import pytest
 from graphs import write_detector
 from samples import ROOT, python, read_rows
 
-from lface_tf import hub
+from lface_tf.models import hub
 
 pytestmark = pytest.mark.slow
 

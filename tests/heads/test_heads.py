@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import lface_tf
-from lface_tf.training.fusion import fuse
+from lface_tf.training.kernels import fuse
 
 HEADS = [
     "FairClassMargin",

@@ -6,9 +6,9 @@ import pytest
 from samples import TINY
 
 from lface_tf import FairClassMargin, LookalikeMargin
-from lface_tf.config.train import TrainConfig
 from lface_tf.heads import lookalike
 from lface_tf.heads.lookalike import class_isolation
+from lface_tf.training.settings import TrainConfig
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import pytest
 from samples import TINY, last_checkpoint, python, read_rows
 
 import lface_tf as lf
-from lface_tf.config.train import HeadOptions
 from lface_tf.heads.registry import HEADS, register_head
+from lface_tf.training.settings import HeadOptions
 
 
 class Powered(lf.MarginHead):
@@ -29,7 +29,7 @@ def powered():
 def test_reading_it_loads_no_framework():
     program = """
 import sys
-from lface_tf.config.train import HeadOptions
+from lface_tf.training.settings import HeadOptions
 assert HeadOptions(head="cosface", gamma=3).head_warnings()
 assert not {"keras", "tensorflow"} & set(sys.modules)
 """

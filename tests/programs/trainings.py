@@ -16,8 +16,8 @@ start_tensorflow()
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from training import tiny  # noqa: E402
 
-from lface_tf.config.backbones import BACKBONES  # noqa: E402
 from lface_tf.heads.registry import register_head  # noqa: E402
+from lface_tf.models.record import BACKBONES  # noqa: E402
 
 BACKBONES["tiny"] = tiny.ENTRY
 runpy.run_path(str(Path(__file__).parents[2] / "examples/own_head.py"))

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from lface_tf.backbones.norm import Norm, Slope
+from lface_tf.models.backbones import Norm, Slope
 from lface_tf.serving import folding
 
 

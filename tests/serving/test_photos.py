@@ -19,9 +19,8 @@ from tensorflow.core.protobuf import saved_model_pb2
 
 import lface_tf as lf
 from lface_tf.cli import main
-from lface_tf.faces import finder
-from lface_tf.serving.requests import MAX_IMAGES
-from lface_tf.serving.signatures import serving_module
+from lface_tf.faces import detect as finder
+from lface_tf.serving.signatures import MAX_IMAGES, serving_module
 
 
 def face(seed, size=96):

@@ -22,18 +22,16 @@ from tensorflow_serving.apis import prediction_log_pb2
 
 from lface_tf import Calibration, load_model
 from lface_tf.cli import main
-from lface_tf.data.cache import open_data
 from lface_tf.data.pipeline import Batches
-from lface_tf.faces.cropping import Cropper
-from lface_tf.faces.source_image import SourceImage
+from lface_tf.data.prepare import open_data
+from lface_tf.faces.crops import Cropper, SourceImage
+from lface_tf.models import model as parts
+from lface_tf.models.embed import embed_faces
+from lface_tf.models.embedder import SavedModelEngine
+from lface_tf.models.model import LoadedModel
+from lface_tf.models.record import EmbedderSpec, ModelInfo
 from lface_tf.onnx_session import Session
-from lface_tf.recognition import parts
-from lface_tf.recognition.embedder import SavedModelEngine
-from lface_tf.recognition.image_sets import embed_faces
-from lface_tf.recognition.metadata import ModelInfo
-from lface_tf.recognition.model import LoadedModel
-from lface_tf.runs.spec import EmbedderSpec
-from lface_tf.serving import probes
+from lface_tf.serving import export as probes
 from lface_tf.serving.signatures import serving_module
 
 

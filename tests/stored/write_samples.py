@@ -61,7 +61,7 @@ def thinned(assemble):
 
 
 def write_runs():
-    from lface_tf.training import run
+    from lface_tf.training import train as run
 
     write_people(Path("photos"), people=16, images=5, size=16)
     lface("prepare", "--source=photos", "--output=prepared", "--image_size=16")
@@ -133,7 +133,7 @@ def write_imported():
 
 
 def write_study():
-    from lface_tf.training import run
+    from lface_tf.training import train as run
 
     write_people(Path("strangers"), people=12, images=4, size=16, first=100)
     rows = [f"p{person},{'ab'[person % 2]}\n" for person in range(100, 112)]

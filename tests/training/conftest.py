@@ -1,7 +1,7 @@
 import pytest
 from training import tiny
 
-from lface_tf.config.backbones import BACKBONES
+from lface_tf.models.record import BACKBONES
 
 
 @pytest.fixture

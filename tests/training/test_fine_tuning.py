@@ -9,19 +9,18 @@ from PIL import Image
 from samples import last_checkpoint, read_rows, write_people
 
 import lface_tf as lf
-from lface_tf.backbones import build_backbone
 from lface_tf.cli import main
-from lface_tf.config.train import TrainConfig
 from lface_tf.data.prepared import PreparedData
-from lface_tf.faces.crop import Crop
-from lface_tf.faces.cropping import Cropper
-from lface_tf.formats.flagfile import read_flagfile
+from lface_tf.faces.align import Crop
+from lface_tf.faces.crops import Cropper
+from lface_tf.flags import read_flagfile
 from lface_tf.metrics.bootstrap import Difference
-from lface_tf.runs.folder import RunFolder
-from lface_tf.runs.outcome import Change
+from lface_tf.models.backbones import build_backbone
+from lface_tf.training.command import Change
 from lface_tf.training.fine_tuning import freeze_early_layers, freeze_statistics
-from lface_tf.training.framing import Framing
-from lface_tf.training.plan import make_plan
+from lface_tf.training.plan import Framing, make_plan
+from lface_tf.training.run import RunFolder
+from lface_tf.training.settings import TrainConfig
 
 
 @pytest.fixture

@@ -10,15 +10,15 @@ from tensorflow.python.framework import kernels
 from training import tiny
 
 from lface_tf import load_model
-from lface_tf.backbones import build_backbone
-from lface_tf.config.backbones import BACKBONES
-from lface_tf.config.train import PRECISIONS, TrainConfig
 from lface_tf.heads.registry import HEADS
+from lface_tf.models.backbones import build_backbone
+from lface_tf.models.record import BACKBONES
 from lface_tf.serving import export
 from lface_tf.serving.signatures import serving_module
-from lface_tf.training.assembly import assemble
-from lface_tf.training.fusion import fuse
-from lface_tf.training.strategy import Replicas
+from lface_tf.training.distributed import Replicas
+from lface_tf.training.kernels import fuse
+from lface_tf.training.model import assemble
+from lface_tf.training.settings import PRECISIONS, TrainConfig
 
 pytestmark = pytest.mark.slow
 needs_registry = pytest.mark.skipif(

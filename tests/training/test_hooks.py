@@ -8,14 +8,14 @@ from samples import last_checkpoint, write
 from training import tiny
 
 import lface_tf as lf
-from lface_tf.commands.flags import parse
-from lface_tf.config.backbones import BACKBONES
-from lface_tf.config.train import TrainConfig
 from lface_tf.data.pipeline import Batches
 from lface_tf.data.prepared import PreparedData
+from lface_tf.flags import parse
 from lface_tf.heads import lookalike
 from lface_tf.heads.registry import HEADS
-from lface_tf.training import ending
+from lface_tf.models.record import BACKBONES
+from lface_tf.training import train as ending
+from lface_tf.training.settings import TrainConfig
 
 
 @pytest.fixture

@@ -9,14 +9,10 @@ import pytest
 import tensorflow as tf
 from samples import ROOT, python
 
-from lface_tf.backbones import build_backbone
-from lface_tf.backbones.blocks import conv_norm
-from lface_tf.backbones.norm import Norm
-from lface_tf.recognition.embedder import named_variables
-from lface_tf.training.convolution import winograd
-from lface_tf.training.fusion import fuse
-from lface_tf.training.optimizers import AdamW, MomentumSGD
-from lface_tf.training.schedule import WarmupDecay
+from lface_tf.models.backbones import Norm, build_backbone, conv_norm
+from lface_tf.models.embedder import named_variables
+from lface_tf.training.kernels import fuse, winograd
+from lface_tf.training.optimizers import AdamW, MomentumSGD, WarmupDecay
 
 
 # The IResNets have InsightFace's parameter counts. The digests pin the names and shapes under
@@ -59,7 +55,7 @@ def test_the_fused_norm_matches_keras_batch_norm_and_prelu(activate, blocks, mon
     shape = (6, 5, 5, 4)
     if blocks:
         shape = (6, 4, 4, 4)
-        monkeypatch.setattr("lface_tf.training.fusion._FITS_THE_CACHE", 0)
+        monkeypatch.setattr("lface_tf.training.kernels._FITS_THE_CACHE", 0)
     generator = np.random.default_rng(0)
     x, upstream = (tf.Variable(generator.normal(2, 3, shape), dtype="float32") for _ in "xy")
     ours, stock = Norm(activate), keras.Sequential([keras.layers.BatchNormalization(-1, 0.9, 1e-5)])
@@ -156,7 +152,7 @@ def test_winograd_gives_the_convolution_and_its_gradients(shape):
 @pytest.mark.parametrize(("size", "padding"), [(1, "valid"), (3, "same"), (3, "valid")])
 @pytest.mark.slow
 def test_a_wide_layer_learns_the_same_when_it_is_fused(size, padding, monkeypatch):
-    monkeypatch.setattr("lface_tf.training.convolution._LEAST_WORK", 1)
+    monkeypatch.setattr("lface_tf.training.kernels._LEAST_WORK", 1)
     layer, x = keras.layers.Conv2D(96, size, padding=padding), tf.random.normal((2, 6, 6, 64))
 
     def outputs():

@@ -8,7 +8,7 @@ from samples import write_people
 
 import lface_tf as lf
 from lface_tf.data.prepared import PreparedData
-from lface_tf.training.parts import Part, hold_out_people, hold_out_photos, other_people, whole
+from lface_tf.training.plan import Part, hold_out_people, hold_out_photos, other_people, whole
 from lface_tf.training.validation import Validation
 
 

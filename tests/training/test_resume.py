@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from samples import ROOT, finish, last_checkpoint, read_rows, start
 
-from lface_tf.runs.folder import RunFolder, class_blocks
+from lface_tf.training.run import RunFolder, class_blocks
 
 pytestmark = pytest.mark.slow
 # SGD, because Adam turns rounding noise in a gradient that should be zero into full steps.

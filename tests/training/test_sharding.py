@@ -6,10 +6,10 @@ import pytest
 import tensorflow as tf
 from samples import last_checkpoint
 
-from lface_tf.config.train import TrainConfig
-from lface_tf.training.assembly import assemble
-from lface_tf.training.known_people import keep_known_people
-from lface_tf.training.strategy import Replicas
+from lface_tf.training.distributed import Replicas
+from lface_tf.training.fine_tuning import keep_known_people
+from lface_tf.training.model import assemble
+from lface_tf.training.settings import TrainConfig
 
 pytestmark = pytest.mark.slow
 

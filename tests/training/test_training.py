@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import lface_tf as lf
 from lface_tf import load_model
 from lface_tf.cli import main
-from lface_tf.training.journal import Journal
+from lface_tf.training.checkpoints import Journal
 
 pytestmark = pytest.mark.slow
 

@@ -4,8 +4,8 @@ import keras
 from samples import TINY
 
 from lface_tf import AdaFace
-from lface_tf.backbones.blocks import conv_norm, dense_neck
-from lface_tf.config.backbones import Backbone
+from lface_tf.models.backbones import conv_norm, dense_neck
+from lface_tf.models.record import Backbone
 
 ENTRY = Backbone("training.tiny")
 FLAGS = (*TINY, "--backbone=tiny")

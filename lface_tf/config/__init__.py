@@ -1,1 +1,0 @@
-"""Each command's settings, as frozen dataclasses that validate themselves."""

@@ -1,1 +1,0 @@
-"""From embeddings or scores to figures and comparisons."""

@@ -1,0 +1,315 @@
+"""Lists a folder of `<person>/<file>`, at any depth."""
+
+import functools
+import itertools
+import logging
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from lface_tf.errors import LfaceError, some_of
+from lface_tf.formats.text import label_key
+
+# MERGED: Matches the image paths in one file to those in another.
+
+
+_EXTENSION = re.compile(r"\.(jpe?g|png|bmp|webp|gif|tiff?|p[gp]m|avif|hei[cf])$", re.IGNORECASE)
+
+
+def clean_path(path: str) -> str:
+    """With forward slashes, and no `./`."""
+    return "/".join(part for part in path.replace("\\", "/").split("/") if part not in ("", "."))
+
+
+def loose_name(name: str) -> str:
+    """Without letter case, and with `Ann Lee` the same as `Ann_Lee`."""
+    return label_key(name).replace(" ", "_")
+
+
+def loose_tail(path: str) -> str:
+    """The person and the file, loosely and without the extension."""
+    return "/".join(_parts(path)[-2:])
+
+
+def person_of(path: str) -> str:
+    """The folder that holds an image."""
+    return path.rpartition("/")[0]
+
+
+def lfw_path(person: str, number: int) -> str:
+    person = person.replace(" ", "_")
+    return f"{person}/{person}_{number:04d}.jpg"
+
+
+def escaped(name: str, awkward: re.Pattern[str]) -> str:
+    """With percent signs for what the pattern finds, if it finds anything."""
+    if not awkward.search(name):
+        return name
+
+    def percent(found: re.Match[str]) -> str:
+        return "".join(f"%{byte:02X}" for byte in found[0].encode(errors="surrogateescape"))
+
+    return awkward.sub(percent, name.replace("%", "%25"))
+
+
+def is_image_name(name: str) -> bool:
+    return bool(_EXTENSION.search(name))
+
+
+class PathIndex:
+    """Finds a path among known ones.
+
+    Failing an exact match, it disregards letter case, the image extension, and leading folders
+    that only one side has. It never chooses between two candidates.
+    """
+
+    def __init__(self, paths: Sequence[str]) -> None:
+        self.paths = paths
+        self._exact = {path: index for index, path in enumerate(paths)}
+        self._flat = not any("/" in path for path in paths)
+        self._by_ending: dict[int, dict[str, list[int]]] = {}
+
+    def exactly(self, path: str) -> int | None:
+        return self._exact.get(path.removeprefix("./"))
+
+    def find(self, path: str) -> int | None:
+        for spelling in (path, clean_path(path)):
+            if (row := self.exactly(spelling)) is not None:
+                return row
+        wanted = _parts(clean_path(path))[-self._depth :]
+        endings = self._endings(len(wanted))
+        # A bare file name stands for a longer path only where no known image is in a folder.
+        lengths = range(min(len(wanted), 1 if self._flat else 2), len(wanted) + 1)
+        found = [row for n in lengths for row in endings.get("/".join(wanted[-n:]), ())]
+        if len(found) > 1:
+            options = some_of([self.paths[row] for row in sorted(found)])
+            raise LfaceError(f"The path {path!r} could be any of {options}. Write it in full.")
+        return found[0] if found else None
+
+    @functools.cached_property
+    def _depth(self) -> int:
+        return max((path.count("/") for path in self.paths), default=0) + 1
+
+    def _endings(self, length: int) -> dict[str, list[int]]:
+        """The known paths by their last `length` parts, or by all if they have fewer."""
+        if length not in self._by_ending:
+            endings = self._by_ending[length] = defaultdict(list)
+            for row, known in enumerate(self.paths):
+                endings["/".join(_parts(known)[-length:])].append(row)
+        return self._by_ending[length]
+
+
+def _parts(path: str) -> list[str]:
+    return loose_name(_EXTENSION.sub("", path)).split("/")
+
+
+# MERGED: Says whose each image is from the folders in its path, and refuses to guess.
+
+
+NOBODY = "not in a person's folder"
+# The folders above the people in BUPT, RFW and BFW.
+_GROUP = re.compile(
+    r"((african|asian|caucasian|indian|black|white|(fe)?males?|(wo)?men)[\W_]*)+", re.IGNORECASE
+)
+_SPLIT = re.compile(r"train(ing)?|val(id|idation)?|test(ing)?|dev", re.IGNORECASE)
+_OCCASION = re.compile(
+    r"(frontal|profile|video|vid|visit|session|clip|take|day|cam|camera|pose)([\W_\d].*)?"
+    r"|(19|20)\d\d\W?[01]\d\W?[0-3]\d(\D.*)?",
+    re.IGNORECASE,
+)
+_MAX_RECURRING = 0.25
+_log = logging.getLogger(__name__)
+
+
+class AmbiguousLayout(LfaceError):
+    """Folders that can be read as people in two ways."""
+
+
+def people_of(paths: Sequence[str], person_depth: int, origin: object) -> list[str]:
+    """Each path's person: a folder's path, or "" for an image that is in no person's folder.
+
+    `person_depth` N takes the Nth folder. 0 takes the one that holds the image, and refuses a
+    layout that can also be read another way. `origin` is named in messages.
+    """
+    folders = [person_of(path) for path in paths]
+    if person_depth:
+        person = _at_depth(set(folders), person_depth)
+        if paths and not any(person.values()):
+            raise LfaceError(
+                f"`person_depth={person_depth}`: no image in {origin} is that many folders down. "
+                f"One is {paths[0]}."
+            )
+    else:
+        with_images = {person_of(path) for path in paths if is_image_name(path)} or set(folders)
+        person = _by_layout(with_images - {""}, origin)
+    _warn_of_namesakes(person, origin)
+    return [person.get(folder, folder) for folder in folders]
+
+
+def _name(folder: str) -> str:
+    return folder.rpartition("/")[2]
+
+
+def _above(folder: str) -> list[str]:
+    """Nearest first, without the root."""
+    parts = folder.split("/")
+    return ["/".join(parts[:depth]) for depth in range(len(parts) - 1, 0, -1)]
+
+
+def _recur(folders: Collection[str]) -> bool:
+    return len(folders) - len({*map(_name, folders)}) > _MAX_RECURRING * len(folders)
+
+
+def _cut(folder: str, depth: int) -> str:
+    parts = folder.split("/")
+    return "/".join(parts[:depth]) if len(parts) >= depth else ""
+
+
+def _at_depth(folders: Collection[str], depth: int) -> dict[str, str]:
+    """In `<visit>/<person>`, where most names recur under a few folders, the name is the person."""
+    person = {folder: _cut(folder, depth) for folder in folders}
+    chosen = set(person.values()) - {""}
+    parents = {*map(person_of, chosen)}
+    by_name = _recur(chosen) and len(parents) < len({*map(_name, chosen)})
+    if by_name and not all(_GROUP.fullmatch(_name(parent)) for parent in parents):
+        _log.warning(
+            "Folders of one name in %s are taken as one person. If they are not, rename them.",
+            some_of(sorted(parents)),
+        )
+        return {folder: _name(own) for folder, own in person.items()}
+    return person
+
+
+def _by_layout(folders: set[str], origin: object) -> dict[str, str]:
+    if nested := sorted((up, own) for own in folders for up in _above(own) if up in folders):
+        outer, inner = nested[0]
+        problem = f"{outer} holds images, and so does {inner}. Are they one person or two?"
+        raise _two_readings(origin, problem, folders, outer, inner)
+    below = Counter(up for folder in folders for up in _above(folder))
+    # A folder with one way down adds nothing: `ann/photos` is `ann`, if others have `photos` too.
+    tops = {own: [own, *(up for up in _above(own) if below[up] == 1)][-1] for own in folders}
+    renamed = _recur(folders) and not _recur(tops.values())
+    person = tops if renamed else {folder: folder for folder in folders}
+    forks = {own: person_of(top) for own, top in tops.items()}
+    shared = {fork for fork in forks.values() if fork and below[fork] < len(folders)}
+    inner_ones = sorted(own for own, fork in forks.items() if fork in shared)
+    occasions = [own for own, fork in forks.items() if fork and _is_occasion(tops[own])]
+    if 2 * len(occasions) > len(inner_ones or folders):
+        doubtful = min(occasions)
+    elif not shared or all(_GROUP.fullmatch(_name(fork)) for fork in shared):
+        return person
+    elif _recur([tops[own] for own in inner_ones]):
+        doubtful = inner_ones[0]
+    elif all(_SPLIT.fullmatch(_name(fork)) for fork in shared):
+        return person
+    else:
+        doubtful = inner_ones[0]
+    problem = "it is unclear which folder is the person."
+    raise _two_readings(origin, problem, folders, forks[doubtful], tops[doubtful])
+
+
+def _is_occasion(folder: str) -> bool:
+    """Whether it is named as a pose, a video or a date is, or after the folder that holds it."""
+    name, parent = _name(folder), _name(person_of(folder))
+    after_parent = name.startswith((f"{parent}_", f"{parent}-", f"{parent} "))
+    return bool(_OCCASION.fullmatch(name)) or (after_parent and any(map(str.isdigit, parent)))
+
+
+def _two_readings(
+    origin: object, problem: str, folders: set[str], *examples: str
+) -> AmbiguousLayout:
+    readings = []
+    for example in examples:
+        depth = example.count("/") + 1
+        found = {_cut(folder, depth) for folder in folders} - {""}
+        names = len({*map(_name, found)})
+        readings.append(
+            f"`person_depth={depth}` reads {len(found):,} folder{'s' * (len(found) > 1)} as people"
+            + (f", with {names:,} different names" if names < len(found) else "")
+            + f", such as {example}"
+        )
+    return AmbiguousLayout(f"{origin}: {problem} Choose: {'; '.join(readings)}.")
+
+
+def _warn_of_namesakes(person: dict[str, str], origin: object) -> None:
+    counts = Counter(map(_name, set(person.values()) - {""}))
+    if repeated := sorted(name for name, count in counts.items() if count > 1):
+        _log.warning(
+            "%s: folders of the same name in different places are taken as different people: %s.",
+            origin,
+            some_of(repeated),
+        )
+
+
+# MERGED: Lists a folder of `<person>/<file>`, at any depth.
+
+
+MAX_DEPTH = 64
+_SYSTEM = frozenset({"__macosx", "thumbs.db", "desktop.ini", "@eadir"})
+
+
+class Listing(NamedTuple):
+    """Sorted relative paths of the files that may be images, and the rest with reasons."""
+
+    paths: list[str]
+    left_out: dict[str, str]
+
+
+def list_folder(root: Path) -> Listing:
+    """Content decides what is an image, so files are not filtered by their extension."""
+    if not root.is_dir():
+        raise LfaceError(f"{root} {'is not a folder' if root.exists() else 'does not exist'}.")
+    listing = Listing([], {})
+    _walk(root, "", (), listing)
+    if not listing.paths:
+        raise LfaceError(f"{root} holds no images. Expected <person>/<photo> inside it.")
+    listing.paths.sort()
+    return listing
+
+
+def _walk(folder: Path, prefix: str, ancestors: tuple[Path, ...], listing: Listing) -> None:
+    real = folder.resolve()
+    if real in ancestors:
+        listing.left_out[prefix.rstrip("/")] = "a link to a folder above itself"
+        return
+    if len(ancestors) > MAX_DEPTH:
+        raise LfaceError(f"{folder} is more than {MAX_DEPTH} folders down.")
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            name = prefix + entry.name
+            if entry.name.startswith(".") or entry.name.casefold() in _SYSTEM:
+                listing.left_out[name] = "hidden or system file"
+            elif entry.is_dir():
+                _walk(Path(entry.path), f"{name}/", (*ancestors, real), listing)
+            elif entry.is_file():
+                listing.paths.append(name)
+            else:
+                listing.left_out[name] = "not a regular file"
+
+
+class People(NamedTuple):
+    """As `Listing`, with each path's person."""
+
+    paths: list[str]
+    people: list[str]
+    left_out: dict[str, str]
+
+
+def list_people(root: Path, person_depth: int = 0) -> People:
+    paths, left_out = list_folder(root)
+    people = people_of(paths, person_depth, root)
+    if not any(people):
+        raise LfaceError(
+            f"{root} has no folder for each person, so at most one identity. Expected "
+            "<person>/<photo> inside it, or a list of path and person as the source."
+        )
+    left_out |= {path: NOBODY for path, own in zip(paths, people, strict=True) if not own}
+    return People(list(itertools.compress(paths, people)), list(filter(None, people)), left_out)
+
+
+def rfw_files(root: Path, suffix: str) -> list[Path]:
+    """Each race's file, from RFW's folder or its `txts`."""
+    return sorted(root.glob(f"txts/*/*_{suffix}.txt")) or sorted(root.glob(f"*/*_{suffix}.txt"))

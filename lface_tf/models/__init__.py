@@ -1,0 +1,1 @@
+"""Models that are ready for use: their networks, their folders and their import."""

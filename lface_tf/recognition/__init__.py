@@ -1,1 +1,0 @@
-"""The loaded model, whatever runs it, and what it says of photos."""

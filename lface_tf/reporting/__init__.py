@@ -1,1 +1,0 @@
-"""Pages, plots and wording, from a result."""

@@ -1,1 +1,0 @@
-"""`lf.study`: several methods through `train`, `calibrate`, `evaluate` and `compare`."""
