@@ -111,13 +111,30 @@ def _dispatch(argv: list[str]) -> int:
 
 
 def help_text(usage: str, settings: type[Options]) -> str:
-    entries = [(field.name, describe(field)) for field in dataclasses.fields(settings)]
-    entries.append(("flagfile", "Read flags from this file, one on each line."))
-    lines = [f"Usage: {usage}".rstrip(), "", str(settings.__doc__), ""]
-    for name, text in entries:
-        first = f"  --{name}".ljust(23)
-        lines.append(textwrap.fill(text, 100, initial_indent=first, subsequent_indent=" " * 23))
+    """The common flags come first, and then the others in their named groups."""
+    groups = {
+        name: [_help_entry(field.name, describe(field)) for field in fields]
+        for name, fields in grouped(settings).items()
+    }
+    groups[""].append(_help_entry("flagfile", "Read flags from this file, one on each line."))
+    lines = [f"Usage: {usage}".rstrip(), "", str(settings.__doc__)]
+    for name, entries in groups.items():
+        lines += ["", f"{name or 'Common flags'}:", *entries]
     return "\n".join(lines)
+
+
+def grouped(settings: type[Options]) -> dict[str, list[dataclasses.Field[Any]]]:
+    """A command's flags by the name of their group, which is "" for the common ones."""
+    groups: dict[str, list[dataclasses.Field[Any]]] = {"": []}
+    for field in dataclasses.fields(settings):
+        if field.metadata:
+            groups.setdefault(field.metadata["group"], []).append(field)
+    return groups
+
+
+def _help_entry(name: str, text: str) -> str:
+    flag = f"  --{name} ".ljust(23)
+    return textwrap.fill(as_flags(text), 100, initial_indent=flag, subsequent_indent=" " * 23)
 
 
 def describe(field: dataclasses.Field[Any]) -> str:
