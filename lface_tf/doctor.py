@@ -1,4 +1,4 @@
-"""Tries, in a temporary folder, what a first run needs of the machine."""
+"""`lface doctor`: tries, in a temporary folder, what a first run needs of the machine."""
 
 import dataclasses
 import logging
@@ -11,14 +11,18 @@ from typing import NamedTuple
 
 from packaging.requirements import Requirement
 
-from lface_tf.cli import as_flags
 from lface_tf.errors import LfaceError
 from lface_tf.options import Options, option
 from lface_tf.runtime import start_tensorflow
 from lface_tf.training.command import train
 from lface_tf.training.settings import PRECISIONS
 
-# MERGED: The settings of `doctor`.
+_SHOWN = ("tensorflow", "keras", "numpy", "onnxruntime")
+_INSTALL = "In the source folder, in a new virtual environment, run: pip install ."
+_ONNX_REMEDY = (
+    "Install the CUDA and cuDNN that this build of ONNX Runtime names, or go back to the CPU's: "
+    "pip uninstall onnxruntime-gpu, then pip install --force-reinstall onnxruntime"
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,27 +33,27 @@ class DoctorConfig(Options):
     xla: bool = option(True, "Train with the compiled kernels, as train does.")
 
 
-# MERGED: Tries, in a temporary folder, what a first run needs of the machine.
-
-
-_SHOWN = ("tensorflow", "keras", "numpy", "onnxruntime")
-_INSTALL = "In the source folder, in a new virtual environment, run: pip install ."
-_ONNX_REMEDY = (
-    "Install the CUDA and cuDNN that this build of ONNX Runtime names, or go back to the CPU's: "
-    "pip uninstall onnxruntime-gpu, then pip install --force-reinstall onnxruntime"
-)
-
-
 class Finding(NamedTuple):
-    """A check that passed has no remedy."""
+    """The result of one check. A check that passed has no remedy."""
 
     name: str
     found: str
     remedy: str = ""
 
 
+def doctor_command(config: DoctorConfig) -> int:
+    logging.getLogger("lface_tf").setLevel(logging.ERROR)
+    failed = False
+    for name, found, remedy in examine(config):
+        print(f"{'FAILED' if remedy else 'ok':<7} {name:<11} {found}", flush=True)
+        if remedy:
+            print(f"{'':<7} {'Remedy':<11} {remedy}")
+            failed = True
+    return int(failed)
+
+
 def examine(config: DoctorConfig) -> Iterator[Finding]:
-    """It goes on past a failure, unless the later checks need what failed."""
+    """Runs the checks. It goes on past a failure, unless the later checks need what failed."""
     yield _tried("Versions", _versions, _INSTALL)
     yield _tried("ONNX", _onnx_runtime, _ONNX_REMEDY)
     yield (started := _tried("TensorFlow", _start, _INSTALL))
@@ -61,8 +65,7 @@ def examine(config: DoctorConfig) -> Iterator[Finding]:
     with tempfile.TemporaryDirectory() as scratch:
         run, base = Path(scratch, "run"), Path(scratch, "export")
         remedy = (
-            "Try `xla=false`, then `precision=float32`, then CUDA_VISIBLE_DEVICES=-1, and "
-            "give train "
+            "Try --noxla, then --precision=float32, then CUDA_VISIBLE_DEVICES=-1, and give train "
             "whichever passes. TF_CPP_MIN_LOG_LEVEL=0 shows TensorFlow's own log."
         )
         yield (trained := _tried("Training", lambda: _train(config, run), remedy))
@@ -150,17 +153,3 @@ def _export(run: Path, base: Path) -> str:
     with exact_float32():
         check_agreement("embedding", loaded.embed(pixels), model.embed(pixels))
     return "the reloaded SavedModel gives the run's embeddings"
-
-
-# MERGED: `lface doctor`.
-
-
-def doctor_command(config: DoctorConfig) -> int:
-    logging.getLogger("lface_tf").setLevel(logging.ERROR)
-    failed = False
-    for name, found, remedy in examine(config):
-        print(f"{'FAILED' if remedy else 'ok':<7} {name:<11} {found}", flush=True)
-        if remedy:
-            print(f"{'':<7} {'Remedy':<11} {as_flags(remedy)}")
-            failed = True
-    return int(failed)

@@ -27,7 +27,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 import numpy as np
 
 from lface_tf.errors import LfaceError
-from lface_tf.storage import check_apart, check_replaceable, settle
+from lface_tf.storage import check_apart, check_replaceable, recover_interrupted_write
 
 # A setting of this type holds a string once its settings are made.
 PathLike = str | Path
@@ -203,7 +203,7 @@ def check_inputs(config: Options, inputs: Iterable[PathLike], name: str) -> None
     """
     for source in map(Path, inputs):
         if not source.is_file():
-            settle(source)
+            recover_interrupted_write(source)
         for field, output in _paths(config, "writes"):
             check_apart(output, f"`{field.name}`", source, name, field.metadata["kind"])
 

@@ -1,4 +1,8 @@
-"""Starts TensorFlow for a command: quiet, and with its faster CPU kernels."""
+"""Starts TensorFlow, and works around the faults of the frameworks' runtime.
+
+Every call of a private API of Keras or TensorFlow is in the second half of this file. Importing it
+loads no framework, so `heads` can use it on any Keras back end.
+"""
 
 import contextlib
 import importlib
@@ -13,9 +17,6 @@ from typing import Any
 import numpy as np
 
 from lface_tf.errors import LfaceError
-
-# MERGED: Starts TensorFlow for a command: quiet, and with its faster CPU kernels.
-
 
 _log = logging.getLogger(__name__)
 # How far the unit embeddings of two engines, or of an export, may differ.
@@ -73,7 +74,7 @@ def require_keras_on_tensorflow() -> None:
 
 @contextlib.contextmanager
 def exact_float32() -> Iterator[None]:
-    """Without TF32, which on a GPU would move embeddings past `TOLERANCE`."""
+    """Turns TF32 off, because on a GPU it would move embeddings by more than `TOLERANCE`."""
     import tensorflow as tf
 
     was = tf.config.experimental.tensor_float_32_execution_enabled()
@@ -85,7 +86,7 @@ def exact_float32() -> Iterator[None]:
 
 
 def at_least_two(images: np.ndarray) -> np.ndarray:
-    """A batch in which a lone image is repeated.
+    """Repeats the image of a batch of one.
 
     With oneDNN on AVX2, TensorFlow 2.22 convolves a batch of one about 800 times slower.
     """
@@ -94,7 +95,7 @@ def at_least_two(images: np.ndarray) -> np.ndarray:
 
 @contextlib.contextmanager
 def native_log_hidden() -> Iterator[None]:
-    """TensorFlow writes some lines to descriptor 2 whatever its log level."""
+    """Hides the lines that TensorFlow writes to standard error whatever its log level."""
     if os.environ.get("TF_CPP_MIN_LOG_LEVEL") != "3":
         yield
         return
@@ -110,7 +111,7 @@ def native_log_hidden() -> Iterator[None]:
 
 
 def end_with(parent: int) -> None:
-    """A worker would otherwise outlive a command that is killed."""
+    """Ends this worker process when its parent ends, even if the parent is killed."""
 
     def watch() -> None:
         while os.getppid() == parent:
@@ -121,7 +122,7 @@ def end_with(parent: int) -> None:
         threading.Thread(target=watch, daemon=True).start()
 
 
-# MERGED: Every call of a private API of Keras or TensorFlow.
+# Private APIs
 #
 # Each is looked up when it is needed. If a release has dropped it, the work goes on without it,
 # and a warning says what that costs.
@@ -158,7 +159,7 @@ def source_layer(tensor: Any) -> Any:
 
 @contextlib.contextmanager
 def op_determinism() -> Iterator[None]:
-    """TensorFlow's deterministic kernels. Only the switch that turns them on is public."""
+    """Uses TensorFlow's deterministic kernels for a while. The switch to stop is private."""
     config = _module("tensorflow.python.framework.config")
     cost = "its kernels stay deterministic for the rest of this process"
     was_on = _private(config, "is_op_determinism_enabled", cost)

@@ -9,15 +9,12 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-import joblib
-
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 # Python's own share of the work on a photo would leave further threads waiting.
 _MOST_THREADS = 16
 _AHEAD_PER_THREAD = 4
 _this_thread = threading.local()
-_cores = functools.cache(joblib.cpu_count)
 
 
 def thread_count() -> int:
@@ -25,6 +22,14 @@ def thread_count() -> int:
     if getattr(_this_thread, "is_worker", False):
         return 1
     return int(os.environ.get("TF_NUM_INTRAOP_THREADS", 0)) or min(_cores(), _MOST_THREADS)
+
+
+@functools.cache
+def _cores() -> int:
+    """joblib knows a container's CPU quota. It is slow to import, so it is imported only here."""
+    import joblib
+
+    return int(joblib.cpu_count())
 
 
 def become_worker() -> None:

@@ -45,7 +45,7 @@ def test_each_failure_has_its_cause_and_a_remedy(driver, monkeypatch, capsys):
         ("FAILED", "Versions"), ("FAILED", "ONNX"), ("ok", "TensorFlow"), ("FAILED", "Devices"),
         ("FAILED", "Training"),
     ]  # fmt: skip
-    for words in ("must be >=99", "(Card 9000)", "'.[gpu]'", "libdevice not found", "--xla="):
+    for words in ("must be >=99", "(Card 9000)", "'.[gpu]'", "libdevice not found", "--noxla"):
         assert words in said
     assert said.count("Remedy") == 4 and len(said) < 1800
 

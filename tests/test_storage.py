@@ -108,7 +108,7 @@ def test_a_swap_that_fails_or_is_killed_at_any_step_gives_the_old_files(tmp_path
             publish(home / "out", 2)
         assert tree(home) == before
         assert (killed / "out/manifest.json").exists() == (fail_at <= 2)
-        storage.settle(killed / "out")
+        storage.recover_interrupted_write(killed / "out")
         assert tree(killed / "out") == tree(home / "out")
         publish(killed / "out", 2)
         assert [*killed.iterdir()] == [killed / "out"]

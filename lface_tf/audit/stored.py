@@ -20,7 +20,7 @@ from lface_tf.audit.provenance import portable_path
 from lface_tf.errors import LfaceError
 from lface_tf.formats.images import Failure
 from lface_tf.metrics.bootstrap import Bootstrap, Estimate
-from lface_tf.storage import open_arrays, read_stamped, settle
+from lface_tf.storage import open_arrays, read_stamped, recover_interrupted_write
 
 METRICS, REPORT, REPLICATES = "metrics.json", "report.html", "replicates.npz"
 _REQUIRED = (
@@ -128,7 +128,7 @@ class StoredAudit:
 
 
 def read_evaluation(folder: Path) -> StoredAudit:
-    settle(folder)
+    recover_interrupted_write(folder)
     if not (folder / METRICS).is_file():
         raise LfaceError(f"{folder} is not an evaluation folder: it has no {METRICS}.")
     content, roster = read_stamped("evaluation", folder / METRICS), None

@@ -40,7 +40,7 @@ from lface_tf.models.record import (
 )
 from lface_tf.models.settings import ALIGNS
 from lface_tf.runtime import start_tensorflow
-from lface_tf.storage import settle
+from lface_tf.storage import recover_interrupted_write
 from lface_tf.training.run import RunFolder, RunRecord, read_progress
 
 # MERGED: Where a model's gate comes from: its folder, the user's cache, or a survey of a few seconds.
@@ -139,7 +139,7 @@ class Parts(NamedTuple):
 
 
 def read_parts(path: Path) -> Parts:
-    settle(path)
+    recover_interrupted_write(path)
     if RunFolder(path).exists():
         return _read_run(RunFolder(path))
     if is_imported(path):
