@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo study install test test-quick test-pages lint docs wheel-check
+.PHONY: demo study install test test-all test-pages lint docs wheel-check heads-check
 
 demo: install
 	$(BIN)/python train.py --flagfile=configs/demo.flags
@@ -13,10 +13,10 @@ study: install
 install: .venv/.installed
 
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal
-
-test-quick: .venv/.installed-dev
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow"
+
+test-all: test
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m slow
 
 # It needs Chromium, and leaves its pictures in runs/pages.
 test-pages: .venv/.installed-dev
@@ -33,6 +33,9 @@ docs: .venv/.installed-dev
 
 wheel-check: .venv/.installed-dev
 	bash .ci/check-wheel $(abspath $(BIN))/python
+
+heads-check: .venv/.installed-dev
+	bash .ci/check-heads $(abspath $(BIN))/python
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "Python 3.11 or later is needed: make PYTHON=python3.11")'

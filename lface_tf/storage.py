@@ -165,7 +165,7 @@ def _inherit_access(new: Path, old: Path, shared: bool) -> None:
 
 
 def _sync_folder(folder: Path) -> None:
-    """Makes a new file's name outlast a power cut. Windows and some file systems have no such call."""
+    """Makes a new file's name outlast a power cut, where the system has a call for that."""
     with contextlib.suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:

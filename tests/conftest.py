@@ -93,11 +93,11 @@ def reference():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A test that needs a trained run or real data is slow.
+    """A test that needs real data is slow.
 
     The long tests of real processes go first, so that no worker is left alone with them.
     """
     for item in items:
-        if {"trained", "reference"} & set(item.fixturenames):
+        if "reference" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
     items.sort(key=lambda item: item.path.name != "test_resume.py")

@@ -1,19 +1,19 @@
 """Makes docs/flags.md from the help texts: python tests/manual.py."""
 
-import dataclasses
 from collections import Counter
 from pathlib import Path
 
-from lface_tf.cli import COMMANDS, as_flags, describe
+from lface_tf.cli import COMMANDS, as_flags, describe, grouped
 
 PAGE = Path(__file__).parents[1] / "docs/flags.md"
 
 
 def rows(settings):
-    """Each flag's row of a table, by its name."""
+    """Each flag's row of a table, by its name, in the order of the help."""
     return {
         field.name: f"| `--{field.name}` | {describe(field).replace('<', '&lt;')} |"
-        for field in dataclasses.fields(settings)
+        for fields in grouped(settings).values()
+        for field in fields
     }
 
 

@@ -36,6 +36,7 @@ def test_editors_see_every_public_name_and_its_arguments():
     assert inspect.signature(lf.train).parameters["epochs"].default == 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("module", WITH_EXAMPLES)
 def test_the_examples_run(module, photos, prepared, trained, tmp_path, monkeypatch):
     found = doctest.DocTestFinder().find(

@@ -86,6 +86,12 @@ def test_help_shows_only_the_commands_own_flags(lface):
     assert "--gamma" not in lface("evaluate", "--help")
 
 
+def test_help_shows_the_common_flags_before_the_named_groups(lface):
+    common, *others = lface("train", "--help").split("\n\n")[2:]
+    assert common.startswith("Common flags:") and "--init_from" in common
+    assert common.count("\n  --") <= 12 and "--gamma" in "".join(others)
+
+
 def test_the_manual_describes_every_flag_as_help_does():
     assert PAGE.read_text(encoding="utf-8") == flags_page(), "Run: python tests/manual.py"
 

@@ -48,4 +48,4 @@ def test_device_iterators_are_made_without_the_autotuner(monkeypatch, caplog):
 def test_no_other_module_imports_a_private_package():
     private = re.compile(r"tensorflow\.python|keras\.src|__internal__")
     modules = (ROOT / "lface_tf").rglob("*.py")
-    assert [p.name for p in modules if private.search(p.read_text("utf-8"))] == ["internals.py"]
+    assert [p.name for p in modules if private.search(p.read_text("utf-8"))] == ["runtime.py"]
