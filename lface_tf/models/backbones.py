@@ -85,9 +85,11 @@ def conv_norm(
     return Norm(activate, name=f"{name}_norm")(x)
 
 
-def dense_neck(features: Any, embedding_size: int) -> Any:
+def dense_neck(features: Any, embedding_size: int, dropout: float = 0.0) -> Any:
     """ArcFace's neck: BatchNorm, a dense layer over the whole map, BatchNorm."""
     x = layers.Flatten(name="flatten")(Norm(name="features_norm")(features))
+    if dropout:
+        x = layers.Dropout(dropout, name="dropout")(x)
     x = layers.Dense(embedding_size, use_bias=False, name="embedding")(x)
     return Norm(name="embedding_norm", dtype="float32")(x)
 
@@ -100,11 +102,14 @@ def joined(name: str, scaling: keras.Layer, trunk: keras.Model, neck: keras.Mode
 # MERGED: Face networks. Each is a trunk that makes a feature map, and a neck that embeds it.
 
 
-def build_backbone(name: str, image_size: int, embedding_size: int) -> keras.Model:
+def build_backbone(
+    name: str, image_size: int, embedding_size: int, dropout: float = 0.0
+) -> keras.Model:
     """A model from RGB pixels, 0 to 255, to embeddings that are not yet unit length.
 
     Its layers are named `scaling`, `trunk` and `neck`. Weights are stored by the names of the
-    layers within, so those names must not change.
+    layers within, so those names must not change. `dropout` is the share of the neck's inputs that
+    training drops before the last dense layer. It adds no weight.
     """
     entry = BACKBONES[name]
     make_trunk, make_neck = {
@@ -115,7 +120,7 @@ def build_backbone(name: str, image_size: int, embedding_size: int) -> keras.Mod
     scaled = keras.Input((image_size, image_size, 3))
     trunk = keras.Model(scaled, make_trunk(scaled, **entry.arguments), name="trunk")
     features = keras.Input(trunk.output.shape[1:], dtype=trunk.output.dtype)
-    neck = keras.Model(features, make_neck(features, embedding_size), name="neck")
+    neck = keras.Model(features, make_neck(features, embedding_size, dropout), name="neck")
     scaling = keras.layers.Rescaling(1 / 127.5, -1.0, name="scaling", dtype="float32")
     return joined(name, scaling, trunk, neck)
 
@@ -161,10 +166,12 @@ def mobilefacenet_trunk(x: Any) -> Any:
     return conv_norm(x, 512, "features", size=1)
 
 
-def mobilefacenet_neck(features: Any, embedding_size: int) -> Any:
+def mobilefacenet_neck(features: Any, embedding_size: int, dropout: float = 0.0) -> Any:
     """A depthwise convolution over the whole map, which weighs each position, then a linear map."""
     x = layers.DepthwiseConv2D(features.shape[1:3], use_bias=False, name="pool")(features)
     x = layers.Flatten(name="flatten")(Norm(name="pool_norm")(x))
+    if dropout:
+        x = layers.Dropout(dropout, name="dropout")(x)
     x = layers.Dense(embedding_size, use_bias=False, name="embedding")(x)
     return Norm(name="embedding_norm", dtype="float32")(x)
 

@@ -1,6 +1,7 @@
 """The network from pixels to a unit embedding, in TensorFlow."""
 
 import hashlib
+import re
 from pathlib import Path
 from typing import Any
 
@@ -43,11 +44,13 @@ def load_keras_backbone(path: Path) -> keras.Model:
 BATCH = 64
 
 
-def new_backbone(spec: EmbedderSpec, folder: Path | None = None) -> keras.Model:
+def new_backbone(
+    spec: EmbedderSpec, folder: Path | None = None, dropout: float = 0.0
+) -> keras.Model:
     """One from the registry, at random, or the network in `folder`, with its file's weights."""
     require_keras_on_tensorflow()
     if spec.backbone not in NETWORK_FILES:
-        return build_backbone(spec.backbone, spec.image_size, spec.embedding_size)
+        return build_backbone(spec.backbone, spec.image_size, spec.embedding_size, dropout)
     if folder is None:
         raise TypeError(f"A backbone of the kind {spec.backbone!r} needs its folder.")
     file = network_file(spec, folder)
@@ -66,7 +69,10 @@ def named_variables(prefix: str, layer: keras.Layer) -> dict[str, keras.Variable
     """
     if layer.name == USERS_OWN:
         return {f"{prefix}/{place}/{v.name}": v for place, v in enumerate(layer.variables)}
-    return {"/".join([prefix, *v.path.split("/")[-2:]]): v for v in layer.variables}
+    # Keras numbers each seed generator in the process, so its state is named without that number.
+    paths = (re.sub(r"seed_generator_\d+", "seed_generator", v.path) for v in layer.variables)
+    names = ("/".join([prefix, *path.split("/")[-2:]]) for path in paths)
+    return dict(zip(names, layer.variables, strict=True))
 
 
 def load_backbone_weights(backbone: keras.Model, checkpoint: Path) -> None:
@@ -81,8 +87,9 @@ def load_backbone_weights(backbone: keras.Model, checkpoint: Path) -> None:
 def fingerprint(backbone: keras.Model, spec: EmbedderSpec) -> str:
     """Identifies the function that an embedder computes."""
     digest = hashlib.sha256(f"{spec.backbone} {spec.image_size} {spec.mirror}".encode())
-    for _, variable in sorted(named_variables("backbone", backbone).items()):
-        digest.update(variable.numpy().tobytes())
+    for name, variable in sorted(named_variables("backbone", backbone).items()):
+        if name != "backbone/seed_generator/seed_generator_state":  # Only dropout reads it.
+            digest.update(variable.numpy().tobytes())
     return digest.hexdigest()[:16]
 
 
