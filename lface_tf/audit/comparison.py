@@ -278,7 +278,8 @@ def _by_tolerance(baseline: Entry, other: Entry, requirement: dict[str, Any]) ->
     if verdict == "fails":
         return Preference(baseline, [f"{went}, which is surely past {allowed}."])
     if math.isnan(check["interval"][1]):
-        return Preference(None, [f"{subject} cannot be compared. Evaluate both again, alike."])
+        said = f"{subject} cannot be compared, since an audit does not measure it."
+        return Preference(None, [said])
     said = f"{went}, but {people(check['people'])} leave room for a rise past {allowed}."
     return Preference(None, [said], needs_people=True)
 

@@ -93,7 +93,10 @@ class Population:
         for start in range(0, len(rows), _BLOCK_ROWS):
             some = slice(start, start + _BLOCK_ROWS)
             scores = own.take(some).against(own)
-            first, second = np.nonzero(people[some, None] < people)
+            wanted = people[some, None] < people
+            if not at_least:
+                wanted &= scores > np.float32(above)
+            first, second = np.nonzero(wanted)
             block = Pairs(scores[first, second], rows[start + first], rows[second])
             kept.append(block.where(_is_high(block.scores, above, at_least)))
         pairs = join(kept)
