@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from lface_tf.audit import changes
-from lface_tf.audit.advice import NextStep
 from lface_tf.audit.comparison import PAGE, Comparison, cautions, doubts_of, prefer
 from lface_tf.audit.figures import Summary
 from lface_tf.audit.provenance import (
@@ -20,6 +19,7 @@ from lface_tf.audit.provenance import (
     python_call,
     shell_command,
 )
+from lface_tf.audit.report import NextStep
 from lface_tf.audit.result import Evaluation
 from lface_tf.audit.stored import Entry, StoredAudit, gather_entries, read_evaluation
 from lface_tf.audit.verdict import overall
@@ -191,8 +191,8 @@ def _conclude(
         if any(own.needs_people for own in found):
             step = NextStep("Audit each on more people, and compare again:", command)
         elif config.tolerance is None and content["replicates"] and others:
-            text = "Say how far any rate may rise, for example by one point:"
-            step = NextStep(text, _command(given, entries, config, tolerance=0.01))
+            said = "Say how far any rate may rise, for example by one point:"
+            step = NextStep(said, _command(given, entries, config, tolerance=0.01))
         else:
             step = NextStep("Put that right, and compare again:", command)
     content["deploy"] = deploy.name if deploy else None

@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lface_tf import text
-from lface_tf.audit.advice import NextStep
 from lface_tf.audit.changes import RateChange
 from lface_tf.audit.figures import SUMMARIES, as_json
 from lface_tf.audit.groups import MIN_PEOPLE
 from lface_tf.audit.page import Cell, Dot, render_page
-from lface_tf.audit.report import OPEN_ROWS, RATE_NAMES, THIN, scope, subject_of
+from lface_tf.audit.report import OPEN_ROWS, RATE_NAMES, THIN, NextStep, scope, subject_of
 from lface_tf.audit.stored import Entry
 from lface_tf.audit.verdict import Verdict
 from lface_tf.formats.tables import csv_text

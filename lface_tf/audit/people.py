@@ -10,9 +10,8 @@ from lface_tf.audit.dataset import AuditSet, digest_of
 from lface_tf.errors import LfaceError
 from lface_tf.formats.tables import csv_text
 from lface_tf.metrics.bootstrap import Bootstrap, Estimate
-from lface_tf.metrics.fairness import gini
+from lface_tf.metrics.fairness import MIN_PHOTOS, MIN_RATED, gini, individuals
 from lface_tf.metrics.identification import ProbeRates, Search, identify
-from lface_tf.metrics.individuals import MIN_PHOTOS, MIN_RATED, individuals
 from lface_tf.metrics.pairs import AllPairs, Trials
 from lface_tf.metrics.rates import RATES, Errors, Rate, supports
 

@@ -45,7 +45,11 @@ class Criteria(Options):
         below=1,
     )
     fpir: float = option(
-        0.01, "With `enrolled`, the FPIR that sets the 1:N threshold.", above=0, below=1
+        0.01,
+        "With `enrolled`, the FPIR that sets the 1:N threshold.",
+        above=0,
+        below=1,
+        group="Identification",
     )
     threshold: float | None = option(
         None,
@@ -59,29 +63,44 @@ class Criteria(Options):
         below=1,
     )
     max_fmr: float | None = option(
-        None, "Require that the overall FMR is not above this.", above=0, below=1
+        None,
+        "Require that the overall FMR is not above this.",
+        above=0,
+        below=1,
+        group="More limits",
     )
     max_fnmr: float | None = option(
         None, "Require that the overall FNMR is not above this.", above=0, below=1
     )
     max_group_fnmr: float | None = option(
-        None, "Require that no group's FNMR is above this.", above=0, below=1
+        None, "Require that no group's FNMR is above this.", above=0, below=1, group="More limits"
     )
     max_group_ratio: float | None = option(
         None,
         "Require that no group's FNMR is above this many times everyone's, nor its FMR above this "
         "many times that of all pairs who share a value of its column. 1.25 allows 25% more.",
         above=1,
+        group="More limits",
     )
     bootstrap: int = option(
-        200, "Replicates for the intervals: 0 for none, else 20 or more.", at_least=0, at_most=10000
+        200,
+        "Replicates for the intervals: 0 for none, else 20 or more.",
+        at_least=0,
+        at_most=10000,
+        group="Statistics",
     )
-    seed: int = option(0, "Fixes the resampling, the cap and the neighbourhoods.", at_least=0)
+    seed: int = option(
+        0, "Fixes the resampling, the cap and the neighbourhoods.", at_least=0, group="Statistics"
+    )
     name: str = option(
-        "", "The model's name. `lface compare` takes equal names as seeds of one method."
+        "",
+        "The model's name. `lface compare` takes equal names as seeds of one method.",
+        group="The report",
     )
     show_names: bool = option(
-        False, "Name people on the page, and list the found groups' photos in found_groups.csv."
+        False,
+        "Name people on the page, and list the found groups' photos in found_groups.csv.",
+        group="The report",
     )
 
     def __post_init__(self) -> None:
@@ -98,26 +117,40 @@ class Criteria(Options):
 class EvaluateConfig(Criteria, FaceOptions):
     """Measure a model's accuracy and fairness, and judge them against a requirement."""
 
-    scores: PathLike = reads("A CSV of score and same; path_a, path_b and group are optional.")
-    score_column: str = option("score", "The column of `scores` to use, as BFW has several.")
-    distances: bool = option(False, "In `scores`, lower means more alike.")
+    scores: PathLike = reads(
+        "A CSV of score and same; path_a, path_b and group are optional.",
+        group="Scores from elsewhere",
+    )
+    score_column: str = option(
+        "score", "The column of `scores` to use, as BFW has several.", group="Scores from elsewhere"
+    )
+    distances: bool = option(
+        False, "In `scores`, lower means more alike.", group="Scores from elsewhere"
+    )
     pairs: PathLike = reads(
         "LFW's, CPLFW's or CALFW's pairs, RFW's or CFP's folder, BFW's table, a .bin or a CSV. "
-        "Default: all pairs."
+        "Default: all pairs.",
+        group="Which pairs",
     )
-    max_per_person: int = option(0, "With all pairs, cap each person's images.", at_least=0)
+    max_per_person: int = option(
+        0, "With all pairs, cap each person's images.", at_least=0, group="Which pairs"
+    )
     enrolled: PathLike = reads(
-        "Also audit 1:N: a list of the gallery's images. The rest are probes."
+        "Also audit 1:N: a list of the gallery's images. The rest are probes.",
+        group="Identification",
     )
     attributes: PathLike = reads("lfw_attributes.txt, or a CSV by path or by person.")
     groups: str = option("", "The attribute columns to use, separated by commas. Default: all.")
     calibration: PathLike = reads(CALIBRATION)
     skip_missing: bool = option(
-        False, "List pairs whose image is missing or unreadable, and go on without them."
+        False,
+        "List pairs whose image is missing or unreadable, and go on without them.",
+        group="Which pairs",
     )
     show_faces: bool = option(
         False,
         "Put a sheet of each found group's faces on the page. It needs `images`.",
+        group="The report",
     )
     output: PathLike = writes(
         "The folder for report.html and metrics.json.", default="runs/evaluation", kind="evaluation"

@@ -1,11 +1,25 @@
-"""Summaries of how far error rates differ between groups. What is undefined is NaN or infinite."""
+"""How unequally groups and single people are served. What is undefined is NaN or infinite.
 
+A person's error is the mean of their FMR and their FNMR, at the threshold of the overall EER. Two
+disjoint halves of their photos give two measurements of it whose noise is independent. So the
+halves' covariance over people is the true variance, and people who are chosen as the worst on one
+half are measured without bias on the other.
+"""
+
+import dataclasses
 import math
 from typing import Literal
 
 import numpy as np
 
+from lface_tf.metrics.pairs import AllPairs
+from lface_tf.metrics.rates import measure_curve, threshold_at
+
+# The FMR's weight against the FNMR's, in FDR, IR and GARBE.
 _ALPHA = 0.5
+# Each half needs a genuine pair, and the worst tenth needs a person.
+MIN_PHOTOS, MIN_RATED = 4, 10
+_SPLITS = 32
 
 
 def gini(values: np.ndarray) -> float:
@@ -80,3 +94,106 @@ def explain_undefined(
         if zeros := [name for name, value in zip(groups, values, strict=True) if value == 0]:
             reason = f"the {rate.upper()} of {', '.join(zeros)} is zero, and cannot be divided by"
     return reason
+
+
+@dataclasses.dataclass(frozen=True)
+class PersonErrors:
+    """The people who have at least `MIN_PHOTOS` photos. With under `MIN_RATED`, figures are NaN.
+
+    Attributes:
+        people: their indices.
+        errors: each one's error, over all their photos.
+        products: the product of their two halves' errors, as a mean over every way to halve.
+        ranked: for each of some random halvings, the people from worst to best on one half.
+        measured: their errors on the other half, in that order.
+    """
+
+    threshold: float
+    people: np.ndarray
+    errors: np.ndarray
+    products: np.ndarray
+    ranked: np.ndarray
+    measured: np.ndarray
+
+    @property
+    def spread(self) -> float:
+        """The standard deviation of people's true errors."""
+        return self.figures()["spread"]
+
+    @property
+    def worst_tenth(self) -> float:
+        """The mean error of the tenth of the people who seem worst on half their photos."""
+        return self.figures()["worst_tenth"]
+
+    def figures(self, copies: np.ndarray | None = None) -> dict[str, float]:
+        """For a replicate, give the copies of every person."""
+        weights = np.ones(len(self.people)) if copies is None else copies[self.people]
+        count = weights.sum()
+        if len(self.people) < MIN_RATED or count < 2:
+            return {"mean": math.nan, "spread": math.nan, "worst_tenth": math.nan}
+        total = weights @ self.errors
+        squared_mean = (total**2 - weights @ self.errors**2) / (count * (count - 1))
+        variance = weights @ self.products / count - squared_mean
+        reached = np.minimum(np.cumsum(weights[self.ranked], axis=1), count / 10)
+        worst = (np.diff(reached, prepend=0) * self.measured).sum(axis=1) / (count / 10)
+        return {
+            "mean": float(total / count),
+            "spread": math.sqrt(variance) if variance > 1e-15 else 0.0,
+            "worst_tenth": float(worst.mean()),
+        }
+
+
+def individuals(trials: AllPairs, threshold: float | None = None, seed: int = 0) -> PersonErrors:
+    """It needs both kinds of pair. `threshold` is that of the overall EER, unless it is given."""
+    if threshold is None:
+        curve = measure_curve(trials)
+        threshold = threshold_at(trials, curve, curve.eer)
+    people = np.flatnonzero(trials.images >= MIN_PHOTOS)
+    people = people if len(people) >= MIN_RATED else people[:0]
+    # In the order of their vectors, so that the halves do not depend on anyone's name.
+    keys = [trials.keys[rows].tolist() for rows in trials.rows_of(people)]
+    people = people[sorted(range(len(keys)), key=keys.__getitem__)]
+    fmrs = _photo_fmrs(trials, threshold) if len(people) else np.empty(0)
+    generator = np.random.default_rng(seed)
+    errors, products = np.empty((2, len(people)))
+    halves = np.empty((2 * _SPLITS, len(people)))
+    for place, rows in enumerate(trials.rows_of(people)):
+        count = rows.stop - rows.start
+        first = generator.random((count, _SPLITS)).argsort(axis=0) < count // 2
+        members = np.hstack([first, ~first]).astype(np.float64)
+        rejections, inside = np.zeros(count), np.zeros(2 * _SPLITS)
+        for some, scores in trials.own_scores(rows):
+            rejected = scores <= threshold
+            rejections += rejected.sum(axis=0)
+            rejections[some] += rejected.sum(axis=1)
+            inside += (rejected @ members * members[some]).sum(axis=0)
+        sizes = members.sum(axis=0)
+        halves[:, place] = (fmrs[rows] @ members / sizes + inside / _pairs(sizes)) / 2
+        errors[place] = (fmrs[rows].mean() + rejections.sum() / 2 / _pairs(count)) / 2
+        products[place] = _mean_product(fmrs[rows], rejections)
+    ranked = np.argsort(-halves.round(12), axis=1, kind="stable")
+    measured = np.take_along_axis(np.roll(halves, _SPLITS, axis=0), ranked, axis=1)
+    return PersonErrors(threshold, people, errors, products, ranked, measured)
+
+
+def _pairs(count: np.ndarray | int) -> np.ndarray | float:
+    return count * (count - 1) / 2
+
+
+def _photo_fmrs(trials: AllPairs, threshold: float) -> np.ndarray:
+    matches, start = np.zeros(len(trials.people)), 0
+    for block in trials.impostors():
+        matched = block.scores > threshold
+        matches[start:] += matched.sum(axis=0)
+        matches[start : start + len(matched)] += matched.sum(axis=1)
+        start += len(matched)
+    return matches / (len(trials.people) - trials.images[trials.people])
+
+
+def _mean_product(fmrs: np.ndarray, rejections: np.ndarray) -> float:
+    """From each photo's FMR and rejected pairs: the mean over all terms that share no photo."""
+    count, rejected = len(fmrs), rejections.sum() / 2
+    both_fmr = (fmrs.sum() ** 2 - fmrs @ fmrs) / (count * (count - 1))
+    mixed = fmrs @ (rejected - rejections) / (count * _pairs(count - 1))
+    disjoint = rejected**2 + rejected - rejections @ rejections
+    return float(both_fmr + 2 * mixed + disjoint / (_pairs(count) * _pairs(count - 2))) / 4

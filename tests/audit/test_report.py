@@ -12,8 +12,8 @@ from audits import crowd, lookalike_faces, save_missing
 from samples import read_metrics, save_embeddings, synthetic_faces, write
 
 import lface_tf as lf
-from lface_tf.audit.advice import next_step
 from lface_tf.audit.page import prose, short_labels
+from lface_tf.audit.report import next_step
 from lface_tf.cli import main
 from lface_tf.text import one_in, percent, round_percent
 
