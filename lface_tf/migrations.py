@@ -1,0 +1,97 @@
+"""Reads what earlier releases stored, and converts it to what this release stores.
+
+Code that exists only for an older format belongs here, so that every other module reads one
+layout. Each function takes old content and returns today's. `lface verify` imports this module, so
+it imports nothing heavy, and nothing of ours but `errors`.
+"""
+
+import contextlib
+import errno
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+# Calibrations
+#
+# Format 3 added the method's name, the counts of images and of impostor pairs, and the curve of
+# FMRs. Format 4 added `threshold_for`, and format 5 the margin and the counts of refusals.
+
+
+def upgrade_calibration(header: dict[str, Any]) -> dict[str, Any]:
+    """Fills in what the header of a calibration of format 1 to 4 lacks."""
+    impostors = header.get("impostors") or round(header["false_matches"] / header["fmr"])
+    return {"name": "", "threshold_for": "everyone", **header, "impostors": impostors}
+
+
+def calibration_method(header: dict[str, Any]) -> str:
+    """The method whose formula a calibration holds.
+
+    Formats 1 and 2 name no method. All of theirs have the formula of `none`, with other settings.
+    """
+    return str(header["name"] or "none")
+
+
+# Galleries
+#
+# Format 1 keeps its latest changes in SQLite's write-ahead log, and stores only two fingerprints
+# beside the templates. Format 2 added the alignment, the impostors' scores and the revisions.
+# Format 3 added the FPIR and the checksum.
+
+# The face finder that filled galleries of format 1 cut each face a little differently. The two
+# embeddings of one photo usually have a cosine of 0.999, and the lowest that we saw was 0.964.
+SAME_PHOTO_IN_GALLERY_1 = 0.95
+
+
+def upgrade_gallery_settings(version: int, row: Sequence[Any]) -> tuple[Any, ...]:
+    """Converts the row of the table `gallery` to today's columns, with None for what it lacks."""
+    if version == 1:
+        model, calibration = row[:2]
+        return model, calibration, None, None, version, None, None
+    return (*row, None, None) if version == 2 else tuple(row)
+
+
+def check_gallery_vectors(vectors: np.ndarray) -> None:
+    """Formats 1 and 2 have no checksum, so only the length of a vector can show damage."""
+    if not np.allclose(np.einsum("ij,ij->i", vectors, vectors), 1, atol=1e-3):
+        raise ValueError("a template is not a unit vector")
+
+
+def gallery_1_revision(path: Path) -> str:
+    """Format 1 stores no revision, so the size and the time of its files stand in for one."""
+    files = [file for file in (path, write_ahead_log(path)) if file.exists()]
+    return repr([(status.st_size, status.st_ctime_ns) for status in map(os.stat, files)])
+
+
+def write_ahead_log(path: Path) -> Path:
+    """Where SQLite keeps the log of the gallery at `path`, which may be a symbolic link."""
+    return Path(f"{os.path.realpath(path)}-wal")
+
+
+def has_write_ahead_log(path: Path) -> bool:
+    """Whether some of the gallery's people may be in a log. Another file's log does not count."""
+    return write_ahead_log(path).exists() and _uses_write_ahead_log(path)
+
+
+def merge_write_ahead_log(path: Path) -> None:
+    """Moves the people in a gallery's log into the file itself, if it has a log."""
+    import sqlite3
+
+    if not _uses_write_ahead_log(path):
+        return
+    with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as db:
+        try:
+            db.executescript("PRAGMA trusted_schema = OFF; PRAGMA journal_mode = DELETE")
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorname != "SQLITE_BUSY":
+                raise
+            reason = "it is of format 1, and another program has it open"
+            raise OSError(errno.EBUSY, reason) from None
+
+
+def _uses_write_ahead_log(path: Path) -> bool:
+    """Reads the two bytes of the header that say so (https://sqlite.org/fileformat.html)."""
+    with path.open("rb") as file:
+        return file.read(20)[18:] == b"\2\2"
