@@ -10,6 +10,7 @@ import joblib
 import numpy as np
 import tensorflow as tf
 
+from lface_tf.data.augment import DRAWS_SHAPE, augment, draw
 from lface_tf.data.prepared import PreparedData
 from lface_tf.errors import LfaceError
 from lface_tf.faces.served import decode_pixels, resize
@@ -55,10 +56,7 @@ def untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:
 # MERGED: Training batches. Their content and augmentation are fixed by the seed and the epoch.
 
 
-_MAX_SHIFT = 1 / 32  # Of the side.
-_MAX_CONTRAST, _MAX_BRIGHTNESS = 0.2, 20.0
 _MAX_BATCHES_AT_ONCE = 16
-_DRAWS = 5  # Flip, two shifts, contrast and brightness.
 
 
 def read_pixels(data: PreparedData, rows: np.ndarray, size: int) -> np.ndarray:
@@ -130,7 +128,7 @@ class Batches:
             rows = order[step * self.batch_size :][own]
             # Drawn for the global batch, so that the number of workers changes nothing.
             generator = np.random.default_rng([self.seed, epoch, int(step) + 1])
-            draws = generator.uniform(-1, 1, (self.batch_size, _DRAWS)).astype(np.float32)
+            draws = draw(generator, self.batch_size)
             try:
                 return np.array(self.data.read(rows), object), draws[own]
             except (LfaceError, OSError) as error:
@@ -141,7 +139,7 @@ class Batches:
             records, draws = tf.numpy_function(read, [step], [tf.string, tf.float32], False)
             encoded, labels = parse(tf.reshape(records, [share]))
             images = tf.map_fn(self._decode, encoded, fn_output_signature=tf.uint8)
-            pixels = self._augment(images, tf.reshape(draws, [share, _DRAWS]))
+            pixels = augment(images, tf.reshape(draws, [share, *DRAWS_SHAPE]), self.augment)
             return pixels, tf.gather(self._labels, labels)
 
         replica_share = context.get_per_replica_batch_size(self.batch_size)
@@ -157,19 +155,3 @@ class Batches:
         if size != self.data.manifest.image_size:
             image = resize(image, size)
         return tf.ensure_shape(image, (size, size, 3))
-
-    def _augment(self, images: tf.Tensor, draws: tf.Tensor) -> tf.Tensor:
-        size = self.image_size
-        if self.augment != "none":
-            reach = _MAX_SHIFT * size if self.augment == "light" else 0.0
-            places = tf.range(size) + tf.cast(tf.round(draws[:, 1:3, None] * reach), tf.int32)
-            rows, columns = tf.unstack(tf.clip_by_value(places, 0, size - 1), axis=1)
-            columns = tf.where(draws[:, :1] < 0, size - 1 - columns, columns)
-            images = tf.gather(tf.gather(images, rows, batch_dims=1), columns, axis=2, batch_dims=1)
-        pixels = tf.cast(images, tf.float32)
-        if self.augment != "light":
-            return pixels
-        gain = 1 + _MAX_CONTRAST * draws[:, 3:4]
-        lift = 127.5 * (1 - gain) + _MAX_BRIGHTNESS * draws[:, 4:5]
-        flat = tf.reshape(pixels, (-1, size * size * 3))
-        return tf.reshape(tf.clip_by_value(flat * gain + lift, 0, 255), pixels.shape)

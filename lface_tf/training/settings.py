@@ -216,8 +216,9 @@ class TrainConfig(HeadOptions, _Start):
     warmup_epochs: float = option(1.0, "Linear warm-up, cut to half the run at most.", at_least=0)
     augment: str = option(
         "light",
-        "light is flip, with small shifts and changes of brightness and contrast.",
-        choices=("none", "flip", "light"),
+        "light is flip, with small shifts and changes of brightness and contrast. strong adds "
+        "colour, grey, low resolution, cropping and erasing.",
+        choices=("none", "flip", "light", "strong"),
     )
     seed: int = option(0, "Fixes the first weights and the data order.", at_least=0, below=2**31)
 
