@@ -14,8 +14,8 @@ from PIL import Image
 from lface_tf.faces.offline import find_main_face, finder_for
 from lface_tf.formats.attributes import read_attributes
 from lface_tf.formats.folders import list_people
+from lface_tf.formats.image_lists import read_landmarks
 from lface_tf.formats.images import NoFace, decode
-from lface_tf.formats.protocols import read_landmarks
 from lface_tf.models.hub import read_detector
 from lface_tf.runtime import start_tensorflow
 

@@ -8,7 +8,7 @@ from PIL import Image
 
 from lface_tf.faces.align import TEMPLATE, align
 from lface_tf.formats.folders import list_folder
-from lface_tf.formats.protocols import read_landmarks
+from lface_tf.formats.image_lists import read_landmarks
 
 POINTS = np.array([(20.03, 33.22), (43.06, 33.12), (31.21, 47.19), (21.29, 57.35), (41.56, 57.33)])
 

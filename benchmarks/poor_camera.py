@@ -12,8 +12,8 @@ from PIL import Image
 
 from lface_tf.faces.align import align
 from lface_tf.formats.folders import list_folder
+from lface_tf.formats.image_lists import read_landmarks, select_subset
 from lface_tf.formats.images import resize
-from lface_tf.formats.protocols import read_landmarks, select_subset
 
 if len(sys.argv) != 5:
     sys.exit(__doc__)

@@ -26,7 +26,8 @@ from lface_tf.faces.align import Crop
 from lface_tf.faces.crops import Cropper
 from lface_tf.formats.attributes import read_attributes
 from lface_tf.formats.embeddings import read_embeddings
-from lface_tf.formats.protocols import read_landmarks, read_pairs
+from lface_tf.formats.image_lists import read_landmarks
+from lface_tf.formats.protocols import read_pairs
 from lface_tf.metrics.rates import cross_validate
 from lface_tf.models.gate import Survey, find_gate
 

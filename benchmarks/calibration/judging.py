@@ -10,7 +10,7 @@ from lface_tf.calibration.templates import unit
 from lface_tf.formats.attributes import read_attributes
 from lface_tf.formats.embeddings import read_embeddings
 from lface_tf.formats.folders import person_of
-from lface_tf.formats.protocols import select_subset
+from lface_tf.formats.image_lists import select_subset
 from lface_tf.metrics.fairness import gini, individuals
 from lface_tf.metrics.identification import Search, identify
 from lface_tf.metrics.pairs import AllPairs

@@ -19,7 +19,8 @@ from lface_tf.errors import LfaceError, some_of
 from lface_tf.formats.attributes import attributes_of, read_attributes
 from lface_tf.formats.embeddings import Embeddings
 from lface_tf.formats.folders import NOBODY, PathIndex, people_of, person_of
-from lface_tf.formats.protocols import PairList, default_folds, read_scores, select_subset
+from lface_tf.formats.image_lists import select_subset
+from lface_tf.formats.protocols import PairList, default_folds, read_scores
 from lface_tf.formats.text import line_error
 from lface_tf.options import PathLike
 

@@ -31,8 +31,8 @@ from lface_tf.errors import LfaceError, some_of
 from lface_tf.faces.crops import Cropper, SourceImage, map_images
 from lface_tf.formats import images
 from lface_tf.formats.folders import AmbiguousLayout, escaped, list_folder
+from lface_tf.formats.image_lists import subset_text
 from lface_tf.formats.images import Failure
-from lface_tf.formats.protocols import subset_text
 from lface_tf.formats.tables import csv_text
 from lface_tf.models.hub import read_detector
 from lface_tf.models.settings import DETECTOR, LANDMARKS, PERSON_DEPTH, SUBSET

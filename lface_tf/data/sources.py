@@ -13,7 +13,7 @@ from lface_tf.errors import LfaceError
 from lface_tf.faces.crops import SourceImage, with_landmarks
 from lface_tf.formats.archives import RecordImages, scan_recordio
 from lface_tf.formats.folders import list_people, person_of
-from lface_tf.formats.protocols import find_celeba, read_identities, select_subset
+from lface_tf.formats.image_lists import find_celeba, read_identities, select_subset
 from lface_tf.runtime import start_tensorflow
 
 _TFRECORD = {".tfrecord", ".tfrecords", ".tfrec"}

@@ -17,8 +17,8 @@ from lface_tf.errors import missing_extra
 from lface_tf.faces.align import Crop, align
 from lface_tf.formats import images
 from lface_tf.formats.archives import Spans, read_spans
+from lface_tf.formats.image_lists import read_landmarks
 from lface_tf.formats.images import Failure, read_file
-from lface_tf.formats.protocols import read_landmarks
 from lface_tf.progress import progress_bar
 from lface_tf.runtime import end_with, start_tensorflow
 from lface_tf.threads import become_worker, map_ahead

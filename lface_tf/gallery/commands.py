@@ -10,8 +10,8 @@ from typing import Any
 
 from lface_tf.errors import LfaceError, some_of
 from lface_tf.formats.folders import list_folder, list_people
+from lface_tf.formats.image_lists import select_subset
 from lface_tf.formats.images import NO_FACE
-from lface_tf.formats.protocols import select_subset
 from lface_tf.gallery.enrolling import Enrolment, Identification
 from lface_tf.gallery.gallery import Gallery
 from lface_tf.gallery.store import check_exists

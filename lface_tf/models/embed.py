@@ -19,8 +19,8 @@ from lface_tf.errors import LfaceError, some_of
 from lface_tf.faces.crops import SourceImage, crop_images, with_landmarks
 from lface_tf.formats.embeddings import Embeddings, read_embeddings, write_embeddings
 from lface_tf.formats.folders import list_folder, person_of
+from lface_tf.formats.image_lists import select_subset
 from lface_tf.formats.images import NO_MATCH, BadImage, Failure, decode, read_file
-from lface_tf.formats.protocols import select_subset
 from lface_tf.models.model import LoadedModel, Outcomes, PhotoEmbedder, load_model, photo_embedder
 from lface_tf.models.settings import CALIBRATION, MODEL, PhotoOptions
 from lface_tf.options import PathLike, command, reads, writes

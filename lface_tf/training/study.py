@@ -29,7 +29,8 @@ from lface_tf.errors import STATUS, LfaceError, some_of
 from lface_tf.flags import Setting, read_flagfile, read_settings
 from lface_tf.formats.attributes import read_attributes
 from lface_tf.formats.folders import list_folder, people_of, person_of
-from lface_tf.formats.protocols import read_pairs, select_subset
+from lface_tf.formats.image_lists import select_subset
+from lface_tf.formats.protocols import read_pairs
 from lface_tf.heads.registry import HEADS
 from lface_tf.models.embed import embed
 from lface_tf.options import Options, PathLike, check_inputs, command, option, reads, writes

@@ -11,7 +11,7 @@ from samples import read_metrics, read_rows, save_embeddings, synthetic_faces, w
 
 import lface_tf as lf
 from lface_tf.audit.provenance import portable_path
-from lface_tf.formats.protocols import read_landmarks
+from lface_tf.formats.image_lists import read_landmarks
 
 PATHS, VECTORS = synthetic_faces()
 

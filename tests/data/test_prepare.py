@@ -22,7 +22,7 @@ from lface_tf.faces import crops as workers
 from lface_tf.formats import images
 from lface_tf.formats.attributes import read_attributes
 from lface_tf.formats.folders import list_folder
-from lface_tf.formats.protocols import select_subset
+from lface_tf.formats.image_lists import select_subset
 
 MAGIC = b"\x0a\x23\xd7\xce"
 

@@ -25,8 +25,8 @@ from lface_tf.faces.detect import (
 )
 from lface_tf.faces.offline import NUMPY, every_face, finder_for, framed
 from lface_tf.faces.served import GraphOps
+from lface_tf.formats.image_lists import read_landmarks
 from lface_tf.formats.images import NoFace
-from lface_tf.formats.protocols import read_landmarks
 from lface_tf.serving.export import probe_face
 
 POINTS = TEMPLATE @ [1, 1j]

@@ -16,7 +16,7 @@ from lface_tf.faces import served as resizing
 from lface_tf.faces.mtcnn import find_face, find_faces, main_face
 from lface_tf.faces.served import decode_image
 from lface_tf.formats import images
-from lface_tf.formats.protocols import read_landmarks
+from lface_tf.formats.image_lists import read_landmarks
 
 RGB = pattern(0, (40, 56))
 GREY = RGB.convert("L")

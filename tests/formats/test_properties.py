@@ -25,15 +25,9 @@ from lface_tf.formats.archives import read_bin, scan_recordio
 from lface_tf.formats.attributes import read_attributes
 from lface_tf.formats.embeddings import Embeddings, read_embeddings, write_embeddings
 from lface_tf.formats.folders import people_of
+from lface_tf.formats.image_lists import read_identities, read_landmarks, select_subset, subset_text
 from lface_tf.formats.images import Failure
-from lface_tf.formats.protocols import (
-    read_identities,
-    read_landmarks,
-    read_pairs,
-    read_scores,
-    select_subset,
-    subset_text,
-)
+from lface_tf.formats.protocols import read_pairs, read_scores
 from lface_tf.formats.tables import csv_text
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")

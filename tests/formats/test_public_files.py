@@ -7,7 +7,8 @@ from samples import read_metrics, save_embeddings, write
 
 from lface_tf.errors import LfaceError
 from lface_tf.formats.attributes import read_attributes
-from lface_tf.formats.protocols import read_identities, read_landmarks, read_pairs, read_scores
+from lface_tf.formats.image_lists import read_identities, read_landmarks
+from lface_tf.formats.protocols import read_pairs, read_scores
 
 CELEBA = ["2880/000001.jpg", "2937/000002.jpg", "2880/000003.jpg"]
 

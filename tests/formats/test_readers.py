@@ -13,7 +13,8 @@ from lface_tf.formats.archives import read_bin
 from lface_tf.formats.attributes import read_attributes
 from lface_tf.formats.embeddings import read_embeddings
 from lface_tf.formats.folders import PathIndex
-from lface_tf.formats.protocols import read_landmarks, read_pairs, read_scores, select_subset
+from lface_tf.formats.image_lists import read_landmarks, select_subset
+from lface_tf.formats.protocols import read_pairs, read_scores
 from lface_tf.formats.tables import csv_text
 
 IMAGES = [
