@@ -1,14 +1,17 @@
-"""LabellessFace in a JAX loop, on the bundled faces. Run it with KERAS_BACKEND=jax."""
+"""LabellessFace in a JAX loop, on the bundled faces."""
 
+import os
+import random
 import tarfile
 from importlib import resources
 
 import jax
-import keras
 import numpy as np
 from PIL import Image
 
 import lface_tf as lf
+
+os.environ["KERAS_BACKEND"] = "jax"  # Keras reads this when the first head is used.
 
 
 def load_batches():
@@ -43,7 +46,7 @@ def train(kernel, head, batches, epochs):
 
 
 if __name__ == "__main__":
-    keras.utils.set_random_seed(0)
+    random.seed(0)  # Keras seeds the class weights from this.
     head = lf.FairClassMargin(num_classes=40, scale=16, embedding_size=64)
     kernel = 0.02 * jax.random.normal(jax.random.key(0), (24 * 24, 64))
     train(kernel, head, load_batches(), epochs=5)

@@ -1,14 +1,17 @@
-"""LabellessFace in a PyTorch loop, on the bundled faces. Run it with KERAS_BACKEND=torch."""
+"""LabellessFace in a PyTorch loop, on the bundled faces."""
 
+import os
+import random
 import tarfile
 from importlib import resources
 
-import keras
 import numpy as np
 import torch
 from PIL import Image
 
 import lface_tf as lf
+
+os.environ["KERAS_BACKEND"] = "torch"  # Keras reads this when the first head is used.
 
 
 def load_batches():
@@ -36,6 +39,7 @@ def train(embedder, head, batches, epochs):
 
 
 if __name__ == "__main__":
-    keras.utils.set_random_seed(0)
+    random.seed(0)  # Keras seeds the class weights from this.
+    torch.manual_seed(0)
     head = lf.FairClassMargin(num_classes=40, scale=16, embedding_size=64)
     train(torch.nn.Linear(24 * 24, 64), head, load_batches(), epochs=5)

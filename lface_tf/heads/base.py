@@ -27,6 +27,26 @@ from lface_tf.heads.workarounds import zero_unless
 from lface_tf.runtime import nested_layers
 
 
+def _finishing(init: Callable[..., None]) -> Any:
+    """Adds two steps after a head's outermost `__init__`: keep its arguments, and build if asked.
+
+    The body of `MarginHead.__init__` is too early for either, since a subclass's has yet to end.
+    """
+    names = inspect.getfullargspec(init).args[1:]
+
+    @functools.wraps(init)
+    def init_and_finish(self: Any, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+        if type(self).__init__ is init_and_finish:
+            # Through `vars`, or Keras would track an argument's variables as the layer's own.
+            vars(self)["_arguments"] = dict(zip(names, args, strict=False)) | kwargs
+            if self._embedding_size is not None:
+                self.build((None, self._embedding_size))
+
+    vars(init_and_finish).update(finishes_head=True, __signature__=inspect.signature(init))
+    return init_and_finish
+
+
 class MarginHead(keras.layers.Layer):
     """Scaled cosines between embeddings and class weights, with a margin on the true class.
 
@@ -66,6 +86,7 @@ class MarginHead(keras.layers.Layer):
     array([[3., 8.]], dtype=float32)
     """
 
+    @_finishing
     def __init__(
         self,
         num_classes: int,
@@ -109,24 +130,9 @@ class MarginHead(keras.layers.Layer):
             self.register_load_state_dict_pre_hook(workarounds.rename_state_dict_keys)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
-        """Adds two steps after a subclass's `__init__`: keep its arguments, and build if asked to.
-
-        `MarginHead.__init__` is too early for either, since the subclass's own has yet to finish.
-        """
         super().__init_subclass__(**kwargs)
-        init, names = cls.__init__, inspect.getfullargspec(cls.__init__).args[1:]
-
-        @functools.wraps(init)
-        def init_and_build(self: MarginHead, *args: Any, **keywords: Any) -> None:
-            init(self, *args, **keywords)
-            if type(self) is cls:
-                # Through `vars`, or Keras would track an argument's variables as the layer's own.
-                vars(self)["_arguments"] = dict(zip(names, args, strict=False)) | keywords
-                if self._embedding_size is not None:
-                    self.build((None, self._embedding_size))
-
-        init_and_build.__signature__ = inspect.signature(init)  # type: ignore[attr-defined]
-        cls.__init__ = init_and_build  # type: ignore[method-assign]
+        if not hasattr(cls.__init__, "finishes_head"):
+            cls.__init__ = _finishing(cls.__init__)  # type: ignore[method-assign]
 
     # What a subclass defines.
 

@@ -131,7 +131,7 @@ class AdaFace(MarginHead):
 
     def target_entries(self, batch: Batch) -> Any:
         norms = ops.stop_gradient(norm(batch.embeddings))
-        mean, std = ops.convert_to_tensor(self.norm_mean), ops.convert_to_tensor(self.norm_std)
+        mean, std = ops.stop_gradient(self.norm_mean.value), ops.stop_gradient(self.norm_std.value)
         if batch.training:
             count = ops.sum(zero_unless(batch.finite, ops.ones_like(norms)))
             batch_mean = ops.sum(zero_unless(batch.finite, norms)) / ops.maximum(count, 1.0)

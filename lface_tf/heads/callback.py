@@ -86,7 +86,7 @@ class FavoritismCallback(keras.callbacks.Callback):
     def follow(self, head: Any, gamma: float = GAMMA, h: float = H) -> None:
         """For a trainer that can pause within an epoch, and restores the head's sums itself.
 
-        The callback then ends the epochs of `head` alone, which may be a layer or its shards, and
+        The callback then ends the epochs of `head`, which is the model's `head` or its shards, and
         it keeps the sums that it finds when an epoch begins. `gamma` and `h` are the run's, and
         apply unless the callback has its own.
         """
@@ -94,6 +94,8 @@ class FavoritismCallback(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._fit_model, self._fit_params, self.summaries = self.model, self.params, []
+        if self._trainers_head is not getattr(self.model, "head", None):  # It has left the trainer.
+            self._trainers_head = self._trainers_response = None
         self._move_to_the_front()
         _check_compilation(self.model)
         mark_steps(self.model)

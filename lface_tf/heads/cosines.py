@@ -109,7 +109,9 @@ class Batch:
 
     def of_class(self, variable: Any) -> Any:
         """Each row's value in a variable that has one value for each class."""
-        return ops.take(ops.convert_to_tensor(variable), self.labels, axis=0)
+        values = ops.take(ops.convert_to_tensor(variable), self.labels, axis=0)
+        # After PyTorch's `requires_grad_()`, an optimiser would otherwise train the state too.
+        return values if getattr(variable, "trainable", True) else ops.stop_gradient(values)
 
 
 class Softmax(NamedTuple):

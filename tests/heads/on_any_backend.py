@@ -26,7 +26,7 @@ def new_head(kind=lf.FairClassMargin, **settings):
 
 def example():
     path = Path(__file__).parents[2] / f"examples/{keras.backend.backend()}_loop.py"
-    assert len(path.read_text().splitlines()) <= 50
+    assert sum(map(bool, path.read_text().splitlines())) <= 45
     return runpy.run_path(str(path), run_name="__main__")
 
 

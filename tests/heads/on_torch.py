@@ -76,6 +76,13 @@ def test_the_class_weights_are_parameters_from_the_start_or_the_head_raises():
         lazy(x, y)
 
 
+@pytest.mark.parametrize("kind", [lf.LookalikeMargin, lf.AdaFace])
+def test_unfreezing_the_module_trains_only_the_class_weights(kind):
+    head = new_head(kind).requires_grad_()
+    head.training_loss(x, y)[0].mean().backward()
+    assert [one.shape for one in head.parameters() if one.grad is not None] == [(4, 5)]
+
+
 def test_it_follows_train_and_eval():
     network = Network(new_head())
     network.eval()(-x, y)

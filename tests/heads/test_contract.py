@@ -27,7 +27,7 @@ def built(head, weights=W):
 def test_the_manuals_head_is_the_example_and_is_short():
     source = EXAMPLE.read_text()
     assert len(source.splitlines()) < 40
-    assert source[source.index("@keras") :] in (ROOT / "docs/heads.md").read_text()
+    assert source[source.index("@keras") :] in (ROOT / "docs/layer.md").read_text()
 
 
 def test_its_rule_runs_is_logged_and_round_trips(tmp_path):
@@ -84,6 +84,8 @@ def test_embedding_size_builds_a_head_once_its_own_init_has_finished():
     for one in (head, Bonus.from_config(head.get_config())):
         assert one.class_weights.shape == (4, 5) and one.bonus.shape == (4, 3)
     assert lf.MixFairFace(4, embedding_size=5).built
+    mixin = type("Mixin", (lf.MarginHead,), {})
+    assert type("Both", (mixin, Bonus), {})(4, 3, embedding_size=5).bonus.shape == (4, 3)
 
 
 class Passing(lf.ArcFace):

@@ -42,6 +42,16 @@ def test_a_callback_that_is_given_takes_the_place_of_its_own():
     assert "d_c_mean" not in still(lf.ArcFace(4)).fit(X, Y, verbose=0).history
 
 
+def test_a_trainers_callback_keeps_restored_sums_and_serves_another_model_afterwards():
+    paused, other, callback = still(), still(), lf.FavoritismCallback()
+    paused.head(X[:4], Y[:4], training=True)
+    callback.follow(paused.head, gamma=0)
+    paused.fit(X[4:], Y[4:], callbacks=[callback], verbose=0)
+    assert callback.latest[0].images.sum() == 12 and (paused.head.d_c.numpy() == 1).all()
+    other.fit(X, Y, callbacks=[callback], verbose=0)
+    assert np.ptp(other.head.d_c.numpy()) > 0.5
+
+
 def test_gamma_and_h_are_saved_with_the_model(tmp_path):
     model = still()
     model.fit(X, Y, callbacks=[lf.FavoritismCallback(gamma=3, h=0)], verbose=0)
