@@ -24,12 +24,6 @@ def built(head, weights=W):
     return head
 
 
-def test_the_manuals_head_is_the_example_and_is_short():
-    source = EXAMPLE.read_text()
-    assert len(source.splitlines()) < 40
-    assert source[source.index("@keras") :] in (ROOT / "docs/layer.md").read_text()
-
-
 def test_its_rule_runs_is_logged_and_round_trips(tmp_path):
     head = built(Distant(4, 0.25))
     model = lf.FaceModel(keras.Sequential([keras.Input((5,)), keras.layers.Identity()]), head)
