@@ -332,7 +332,7 @@ class MarginHead(keras.layers.Layer):
     @property
     def needs_end_epoch(self) -> bool:
         """Whether the head or one of its penalties has sums, or a rule for the end of an epoch."""
-        rules = {type(owner).next_state for owner in (self, *self.penalties)}
+        rules = {type(self).next_state, *(type(penalty).next_state for penalty in self.penalties)}
         return bool(self.sum_names or rules - {MarginHead.next_state, Penalty.next_state})
 
     def end_epoch(self, **settings: Any) -> EpochSummary:
@@ -463,7 +463,7 @@ class MarginHead(keras.layers.Layer):
                 "optimiser would never train its class weights. Make the head with "
                 f"embedding_size={embeddings_shape[1]}."
             )
-        self.class_weights = self.add_weight(
+        self.class_weights: keras.Variable = self.add_weight(
             name="class_weights",
             shape=(self.num_classes, embeddings_shape[1]),
             initializer=keras.initializers.RandomNormal(stddev=0.01),
