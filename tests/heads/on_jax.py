@@ -20,6 +20,8 @@ from heads.on_any_backend import (
 import lface_tf as lf
 from lface_tf.heads.lookalike import class_isolation
 
+jax.config.update("jax_disable_most_optimizations", True)  # Compiling is most of the time here.
+
 
 def state_of(layer):
     return [variable.value for variable in layer.non_trainable_variables]

@@ -34,7 +34,8 @@ def trained(strategy, bare):
             model = keras.Model(inputs, head(embeddings, inputs[1]))
         else:
             model = lf.FaceModel(keras.Model(inputs[0], embeddings), head)
-        model.compile(keras.optimizers.SGD(0.05, momentum=0.9), loss if bare else None)
+        optimizer = keras.optimizers.SGD(0.05, momentum=0.9)
+        model.compile(optimizer, loss if bare else None, run_eagerly=strategy is one)
     dense.kernel.assign(3 * kernel)
     head.class_weights.assign(w)
     train, held_out = ([rows, labels] if bare else rows for rows in (x, x[::-1]))
