@@ -25,7 +25,7 @@ from lface_tf.formats.embeddings import read_embeddings
 from lface_tf.gallery.enrolling import Applicant, judge
 from lface_tf.gallery.index import Index
 from lface_tf.gallery.threshold import Evidence, find_limits
-from lface_tf.models.record import EmbedderSpec, ModelInfo
+from lface_tf.models.record import ModelInfo
 
 FPIR = 0.01
 
@@ -218,7 +218,7 @@ def seconds(work, *arguments, clock=time.process_time):
     return clock() - start
 
 
-INFO = ModelInfo(EmbedderSpec("onnx", 16, 128), "projection", "", quality_gate=False)
+INFO = ModelInfo("onnx", 16, 128, fingerprint="projection", quality_gate=False)
 STAND_IN = lf.LoadedModel(INFO, Projection())
 ((NAME, PHOTOS),) = made_up_people(1).items()
 

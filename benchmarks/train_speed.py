@@ -26,7 +26,7 @@ from op_profile import print_profile  # noqa: E402
 from lface_tf import ArcFace, FaceModel, FairClassMargin  # noqa: E402
 from lface_tf.models.embedder import new_backbone  # noqa: E402
 from lface_tf.models.origin import open_origin  # noqa: E402
-from lface_tf.models.record import EmbedderSpec  # noqa: E402
+from lface_tf.models.record import ModelInfo  # noqa: E402
 from lface_tf.runtime import nested_layers  # noqa: E402
 from lface_tf.training.distributed import Replicas  # noqa: E402
 from lface_tf.training.kernels import fuse  # noqa: E402
@@ -37,7 +37,7 @@ from lface_tf.training.settings import TrainConfig  # noqa: E402
 CLASSES, REPLICAS = 3796, Replicas()
 
 
-def assembled(spec: EmbedderSpec, folder: Path | None = None) -> keras.Model:
+def assembled(spec: ModelInfo, folder: Path | None = None) -> keras.Model:
     config = TrainConfig(
         data="-", run_dir="-", optimizer="sgd", learning_rate=1e-5, weight_decay=5e-4,
         init_from=folder, freeze_batch_norm=bool(folder),
@@ -62,7 +62,7 @@ def operations(backbone: keras.Model) -> int:
     )
 
 
-def network(spec: EmbedderSpec, batch: int, *turns: int, folder: Path | None = None) -> None:
+def network(spec: ModelInfo, batch: int, *turns: int, folder: Path | None = None) -> None:
     import torch
     import torch_reference
 
@@ -128,7 +128,7 @@ def head() -> None:
 
 def favoritism() -> None:
     """Epochs of 440 steps, the CelebA set's, in alternating slices, and the update."""
-    spec, steps = EmbedderSpec("small", 64, 128), 440
+    spec, steps = ModelInfo("small", 64, 128), 440
     fair, backbone = assembled(spec), assembled(spec).embedder
     with REPLICAS.strategy.scope():
         plain = FaceModel(backbone, ArcFace(CLASSES))
@@ -153,8 +153,8 @@ def million() -> None:
 
 if __name__ == "__main__":
     jobs: dict[str, Callable[[], None]] = {
-        "small": lambda: network(EmbedderSpec("small", 64, 128), 128, 12, 4),
-        "iresnet34": lambda: network(EmbedderSpec("iresnet34", 112, 512), 16, 5, 1),
+        "small": lambda: network(ModelInfo("small", 64, 128), 128, 12, 4),
+        "iresnet34": lambda: network(ModelInfo("iresnet34", 112, 512), 16, 5, 1),
         **dict.fromkeys(("compiled", "direct"), lambda: None),
         "head": head,
         "favoritism": favoritism,

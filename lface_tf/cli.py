@@ -52,7 +52,7 @@ COMMANDS = {
     "monitor": Command("calibration.monitor:monitor_command"),
     "export": Command("serving.command:export_command"),
     "embed": Command("models.embed:embed_command"),
-    "verify": Command("models.verify:verify_command", "PHOTO PHOTO"),
+    "verify": Command("models.model:verify_command", "PHOTO PHOTO"),
     "enroll": Command("gallery.commands:enroll_command", "[PHOTO ...]"),
     "identify": Command("gallery.commands:identify_command", "PHOTO ..."),
     "unenroll": Command("gallery.commands:unenroll_command", "NAME ..."),

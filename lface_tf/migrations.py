@@ -6,13 +6,16 @@ it imports nothing heavy, and nothing of ours but `errors`.
 """
 
 import contextlib
+import dataclasses
 import errno
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from lface_tf.errors import LfaceError
 
 # Calibrations
 #
@@ -95,3 +98,38 @@ def _uses_write_ahead_log(path: Path) -> bool:
     """Reads the two bytes of the header that say so (https://sqlite.org/fileformat.html)."""
     with path.open("rb") as file:
         return file.read(20)[18:] == b"\2\2"
+
+
+# Models and exports
+
+
+def describe_function(graph: Any) -> Any:
+    """An export of format 1 gives embeddings alone, where later ones give features too."""
+    return graph.describe if hasattr(graph, "describe") else graph.embed
+
+
+def raw_embedding_function(graph: Any) -> Any:
+    """An export of 0.3 or older holds only the functions that give unit embeddings."""
+    if not hasattr(graph, "embed_raw"):
+        raise LfaceError(
+            "This export is from an older release, and gives only embeddings of unit length. "
+            "Give the run or the imported model that it was made from, or export that again."
+        )
+    return graph.embed_raw
+
+
+def without_loose_threshold(
+    info: Any, highest_fmr: float, enough_people: Callable[[int], bool]
+) -> Any:
+    """A model's record, less a threshold that an older run set for a high FMR or on few people.
+
+    A calibration's threshold stays, as does one that the user gave, which has no FMR.
+    """
+    if info.calibration or info.fmr is None:
+        return info
+    supported = info.threshold_people is None or enough_people(info.threshold_people)
+    if info.threshold is not None and info.fmr <= highest_fmr and supported:
+        return info
+    return dataclasses.replace(
+        info, threshold=None, fmr=None, threshold_people=None, threshold_pairs=None
+    )

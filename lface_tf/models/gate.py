@@ -1,11 +1,17 @@
-"""The quality gate: is this face where the model puts what it cannot recognise?
+"""The quality gate, which refuses faces whose embeddings resemble those of ruined images.
 
-A model embeds whatever it cannot recognise in a few places, whoever it shows, so that two such
-photos match. `survey` finds those places.
+A model embeds whatever it cannot recognise in a few places, whoever the photo shows, so that two
+such photos match. A survey finds those places: it shows the model the bundled faces, both as they
+are and ruined in many ways.
 """
 
+from __future__ import annotations
+
+import contextlib
 import dataclasses
 import functools
+import logging
+import os
 import zlib
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
@@ -16,86 +22,17 @@ from PIL import Image
 
 from lface_tf.calibration.formulas import NUMPY, Ops, Tensor, cosines, mean_of_largest
 from lface_tf.calibration.templates import unit
-from lface_tf.faces import ruins
+from lface_tf.errors import LfaceError
+from lface_tf.faces import align, offline, ruins
 from lface_tf.faces.ruins import PEOPLE, Ruin, bundled_faces, resized
+from lface_tf.models.record import ModelInfo
 from lface_tf.storage import open_arrays, stamp, unstamp, write_arrays
 
-# MERGED: The quality gate: is this face where the model puts what it cannot recognise?
-#
-# A model embeds whatever it cannot recognise in a few places, whoever it shows, so that two such
-# photos match. `survey` finds those places.
-
-
-GATE_FILE = "gate.npz"
-
-
-class Place(NamedTuple):
-    """An embedding's nearness is the mean of its highest products with `directions`.
-
-    Attributes:
-        centre: the clean faces' mean embedding, which is taken off first.
-        neighbours: how many products make the mean.
-        limit: a face is refused above this nearness.
-    """
-
-    directions: np.ndarray
-    centre: np.ndarray
-    neighbours: int
-    limit: float = np.inf
-
-    def nearness(self, ops: Ops, embeddings: Tensor) -> Tensor:
-        products = cosines(ops, embeddings - self.centre, self.directions)
-        return mean_of_largest(ops, products, self.neighbours)
-
-    def holds(self, ops: Ops, embeddings: Tensor) -> Tensor:
-        return self.nearness(ops, embeddings) > self.limit
-
-
-@dataclasses.dataclass(frozen=True)
-class Gate:
-    """With no arguments, it judges a face by its pixels alone.
-
-    Attributes:
-        places: by the word for a face that is there.
-        waived: the shortfalls in a face's pixels that this model was trained for.
-    """
-
-    places: dict[str, Place] = dataclasses.field(default_factory=dict)
-    waived: tuple[str, ...] = ()
-
-    def faults(
-        self, embeddings: np.ndarray, shortfalls: Sequence[Iterable[str]]
-    ) -> list[list[str]]:
-        """Why each face is refused. It passes with none."""
-        found = [[fault for fault in own if fault not in self.waived] for own in shortfalls]
-        for name, place in self.places.items():
-            for row in np.flatnonzero(place.holds(NUMPY, embeddings)):
-                found[row].append(name)
-        return found
-
-    def save(self, path: Path, fingerprint: str) -> None:
-        arrays: dict[str, np.ndarray] = {}
-        places = {}
-        for name, place in self.places.items():
-            arrays |= {f"{name}_directions": place.directions, f"{name}_centre": place.centre}
-            places[name] = place.neighbours, place.limit
-        header = stamp("gate", {"model": fingerprint, "places": places, "waived": self.waived})
-        write_arrays(path, {"header": np.frombuffer(header.encode(), np.uint8), **arrays})
-
-    @classmethod
-    def load(cls, path: Path, fingerprint: str) -> "Gate | None":
-        """None if it is another model's."""
-        with open_arrays(path) as arrays:
-            header = unstamp("gate", arrays["header"].tobytes(), path)
-            places = {
-                name: Place(arrays[f"{name}_directions"], arrays[f"{name}_centre"], *settings)
-                for name, settings in header["places"].items()
-            }
-        return cls(places, tuple(header["waived"])) if header["model"] == fingerprint else None
-
-
-# MERGED: Finds a model's gate, by showing it the bundled faces as they are and ruined in many ways.
-
+_log = logging.getLogger(__name__)
+# A change to the survey takes a new number, so that no cached gate is stale.
+_CACHE_FOLDER = "gates-1"
+# A shortfall is waived if this share of a model's training photos have it.
+_USUAL = 0.1
 
 _POOR_CAMERAS = (ruins.from_a_poor_camera, ruins.in_poor_light)
 _RUINS = (
@@ -116,6 +53,116 @@ _LEAST_SEPARATION, _LEAST_CAUGHT = 2.0, 0.5
 _RECOGNISED = 0.3
 
 
+Embed = Callable[[np.ndarray], np.ndarray]
+# It gives some of the faces that a model was trained on, or None if they cannot be found.
+TrainingCrops = Callable[[], np.ndarray | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Gate:
+    """Decides which faces are too poor for a model. With no places, it judges pixels alone.
+
+    Attributes:
+        places: where poor faces are embedded, by the word that a refusal gives as its reason.
+        waived: the shortfalls in a face's pixels that this model was trained for.
+    """
+
+    places: dict[str, Place] = dataclasses.field(default_factory=dict)
+    waived: tuple[str, ...] = ()
+
+    def faults(
+        self, embeddings: np.ndarray, shortfalls: Sequence[Iterable[str]]
+    ) -> list[list[str]]:
+        """The reasons to refuse each face. A face with no reason passes."""
+        found = [[fault for fault in own if fault not in self.waived] for own in shortfalls]
+        for name, place in self.places.items():
+            for row in np.flatnonzero(place.holds(NUMPY, embeddings)):
+                found[row].append(name)
+        return found
+
+    def save(self, path: Path, fingerprint: str) -> None:
+        arrays: dict[str, np.ndarray] = {}
+        places = {}
+        for name, place in self.places.items():
+            arrays |= {f"{name}_directions": place.directions, f"{name}_centre": place.centre}
+            places[name] = place.neighbours, place.limit
+        header = stamp("gate", {"model": fingerprint, "places": places, "waived": self.waived})
+        write_arrays(path, {"header": np.frombuffer(header.encode(), np.uint8), **arrays})
+
+    @classmethod
+    def load(cls, path: Path, fingerprint: str) -> Gate | None:
+        """The gate in the file, or None if it belongs to another model."""
+        with open_arrays(path) as arrays:
+            header = unstamp("gate", arrays["header"].tobytes(), path)
+            places = {
+                name: Place(arrays[f"{name}_directions"], arrays[f"{name}_centre"], *settings)
+                for name, settings in header["places"].items()
+            }
+        return cls(places, tuple(header["waived"])) if header["model"] == fingerprint else None
+
+
+class Place(NamedTuple):
+    """A region of the embeddings' space that holds poor faces.
+
+    An embedding's nearness to it is the mean of its highest products with `directions`.
+
+    Attributes:
+        centre: the clean faces' mean embedding, which is taken off first.
+        neighbours: how many products make the mean.
+        limit: a face is refused above this nearness.
+    """
+
+    directions: np.ndarray
+    centre: np.ndarray
+    neighbours: int
+    limit: float = np.inf
+
+    def nearness(self, ops: Ops, embeddings: Tensor) -> Tensor:
+        products = cosines(ops, embeddings - self.centre, self.directions)
+        return mean_of_largest(ops, products, self.neighbours)
+
+    def holds(self, ops: Ops, embeddings: Tensor) -> Tensor:
+        return self.nearness(ops, embeddings) > self.limit
+
+
+def open_gate(
+    embed: Embed,
+    info: ModelInfo,
+    stored: Sequence[Path],
+    training_crops: TrainingCrops | None = None,
+) -> Gate:
+    """A model's gate from one of the `stored` files, from the user's cache, or from a survey."""
+    cached = _cache() / _CACHE_FOLDER / f"{info.fingerprint.encode().hex()}.npz"
+    for file in (*stored, cached):
+        # A gate that is missing or damaged can be made again.
+        with contextlib.suppress(OSError, LfaceError, LookupError, TypeError):
+            if gate := Gate.load(file, info.fingerprint):
+                return gate
+    gate = make_gate(embed, info.image_size, training_crops)
+    try:
+        gate.save(cached, info.fingerprint)
+    except OSError as error:
+        _log.info("The quality gate cannot be cached (%s). Set LFACE_CACHE to a folder.", error)
+    return gate
+
+
+def make_gate(embed: Embed, size: int, training_crops: TrainingCrops | None = None) -> Gate:
+    """Surveys a model, which takes seconds. Faces like those that it was trained on will pass."""
+    survey = Survey.of(embed, size)
+    gate = find_gate(survey)
+    if not (gate.places and training_crops):
+        return gate
+    crops = training_crops()
+    if crops is None:
+        return find_lenient_gate(survey)
+    return Gate(admitting(gate, embed(crops)).places, _usual_shortfalls(crops))
+
+
+def _cache() -> Path:
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    return Path(os.environ.get("LFACE_CACHE") or Path(caches, "lface"))
+
+
 class Ruined(NamedTuple):
     """Some ruined faces' embeddings, and each one's row among the clean faces."""
 
@@ -128,15 +175,15 @@ class Survey:
     """A model's embeddings of the bundled faces.
 
     Attributes:
-        clean: it goes through the people twice.
-        ruined: empty for a model that does not tell the people apart.
+        clean: the first photo of each person, and then the second of each.
+        ruined: by the kind of ruin. It is empty for a model that does not tell the people apart.
     """
 
     clean: np.ndarray
     ruined: dict[Ruin, Ruined]
 
     @classmethod
-    def of(cls, embed: Callable[[np.ndarray], np.ndarray], size: int) -> "Survey":
+    def of(cls, embed: Embed, size: int) -> Survey:
         clean = embed(resized(bundled_faces(), size))
         ruined: dict[Ruin, Ruined] = {}
         if _separation(clean) >= _LEAST_SEPARATION:
@@ -145,10 +192,10 @@ class Survey:
                 ruined[ruin] = Ruined(embed(resized(crops, size)), sources)
         return cls(clean, ruined)
 
-    def without(self, left_out: Collection[Ruin]) -> "Survey":
+    def without(self, left_out: Collection[Ruin]) -> Survey:
         return Survey(self.clean, {r: own for r, own in self.ruined.items() if r not in left_out})
 
-    def of_people(self, chosen: np.ndarray) -> "Survey":
+    def of_people(self, chosen: np.ndarray) -> Survey:
         """With the ruined faces of only those people for whom `chosen` is true."""
         kept = {}
         for ruin, (embeddings, sources) in self.ruined.items():
@@ -166,6 +213,7 @@ class Survey:
 
 
 def find_gate(survey: Survey) -> Gate:
+    """The gate has no places if the survey cannot tell ruined faces from clean ones."""
     if not survey.ruined or _share_caught(survey) < _LEAST_CAUGHT:
         return Gate()
     return Gate({
@@ -175,7 +223,7 @@ def find_gate(survey: Survey) -> Gate:
 
 
 def admitting(gate: Gate, embeddings: np.ndarray) -> Gate:
-    """With its limits raised, where need be, so that faces like these pass."""
+    """The gate with its limits raised, where need be, so that faces like these pass."""
     places = {}
     for name, place in gate.places.items():
         nearness = place.nearness(NUMPY, embeddings)
@@ -186,7 +234,10 @@ def admitting(gate: Gate, embeddings: np.ndarray) -> Gate:
 
 
 def find_lenient_gate(survey: Survey) -> Gate:
-    """For a trained model whose photos are gone: it may be for any camera that it suits."""
+    """The gate of a trained model whose training photos are gone.
+
+    The model may have been trained for a poor camera, so each kind that it recognises is let in.
+    """
     centre, suited = survey.clean.mean(axis=0), {}
     for ruin in set(_POOR_CAMERAS) & set(survey.ruined):
         embeddings, sources = survey.ruined[ruin]
@@ -197,12 +248,20 @@ def find_lenient_gate(survey: Survey) -> Gate:
     return functools.reduce(admitting, suited.values(), gate)
 
 
+def _usual_shortfalls(crops: np.ndarray) -> tuple[str, ...]:
+    """The faults in the pixels that are common among these training faces."""
+    measures = [align.measure(offline.NUMPY, crop, np.float32(1)) for crop in resized(crops, 112)]
+    shares = dict(zip(align.LEAST, align.shortfalls(np.array(measures)).mean(axis=0), strict=True))
+    shares["too small"] = shares["blurred"]  # A crop does not say how small its face was.
+    return tuple(fault for fault, share in shares.items() if share >= _USUAL)
+
+
 def _unrecognisable(survey: Survey) -> Place:
     return Place(np.concatenate(survey.shifts(_RUINS)), survey.clean.mean(axis=0), _NEIGHBOURS)
 
 
 def _covered(survey: Survey) -> Place:
-    """Square to the clean faces' mean, which holds what the bundled people have in common."""
+    """Its directions are orthogonal to the clean faces' mean, which all bundled people share."""
     centre = survey.clean.mean(axis=0)
     means = np.array([own.mean(axis=0) for own in survey.shifts(_COVERS)])
     means -= np.outer(means @ centre, centre) / (centre @ centre)
@@ -210,7 +269,7 @@ def _covered(survey: Survey) -> Place:
 
 
 def _folds() -> list[np.ndarray]:
-    """The people in each. A face is judged by a place that was found from other people."""
+    """The people in each fold. A face is judged by a place that was found from other people."""
     return [np.arange(PEOPLE) % _FOLDS == fold for fold in range(_FOLDS)]
 
 
@@ -239,7 +298,7 @@ def _separation(clean: np.ndarray) -> float:
 
 @functools.cache
 def _ruined_crops(ruin: Ruin) -> tuple[np.ndarray, np.ndarray]:
-    """The same in every run. Each is of another person, and comes with its row."""
+    """Ruined crops of different people, the same in every run, and their rows among the clean."""
     random = np.random.default_rng(zlib.crc32(ruin.__name__.encode()))
     people = random.permutation(PEOPLE)[: PEOPLE if ruin in _COVERS else _FACES_A_RUIN]
     photos = random.integers(2, size=len(people))

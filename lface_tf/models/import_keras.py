@@ -18,7 +18,7 @@ from lface_tf.formats.networks import Needed, needed_objects
 from lface_tf.heads.feature_maps import Call, calls_of, is_map
 from lface_tf.models import hub, scaling
 from lface_tf.models.embedder import load_safely
-from lface_tf.models.record import NETWORK_FILES, EmbedderSpec, Imported
+from lface_tf.models.record import NETWORK_FILES, ModelInfo
 from lface_tf.models.scaling import RAW, SIDES, Convention, Scaling
 from lface_tf.runtime import TOLERANCE, exact_float32, nested_layers
 
@@ -215,7 +215,7 @@ _BATCH = 32
 
 def convert_keras(
     path: Path, convention: Convention, has_detector: bool = False, *, assume_raw: bool = False
-) -> tuple[bytes, Imported]:
+) -> tuple[bytes, ModelInfo]:
     """The `.keras` file to store, from RGB pixels of 0 to 255 to embeddings, and its record.
 
     `path` holds an embedder, a `FaceModel` or a model of images and labels. No code is run from it.
@@ -257,16 +257,17 @@ def convert_keras(
     for weights in model.get_weights():
         fingerprint.update(weights.tobytes())
     alignment = "detect" if has_detector else "none"
-    return content, Imported(
-        spec=EmbedderSpec("keras", side, expected.shape[1], False, alignment),
+    return content, ModelInfo(
+        backbone="keras",
+        image_size=side,
+        embedding_size=expected.shape[1],
+        alignment=alignment,
         name=path.stem,
         fingerprint=fingerprint.hexdigest()[:16],
         source_sha256=hub.digest_of(path),
         network_sha256=hashlib.sha256(content).hexdigest(),
         scaling=chosen.name,
         channels=channels,
-        batched=True,
-        obstacles=[],
     )
 
 

@@ -16,9 +16,15 @@ import numpy as np
 from lface_tf.errors import LfaceError, some_of
 from lface_tf.formats.networks import is_keras_archive
 from lface_tf.models import hub
-from lface_tf.models.gate import GATE_FILE
 from lface_tf.models.model import LoadedModel, load_model
-from lface_tf.models.record import DETECTOR_FILE, MANIFEST, NETWORK_FILES, Imported, is_imported
+from lface_tf.models.record import (
+    DETECTOR_FILE,
+    GATE_FILE,
+    NETWORK_FILES,
+    ModelInfo,
+    is_imported,
+    write_manifest,
+)
 from lface_tf.models.scaling import SCALINGS, Convention, Scaling
 from lface_tf.options import Options, PathLike, command, option, reads, writes
 from lface_tf.runtime import start_tensorflow
@@ -146,13 +152,13 @@ def import_model(config: ImportConfig) -> LoadedModel:
     detector = None if finder.lower() in ("", "mtcnn", "none") else _read_detector(finder)
     aligns = finder.lower() != "none" if finder else None
     network, record = _convert(source, path, _convention(config), aligns)
-    if not finder and record.spec.alignment != "none":
+    if not finder and record.alignment != "none":
         detector = _read_detector("yunet")
     with replacing_files(output, "model", replace=config.overwrite) as draft:
-        (draft / NETWORK_FILES[record.spec.backbone]).write_bytes(network)
+        (draft / NETWORK_FILES[record.backbone]).write_bytes(network)
         if detector:
             (draft / DETECTOR_FILE).write_bytes(detector)
-        (draft / MANIFEST).write_text(record.text(), encoding="utf-8")
+        write_manifest(draft, record)
         load_model(draft).gate.save(draft / GATE_FILE, record.fingerprint)
     if record.obstacles:
         _log.warning(
@@ -189,7 +195,7 @@ def _convention(config: ImportConfig) -> Convention:
 
 def _convert(
     source: str, path: Path, convention: Convention, aligns: bool | None
-) -> tuple[bytes, Imported]:
+) -> tuple[bytes, ModelInfo]:
     """`aligns` says whether a detector finds the faces, and is None if the user did not say."""
     if path.suffix.lower() == ".keras" or is_keras_archive(path):
         start_tensorflow()

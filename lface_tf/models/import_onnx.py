@@ -14,17 +14,14 @@ from onnx import helper, numpy_helper
 from lface_tf.errors import LfaceError, some_of
 from lface_tf.formats.networks import shape_of
 from lface_tf.models import hub, scaling
-from lface_tf.models.engines import OnnxEmbedder
-from lface_tf.models.record import EmbedderSpec, Imported
+from lface_tf.models.record import ONNX_ALIGNMENT_KEY, ModelInfo
 from lface_tf.models.scaling import DEFAULT_SIDE, RAW, SIDES, Convention, Scaling, trial_faces
-from lface_tf.onnx_session import Session
+from lface_tf.onnx_session import OnnxEmbedder, Session
 from lface_tf.runtime import TOLERANCE, exact_float32, start_tensorflow
 
 # MERGED: Puts a network's input convention inside its graph, so that it travels with the weights.
 
 
-# The key under which an export of ours holds its alignment. It takes raw RGB pixels.
-OWN_EXPORT = "lface_alignment"
 # Weights below this change no output, but their products are denormal, and many times slower.
 _NEGLIGIBLE = 1e-12
 
@@ -175,14 +172,14 @@ _FLOAT16_TOLERANCE = 1e-2
 
 def convert_onnx(
     source: onnx.ModelProto, path: Path, convention: Convention, aligns: bool | None
-) -> tuple[bytes, Imported]:
+) -> tuple[bytes, ModelInfo]:
     """The graph to store, and its record. `source` was read from `path`, and is changed.
 
     If `aligns` is None, faces are aligned unless it is our own export of a model that aligned none.
     """
     digest, content = hub.digest_of(path), source.SerializeToString()
     takes, named = Input.of(source, convention), hub.recognised(digest)
-    own = {entry.key: entry.value for entry in source.metadata_props}.get(OWN_EXPORT)
+    own = {entry.key: entry.value for entry in source.metadata_props}.get(ONNX_ALIGNMENT_KEY)
     if named:
         _log.info(named.terms)
     elif not (convention.channels or own):
@@ -221,8 +218,8 @@ def convert_onnx(
         choices.append(output)
     if convention.image_size not in (None, DEFAULT_SIDE):
         choices.append(str(takes.height))
-    return graph, Imported(
-        spec=spec,
+    return graph, dataclasses.replace(
+        spec,
         name=path.stem,
         fingerprint=hashlib.sha256(f"{' '.join(choices)} ".encode() + content).hexdigest()[:16],
         source_sha256=digest,
@@ -260,18 +257,18 @@ def _difference(graph: bytes, batched: bool, probes: np.ndarray, expected: np.nd
 
 def _translate(
     model: onnx.ModelProto, size: int, alignment: str, probes: np.ndarray, expected: np.ndarray
-) -> tuple[EmbedderSpec, list[str]]:
+) -> tuple[ModelInfo, list[str]]:
     """The spec and the obstacles. Where there are none, the graph gains its features."""
     start_tensorflow()
     from lface_tf.models.embedder import Embedder, embed_pixels
     from lface_tf.models.translate import Untranslatable, translate_embedder
 
-    plain = EmbedderSpec("onnx", size, expected.shape[1], False, alignment)
+    plain = ModelInfo("onnx", size, expected.shape[1], False, alignment)
     try:
         found = translate_embedder(model, size)
     except Untranslatable as error:
         return plain, error.obstacles
-    spec = EmbedderSpec("onnx", size, expected.shape[1], found.mirrors, alignment)
+    spec = ModelInfo("onnx", size, expected.shape[1], found.mirrors, alignment)
     with exact_float32():
         difference = np.abs(embed_pixels(Embedder(found.backbone, spec), probes) - expected).max()
     if not difference <= TOLERANCE:

@@ -14,10 +14,12 @@ from lface_tf.models.import_keras import convert_keras
 from lface_tf.models.record import (
     DETECTOR_FILE,
     NETWORK_FILES,
-    EmbedderSpec,
-    Imported,
+    ModelInfo,
+    check_translated,
     is_imported,
     network_file,
+    read_manifest,
+    read_network,
 )
 from lface_tf.models.scaling import Convention
 from lface_tf.training.run import RunFolder
@@ -33,7 +35,7 @@ class Origin:
         checkpoint: for one of our own runs, its weights.
     """
 
-    spec: EmbedderSpec
+    spec: ModelInfo
     network: Path | None = None
     detector: Path | None = None
     checkpoint: Path | None = None
@@ -49,9 +51,9 @@ def open_origin(path: Path) -> Origin:
         return _of_keras_file(path)
     run, checkpoint = RunFolder(path), None
     if is_imported(path):
-        record = Imported.read(path)
-        record.check_translated(path)
-        record.read_network(path)
+        record = read_manifest(path)
+        check_translated(path, record)
+        read_network(path, record)
         spec = record.spec
     elif run.exists():
         spec, checkpoint = run.read_record().spec, run.latest_checkpoint()

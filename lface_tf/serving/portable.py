@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from lface_tf.errors import LfaceError, missing_extra
-from lface_tf.models.import_onnx import OWN_EXPORT
 from lface_tf.models.model import LoadedModel
+from lface_tf.models.record import ONNX_ALIGNMENT_KEY
 from lface_tf.onnx_session import Session
 from lface_tf.runtime import exact_float32, native_log_hidden
 from lface_tf.serving.export import check_agreement, probe_images
@@ -72,7 +72,7 @@ def _to_onnx(function: Any, model: LoadedModel, pixels: np.ndarray) -> Converted
     import tf2onnx
 
     graph, _ = tf2onnx.convert.from_function(function, function.input_signature, opset=17)
-    graph.metadata_props.add(key=OWN_EXPORT, value=model.info.spec.alignment)
+    graph.metadata_props.add(key=ONNX_ALIGNMENT_KEY, value=model.info.spec.alignment)
     graph.metadata_props.add(key=FINGERPRINT, value=model.template_fingerprint)
     if model.info.threshold is not None:
         graph.metadata_props.add(key=THRESHOLD, value=str(model.info.threshold))

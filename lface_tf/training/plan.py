@@ -23,7 +23,7 @@ from lface_tf.formats.folders import list_folder
 from lface_tf.formats.images import Failure
 from lface_tf.metrics.pairs import first_of_each
 from lface_tf.models.origin import Origin, open_origin
-from lface_tf.models.record import BACKBONES, DETECTOR_FILE, EmbedderSpec
+from lface_tf.models.record import BACKBONES, DETECTOR_FILE, ModelInfo
 from lface_tf.training.distributed import worker_place
 from lface_tf.training.run import RunFolder, RunRecord
 from lface_tf.training.settings import IMPLIED, TrainConfig
@@ -323,9 +323,7 @@ def make_plan(config: TrainConfig, run: RunFolder, rule: str = "") -> Plan:
         if framing and origin:
             framing.check("validation_data", validation.data)
     alignment = kept if manifest.alignment == "none" else manifest.alignment
-    spec = EmbedderSpec(
-        backbone, config.image_size, config.embedding_size, config.mirror, alignment
-    )
+    spec = ModelInfo(backbone, config.image_size, config.embedding_size, config.mirror, alignment)
     config = dataclasses.replace(config, validation_people=len(held.names) if held else 0)
     described = {
         "images": manifest.num_images,
@@ -357,7 +355,7 @@ def _open(config: TrainConfig, run: RunFolder, framing: Framing | None) -> Prepa
     return framing.open(data, run.records, may_write=worker_place(config.strategy)[1] == 1)
 
 
-def _with_defaults(config: TrainConfig, network: EmbedderSpec | None) -> TrainConfig:
+def _with_defaults(config: TrainConfig, network: ModelInfo | None) -> TrainConfig:
     """`network` is that of `init_from`. One from outside the registry is gently fine-tuned."""
     values: dict[str, Any] = dataclasses.asdict(config)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lface_tf.errors import LfaceError
-from lface_tf.models.record import DETECTOR_FILE, UNTUNED_FILES, EmbedderSpec
+from lface_tf.models.record import DETECTOR_FILE, UNTUNED_FILES, ModelInfo
 from lface_tf.storage import open_arrays, read_stamped, stamp, unstamp, write_text
 
 # In a checkpoint with sharded classes: the first class of each block, then the number of classes.
@@ -18,7 +18,7 @@ BLOCKS = "class_blocks"
 class RunRecord:
     """What a run is: its network, its settings, and a description of its data."""
 
-    spec: EmbedderSpec
+    spec: ModelInfo
     recipe: dict[str, Any]
     data: dict[str, Any]
 
@@ -69,10 +69,11 @@ class RunFolder:
         if not self.exists():
             raise LfaceError(f"{self.path} is not a run folder: it has no run.json.")
         stored = read_stamped("run", self.record_file)
-        return RunRecord(EmbedderSpec(**stored["spec"]), stored["recipe"], stored["data"])
+        return RunRecord(ModelInfo(**stored["spec"]), stored["recipe"], stored["data"])
 
     def write_record(self, record: RunRecord) -> None:
-        write_text(self.record_file, stamp("run", dataclasses.asdict(record)))
+        stored = {**vars(record), "spec": record.spec.network_fields()}
+        write_text(self.record_file, stamp("run", stored))
 
     def trained_on(self) -> set[str]:
         """The names of the training people, or none if their list has been deleted."""

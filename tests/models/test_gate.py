@@ -17,15 +17,14 @@ from lface_tf.faces import align as quality
 from lface_tf.faces import ruins
 from lface_tf.faces.ruins import PEOPLE, bundled_faces, resized
 from lface_tf.models import gate as survey
-from lface_tf.models.gate import GATE_FILE, Gate, Place
-from lface_tf.models.model import GateSource
-from lface_tf.models.own_crops import read_own_crops
-from lface_tf.models.record import EmbedderSpec, ModelInfo
+from lface_tf.models.gate import Gate, Place, make_gate, open_gate
+from lface_tf.models.model import training_crops
+from lface_tf.models.record import GATE_FILE, ModelInfo
 from lface_tf.serving import signatures
 from lface_tf.training.run import RunFolder
 
 SIZE = 56
-INFO = ModelInfo(EmbedderSpec("made up", SIZE, 128), "made-up", "")
+INFO = ModelInfo("made up", SIZE, 128, fingerprint="made-up")
 CLEAN = resized(bundled_faces(), SIZE)
 
 
@@ -38,6 +37,9 @@ class Memory:
         people, photos = np.random.default_rng(0).normal(size=(2, len(CLEAN), 128))
         self.faces = unit(np.tile(people[:PEOPLE], (2, 1)) + photos / 3)
         self.reach, self.asked = reach, 0
+
+    def embed(self, pixels):
+        return self.describe(pixels)[0]
 
     def describe(self, pixels):
         self.asked += len(pixels)
@@ -84,14 +86,14 @@ def test_a_model_that_cannot_tell_has_no_places(imported):
 def test_a_model_keeps_photos_like_those_that_it_was_trained_on():
     poor = spoiled(CLEAN, lambda crop: crop.resize((16, 16)).resize((SIZE, SIZE), Image.BILINEAR))
     engine = Memory(reach=12)
-    found = survey.Survey.of(lambda crops: engine.describe(crops)[0], SIZE)
+    found = survey.Survey.of(engine.embed, SIZE)
 
     def passing(gate, crops, shortfalls=()):
         faults = gate.faults(engine.describe(crops)[0], [shortfalls] * len(crops))
         return np.mean([not own for own in faults])
 
     usual, unknown = survey.find_gate(found), survey.find_lenient_gate(found)
-    tuned = GateSource(own_crops=lambda: poor[:PEOPLE]).gate_of(INFO, engine)
+    tuned = make_gate(engine.embed, SIZE, lambda: poor[:PEOPLE])
     assert passing(usual, poor) < 0.5 and passing(usual, CLEAN, ["blurred"]) == 0
     assert passing(tuned, poor[PEOPLE:], ["too small", "blurred"]) > 0.95 < passing(unknown, poor)
     assert passing(tuned, 255 - CLEAN) == passing(tuned, CLEAN, ["too dark"]) == 0
@@ -102,14 +104,14 @@ def test_a_run_finds_the_faces_that_it_was_trained_on_and_no_others(
     trained_copy, prepared, tmp_path
 ):
     run = RunFolder(trained_copy)
-    assert read_own_crops(run).shape == (96, 32, 32, 3)
+    assert training_crops(run).shape == (96, 32, 32, 3)
     run.flags.write_text("--data=moved/records\n")
-    assert read_own_crops(run) is None
+    assert training_crops(run) is None
     shutil.copytree(prepared, tmp_path / "moved/records")
-    assert len(read_own_crops(run)) == 96
+    assert len(training_crops(run)) == 96
     record = run.read_record()
     run.write_record(dataclasses.replace(record, data={**record.data, "content": "other"}))
-    assert read_own_crops(run) is None
+    assert training_crops(run) is None
 
 
 @pytest.mark.slow
@@ -117,16 +119,16 @@ def test_a_gate_is_found_once_and_a_damaged_or_foreign_file_is_not_used(tmp_path
     monkeypatch.setenv("LFACE_CACHE", str(tmp_path / "cache"))
     stored, engine = tmp_path / GATE_FILE, Memory()
     Gate().save(stored, "another model")
-    first = GateSource([stored]).gate_of(INFO, engine)
+    first = open_gate(engine.embed, INFO, [stored])
     (cached,), asked = tmp_path.glob("cache/**/*.npz"), engine.asked
-    again = GateSource([stored]).gate_of(INFO, engine)
+    again = open_gate(engine.embed, INFO, [stored])
     assert engine.asked == asked and again.places.keys() == {"unrecognisable", "covered"}
     np.testing.assert_equal(again.places, first.places)
     cached.write_bytes(cached.read_bytes()[:100])
-    monkeypatch.setattr(GateSource, "_find", lambda *_: Gate(waived=("blurred",)))
-    assert GateSource([stored]).gate_of(INFO, engine).waived
+    monkeypatch.setattr(survey, "make_gate", lambda *_: Gate(waived=("blurred",)))
+    assert open_gate(engine.embed, INFO, [stored]).waived
     monkeypatch.setenv("LFACE_CACHE", str(stored))  # No folder can be made there.
-    assert GateSource([stored]).gate_of(INFO, engine).waived
+    assert open_gate(engine.embed, INFO, [stored]).waived
 
 
 def test_a_ruin_changes_a_crop_and_is_the_same_in_every_run():

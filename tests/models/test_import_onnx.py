@@ -19,10 +19,10 @@ import lface_tf as lf
 from lface_tf.errors import LfaceError
 from lface_tf.formats import networks as onnx_file
 from lface_tf.models import hub, scaling
-from lface_tf.models.engines import OnnxEmbedder
 from lface_tf.models.import_model import ImportConfig
 from lface_tf.models.import_onnx import Input, check_translation, taking_pixels
 from lface_tf.models.scaling import SCALINGS
+from lface_tf.onnx_session import OnnxEmbedder
 
 COMMIT = "0" * 40
 PIXELS = np.random.default_rng(0).integers(256, size=(5, 32, 32, 3), dtype=np.uint8)

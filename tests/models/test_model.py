@@ -14,9 +14,8 @@ import lface_tf as lf
 from lface_tf.faces import offline as yunet
 from lface_tf.formats import images
 from lface_tf.formats.embeddings import read_embeddings
-from lface_tf.models.engines import OnnxEmbedder, without_prelu
-from lface_tf.models.record import EmbedderSpec, ModelInfo
-from lface_tf.onnx_session import Session
+from lface_tf.models.record import ModelInfo
+from lface_tf.onnx_session import OnnxEmbedder, Session, without_prelu
 
 
 class Corners:
@@ -29,7 +28,7 @@ class Corners:
 
 @pytest.fixture
 def model():
-    return lf.LoadedModel(ModelInfo(EmbedderSpec("corners", 8, 12), "f", "m"), Corners())
+    return lf.LoadedModel(ModelInfo("corners", 8, 12, fingerprint="f"), Corners())
 
 
 def test_a_model_needs_only_an_engine_and_never_changes(model):
@@ -118,8 +117,13 @@ def test_a_gpus_provider_is_asked_for_where_it_is_installed(monkeypatch):
 
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
     monkeypatch.setattr(onnxruntime, "InferenceSession", on_the_cpu)
+    monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: asked.append("libraries"))
     OnnxEmbedder(embedder().SerializeToString()).describe(np.ones((1, 3, 32, 32)))
-    assert asked == [("CUDAExecutionProvider", {"use_tf32": "0"}), ("CPUExecutionProvider", {})]
+    assert asked == [
+        "libraries",
+        ("CUDAExecutionProvider", {"use_tf32": "0"}),
+        ("CPUExecutionProvider", {}),
+    ]
 
 
 @pytest.mark.slow

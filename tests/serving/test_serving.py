@@ -27,9 +27,9 @@ from lface_tf.data.prepare import open_data
 from lface_tf.faces.crops import Cropper, SourceImage
 from lface_tf.models import model as parts
 from lface_tf.models.embed import embed_faces
-from lface_tf.models.embedder import SavedModelEngine
+from lface_tf.models.embedder import TensorFlowEngine
 from lface_tf.models.model import LoadedModel
-from lface_tf.models.record import EmbedderSpec, ModelInfo
+from lface_tf.models.record import ModelInfo
 from lface_tf.onnx_session import Session
 from lface_tf.serving import export as probes
 from lface_tf.serving.signatures import serving_module
@@ -93,7 +93,7 @@ def test_training_evaluation_and_serving_feed_the_same_tensor(tmp_path):
 
     echo = tf.Module()
     echo.embed = tf.function(lambda pixels: tf.reshape(tf.cast(pixels, tf.float32), (-1, 3072)))
-    model = LoadedModel(ModelInfo(EmbedderSpec("echo", 32, 3072), "", ""), SavedModelEngine(echo))
+    model = LoadedModel(ModelInfo("echo", 32, 3072), TensorFlowEngine(echo))
     model, training = model.with_settings(quality_gate=False), training.reshape(1, 3072)
     np.testing.assert_array_equal(
         embed_faces(model, [SourceImage(str(file), "", Path())]).vectors, training
