@@ -1,20 +1,23 @@
-"""Verification protocols: LFW, CPLFW, CALFW, RFW, CFP, BFW, and files of pairs or of scores."""
+"""Verification protocols, which say what is compared with what.
+
+These are LFW's, CPLFW's, CALFW's, AgeDB's, RFW's, CFP's, BFW's and IJB's lists, and plain tables of
+pairs or of scores.
+"""
+
+from __future__ import annotations
 
 import dataclasses
+import itertools
+import warnings
 from pathlib import Path
 
 import numpy as np
 
 from lface_tf.errors import LfaceError
 from lface_tf.formats.attributes import categories
-from lface_tf.formats.folders import (
-    clean_path,
-    is_image_name,
-    lfw_path,
-    person_of,
-    rfw_files,
-)
+from lface_tf.formats.folders import clean_path, is_image_name, lfw_path, person_of, rfw_files
 from lface_tf.formats.tables import (
+    HEADER_WITHIN,
     Table,
     column_key,
     find_header,
@@ -32,10 +35,9 @@ from lface_tf.formats.text import (
     to_count,
 )
 
-# MERGED: Verification protocols: LFW, CPLFW, CALFW, RFW, CFP, BFW, and files of pairs or of scores.
-
-
+# The columns by which each kind of table is known.
 _PLAIN, _BFW = ("path_a", "path_b"), ("p1", "p2", "label")
+_IJB_PAIRS = "*_template_pair_label.txt"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,10 +46,10 @@ class PairList:
 
     Attributes:
         places: each pair's file and line.
-        folds: each pair's fold, where the protocol defines them.
-        groups: the pairs of each group that the protocol itself defines.
-        unscored: the places of a scores file's failures to acquire, which are not among the pairs.
-        unscored_genuine: how many of those are of one person.
+        folds: each pair's fold, where the protocol defines folds.
+        groups: a mask over the pairs for each group that the protocol itself defines.
+        unscored: the places of the pairs that a scores file has no score for. They are left out.
+        unscored_genuine: how many of those pairs are of one person.
     """
 
     first: list[str]
@@ -61,21 +63,26 @@ class PairList:
 
 
 def read_pairs(path: Path) -> PairList:
+    """Reads a list of pairs of images, or RFW's or CFP's folder. The content says which it is."""
+    if ijb_pair_list(path) or path.match(_IJB_PAIRS):
+        raise _ijb_needs_benchmarks(path)
     if path.is_dir():
         return _read_cfp(path) or _read_rfw(path)
     if find_header(path, _PLAIN, _BFW):
         return _from_table(read_table(path, _PLAIN, _BFW))
     first = first_row(path, is_image_name)
-    return _read_cplfw(path) if first and len(first[1]) == 2 else _read_lfw(path)
+    if first and len(first[1]) == 2 and not is_image_name(first[1][1]):
+        return _read_cplfw(path)
+    if _names_images(path):
+        return _read_two_images_and_a_label(path)
+    return _read_lfw(path)
 
 
 def read_scores(path: Path, column: str = "score") -> tuple[PairList, np.ndarray]:
+    """Reads a table of scored pairs, or bob.measure's two columns."""
     key = column_key(column)
-    if (
-        key == "score"
-        and not find_header(path, ("same",), _BFW, ("score",))
-        and first_row(path, is_number)
-    ):
+    has_header = find_header(path, ("same",), _BFW, ("score",))
+    if key == "score" and not has_header and first_row(path, is_number):
         return _read_bob(path)
     table = read_table(path, ("same",), _BFW)
     if key not in table.cells:
@@ -84,6 +91,17 @@ def read_scores(path: Path, column: str = "score") -> tuple[PairList, np.ndarray
             f"{', '.join(table.names.values())}."
         )
     return _from_table(table), table.numbers(key)
+
+
+def default_folds(same: np.ndarray, count: int = 10) -> np.ndarray:
+    """Consecutive tenths, as in LFW, if each has both kinds of pair; else pairs dealt in turn."""
+    folds = np.arange(len(same)) * count // len(same)
+    if len(set(zip(folds.tolist(), same.tolist(), strict=True))) == 2 * count:
+        return folds
+    return (np.where(same, np.cumsum(same), np.cumsum(~same)) - 1) % count
+
+
+# Tables
 
 
 def _read_bob(path: Path) -> tuple[PairList, np.ndarray]:
@@ -135,6 +153,9 @@ def _from_table(table: Table) -> PairList:
     return PairList(first, second, same, places, folds, categories(names, f"{table.path}: 'group'"))
 
 
+# Lists with no names for their columns
+
+
 def _read_lfw(path: Path, prefix: str = "") -> PairList:
     rows = [(number, split_fields(line)) for number, line in content_lines(path)]
     counts = None
@@ -147,6 +168,8 @@ def _read_lfw(path: Path, prefix: str = "") -> PairList:
     first, second, same = [], [], []
     for number, fields in rows:
         pair = _lfw_pair(fields)
+        if len(fields) == 3 and all(map(str.isdecimal, fields)) and fields[2] == "0":
+            raise _ijb_needs_benchmarks(path)  # LFW numbers a person's images from 1.
         if pair is None:
             raise line_error(
                 path,
@@ -194,6 +217,38 @@ def _read_cplfw(path: Path) -> PairList:
     if len(names) % 2:
         raise table.error(-1, "a pair takes two lines, and this is the last. Is one missing?")
     return PairList(names[::2], names[1::2], same[::2], [(path, n) for n in table.lines[::2]])
+
+
+def _names_images(path: Path) -> bool:
+    """Whether one of the first lines has a file name, which LFW's lists never have."""
+    lines = itertools.islice(content_lines(path), HEADER_WITHIN)
+    return any(is_image_name(field) for _, line in lines for field in split_fields(line))
+
+
+def _read_two_images_and_a_label(path: Path) -> PairList:
+    """Reads lines of `a.jpg b.jpg 1` or of `1 a.jpg b.jpg`, below any title or header."""
+    first, second, same, places = [], [], [], []
+    for number, line in content_lines(path):
+        fields = split_fields(line)
+        if not places and not any(map(is_image_name, fields)):
+            continue
+        images = [clean_path(field) for field in fields if is_image_name(field)]
+        labels = [to_flag(field) for field in fields if not is_image_name(field)]
+        if len(images) != 2 or labels not in ([True], [False]):
+            raise line_error(
+                path,
+                number,
+                "expected two images and 1 or 0, as in `a.jpg b.jpg 1` or `1 a.jpg b.jpg`; "
+                f"got {line!r:.200}.",
+            )
+        first.append(images[0])
+        second.append(images[1])
+        same.append(labels[0])
+        places.append((path, number))
+    return PairList(first, second, np.array(same), places)
+
+
+# Folders
 
 
 def _read_cfp(folder: Path) -> PairList | None:
@@ -265,9 +320,74 @@ def _joined(parts: list[PairList]) -> PairList:
     )
 
 
-def default_folds(same: np.ndarray, count: int = 10) -> np.ndarray:
-    """Consecutive tenths, as in LFW, if each has both kinds of pair; else pairs dealt in turn."""
-    folds = np.arange(len(same)) * count // len(same)
-    if len(set(zip(folds.tolist(), same.tolist(), strict=True))) == 2 * count:
-        return folds
-    return (np.where(same, np.cumsum(same), np.cumsum(~same)) - 1) % count
+# IJB-B and IJB-C, as InsightFace packs them
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class IjbLists:
+    """IJB compares templates. A template is some media of one person: photos and videos.
+
+    Attributes:
+        names, landmarks, detector_scores, templates, media: each has a row for each image.
+            Templates are numbered from 0.
+        pairs: the numbers of the two templates of each pair, with shape (2, pairs).
+    """
+
+    names: list[str]
+    landmarks: np.ndarray
+    detector_scores: np.ndarray
+    templates: np.ndarray
+    media: np.ndarray
+    pairs: np.ndarray
+    same: np.ndarray
+
+
+def ijb_pair_list(folder: Path) -> Path | None:
+    """The list of pairs, if this is IJB's folder."""
+    return min(folder.glob(f"meta/{_IJB_PAIRS}"), default=None)
+
+
+def read_ijb(folder: Path) -> IjbLists:
+    pair_list, *others = sorted(folder.glob(f"meta/{_IJB_PAIRS}"))
+    if others:
+        raise LfaceError(f"{folder} has both {pair_list.name} and {others[0].name}. Move one.")
+    prefix = pair_list.name.removesuffix(_IJB_PAIRS[1:])
+    face_list = pair_list.with_name(f"{prefix}_name_5pts_score.txt")
+    media_list = pair_list.with_name(f"{prefix}_face_tid_mid.txt")
+    faces = _read_ijb_list(face_list, "O,(5,2)f8,f8", "a name, ten coordinates and a score")
+    media = _read_ijb_list(media_list, "O,i8,i8", "a name, a template and a medium")
+    pairs = _read_ijb_list(pair_list, "(2,)i4,i4", "two templates, then 1 or 0")
+
+    if faces["f0"].tolist() != media["f0"].tolist():
+        raise LfaceError(f"{face_list} and {media_list} must list the same images in one order.")
+    if not (np.isfinite(faces["f1"]).all() and ((faces["f2"] >= 0) & (faces["f2"] <= 1)).all()):
+        raise LfaceError(f"{face_list}: points must be finite, and the last number from 0 to 1.")
+    if set(np.unique(pairs["f1"])) != {0, 1}:
+        raise LfaceError(f"{pair_list}: the last number must be 1 or 0, and both must occur.")
+    known, templates = np.unique(media["f1"], return_inverse=True)
+    ends = np.searchsorted(known, pairs["f0"].T).clip(max=len(known) - 1).astype(np.int32)
+    if (unknown := pairs["f0"].T[known[ends] != pairs["f0"].T]).size:
+        raise LfaceError(f"{pair_list}: template {unknown[0]} has no image in {media_list.name}.")
+    names = faces["f0"].tolist()
+    return IjbLists(names, faces["f1"], faces["f2"], templates, media["f2"], ends, pairs["f1"] == 1)
+
+
+def _read_ijb_list(path: Path, types: str, expected: str) -> np.ndarray:
+    """NumPy reads these, since IJB-C has over 15 million pairs. Its fields are f0, f1 and so on."""
+    if not path.is_file():
+        raise LfaceError(f"IJB's folder needs {path}, with {expected} on each line.")
+    try:
+        with warnings.catch_warnings(action="ignore"):  # NumPy warns of an empty file.
+            return np.loadtxt(path, np.dtype(types), encoding="utf-8-sig", ndmin=1, quotechar='"')
+    except ValueError as error:
+        raise LfaceError(
+            f"{path}: expected UTF-8 lines of {expected}, with spaces between them and no header "
+            f"({str(error).partition(';')[0]:.200})"
+        ) from None
+
+
+def _ijb_needs_benchmarks(path: Path) -> LfaceError:
+    return LfaceError(
+        f"{path} pairs templates, as IJB does, and not images. Give the folder that holds "
+        "loose_crop and meta as `benchmarks`."
+    )

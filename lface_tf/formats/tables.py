@@ -29,7 +29,7 @@ _FLAGS: dict[str | float, bool] = {
     **dict.fromkeys((1, "true", "yes", "y", "t"), True),
     **dict.fromkeys((0, -1, "false", "no", "n", "f"), False),
 }
-_HEADER_WITHIN = 50
+HEADER_WITHIN = 50
 # What FairFace, Kaggle's CelebA and others call the column of paths.
 PATH_KEYS = ("path", "file", "filename", "file_name", "image", "image_id")
 
@@ -103,7 +103,7 @@ def to_flag(cell: str) -> bool | None:
 
 def find_header(path: Path, *layouts: Sequence[str]) -> tuple[int, str] | None:
     """The index and separator of the first line that has every column of one layout."""
-    for index, line in enumerate(itertools.islice(raw_lines(path), _HEADER_WITHIN)):
+    for index, line in enumerate(itertools.islice(raw_lines(path), HEADER_WITHIN)):
         for separator in ",;\t|":
             if any(map({*map(column_key, _cells(line, separator))}.issuperset, layouts)):
                 return index, separator
@@ -166,7 +166,7 @@ def _keys(path: Path, line: int, header: Sequence[str]) -> list[str]:
 
 def first_row(path: Path, opens_row: Callable[[str], bool]) -> tuple[int, list[str]] | None:
     """In a file with no header, the line and the fields of the first row below any titles."""
-    for number, line in itertools.islice(content_lines(path), _HEADER_WITHIN):
+    for number, line in itertools.islice(content_lines(path), HEADER_WITHIN):
         if (fields := _fields(line, opens_row)) and opens_row(fields[0]):
             return number, fields
     return None
