@@ -20,10 +20,8 @@ from PIL import Image
 
 import lface_tf as lf
 from lface_tf.calibration.templates import unit
-from lface_tf.faces import align as quality
-from lface_tf.faces import ruins
-from lface_tf.faces.align import Crop
-from lface_tf.faces.crops import Cropper
+from lface_tf.faces import quality, ruins
+from lface_tf.faces.crops import Crop, Cropper
 from lface_tf.formats.attributes import read_attributes
 from lface_tf.formats.embeddings import read_embeddings
 from lface_tf.formats.image_lists import read_landmarks

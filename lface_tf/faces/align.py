@@ -1,4 +1,12 @@
-"""Five-point alignment to the ArcFace template."""
+"""Aligns a face, so that its five landmarks lie as near as they can to ArcFace's template.
+
+`align` takes landmarks from a file or from MTCNN. YuNet's crops come from `template_frame` and
+`view`, which are written once for NumPy and for the served graph: their `ops` is
+`offline.NumPyOps` or `served.GraphOps`. They hold a point as the complex number x + iy, so that
+one multiplication rotates and scales it. The centre of the first pixel is at 0.5 + 0.5i.
+"""
+
+from __future__ import annotations
 
 from typing import Any, NamedTuple
 
@@ -7,21 +15,30 @@ from PIL import Image
 
 from lface_tf.formats.images import NoFace
 
-# MERGED: Five-point alignment to the ArcFace template.
+Ops = Any
+Tensor = Any
 
-
-# Eyes, nose and mouth corners as (x, y), in a 112 × 112 crop.
+# These are the eyes, the nose and the corners of the mouth as (x, y), in a crop of 112 px.
 TEMPLATE = np.array([
     (38.2946, 51.6963), (73.5318, 51.5014), (56.0252, 71.7366),
     (41.5493, 92.3655), (70.7299, 92.2041),
 ])  # fmt: skip
-# The root-mean-square misfit, in the template's pixels, past which points are not a face's.
-# LFW's faces reach 12.2, and with the five x before the five y they start at 14.4.
+# The same points as complex numbers: their mean from the crop's centre, and each from that mean.
+_TEMPLATE = ((TEMPLATE + 0.5 - 56) @ [1, 1j]).astype("c8")
+_MIDDLE, _SHAPE = _TEMPLATE.mean(), _TEMPLATE - _TEMPLATE.mean()
+# Points that miss the template by more than this (root mean square, in its pixels) are no face's.
+# LFW's faces reach 12.2. A file that lists the five x before the five y gives 14.4 or more.
 _MAX_MISFIT = 14.0
+# To avoid aliasing, each pixel of a much smaller view averages up to this many samples a side.
+_MAX_SAMPLES = 4
+# A view for the detector takes at most this many samples along its whole side.
+_MAX_SAMPLED = 1280
+# A JPEG can be decoded at a half, a quarter or an eighth of its size, which is much faster.
+_RATIOS = np.array([2, 4, 8], "f4")
 
 
 def align(image: Image.Image, landmarks: np.ndarray, size: int) -> Image.Image:
-    """The crop whose rotation, scale and shift bring `landmarks` closest to the template."""
+    """Rotates, scales and shifts the image to bring `landmarks` closest to the template."""
     if np.isnan(landmarks).any():
         raise NoFace("no face: no landmarks")
     if not ((landmarks.mean(0) >= 0) & (landmarks.mean(0) < image.size)).all():
@@ -46,59 +63,18 @@ def align(image: Image.Image, landmarks: np.ndarray, size: int) -> Image.Image:
     return large.reduce(factor)
 
 
-# MERGED: Views of a photo, for NumPy and the served graph.
-#
-# A point is x + iy, and pixel centres are at halves. `ops` is `offline.NumPyOps` or
-# `served.GraphOps`.
+class ReducedPhoto(NamedTuple):
+    """A photo that was decoded at 1 / `ratio` of its size.
 
-
-Ops = Any
-Tensor = Any
-# A pixel of a much smaller view is the mean of up to this many samples a side, so it hardly
-# aliases. A view for the detector takes at most `_MAX_SAMPLED` along its side.
-_MAX_SAMPLES, _MAX_SAMPLED = 4, 1280
-# A JPEG can be decoded at a half, a quarter or an eighth of its size, which is much faster.
-_RATIOS = np.array([2, 4, 8], "f4")
-_TEMPLATE = ((TEMPLATE + 0.5 - 56) @ [1, 1j]).astype("c8")
-_MIDDLE, _SHAPE = _TEMPLATE.mean(), _TEMPLATE - _TEMPLATE.mean()
-
-
-class Decoded(NamedTuple):
-    """A photo's pixels, each of which spans `ratio` of its own. Points are always in its own."""
+    Points are always given in the coordinates of the full photo.
+    """
 
     pixels: Any
     ratio: Tensor
 
 
-def ratio_within(ops: Ops, limit: Tensor) -> Tensor:
-    """The greatest of 1, 2, 4 and 8 that is not above `limit`, or 1."""
-    return ops.max(ops.where(limit >= _RATIOS, _RATIOS, 1.0))
-
-
-def view(ops: Ops, photo: Decoded, centre: Tensor, step: Tensor, size: Tensor) -> Tensor:
-    """uint8 (size, size, 3) around `centre`, where one pixel to the right is `step`."""
-    return _sampled(ops, photo, centre, step, size, 0.75, _MAX_SAMPLES)
-
-
-def glimpse(ops: Ops, photo: Decoded, centre: Tensor, step: Tensor, size: Tensor) -> Tensor:
-    """A rougher `view`, which is several times faster and suits a detector."""
-    most = ops.where(photo.ratio > 1, _MAX_SAMPLES // 2, _MAX_SAMPLES)  # Reducing has smoothed it.
-    return _sampled(ops, photo, centre, step, size, 0.0, ops.clip(_MAX_SAMPLED // size, 1, most))
-
-
-def _sampled(
-    ops: Ops, photo: Decoded, centre: Tensor, step: Tensor, size: Tensor, extra: float, most: Tensor
-) -> Tensor:
-    """A bilinear sample spans two pixels. It takes one for each two, and `extra`."""
-    ratio = ops.complex(photo.ratio)
-    centre, step = centre / ratio, step / ratio
-    samples = ops.clip(ops.nearest(ops.abs(step) / 2 + extra), 1, most)
-    corner = centre - step * ops.complex(size, size) / 2
-    return ops.sample(photo.pixels, corner, step / ops.complex(samples), size, samples)
-
-
 def template_frame(ops: Ops, landmarks: Tensor) -> tuple[Tensor, Tensor]:
-    """The centre and the step of the 112 px view that puts five points nearest the template."""
+    """Returns the centre and step of the 112 px view that fits five points to the template."""
     mean = ops.mean(landmarks)
     spread = landmarks - mean
     fit = ops.sum(ops.conj(spread) * _SHAPE)
@@ -106,68 +82,39 @@ def template_frame(ops: Ops, landmarks: Tensor) -> tuple[Tensor, Tensor]:
     return mean - step * _MIDDLE, step
 
 
-# MERGED: A face as a network takes it.
+def view(ops: Ops, photo: ReducedPhoto, centre: Tensor, step: Tensor, size: Tensor) -> Tensor:
+    """Cuts a square of uint8 (size, size, 3) out of the photo, around `centre`.
 
-
-class Crop(NamedTuple):
+    `step` is how far, and in which direction, one pixel to the right in the view moves in the
+    photo.
     """
-    Attributes:
-        pixels: uint8 (size, size, 3).
-        box: the face's x, y, width and height, or the whole photo's if none was looked for.
-        several_faces: whether the photo has a larger face than this one.
-        shortfalls: the measures of `quality` that it fails, if YuNet found it.
-    """
-
-    pixels: np.ndarray
-    box: tuple[float, ...]
-    several_faces: bool = False
-    shortfalls: tuple[str, ...] = ()
+    return _sampled(ops, photo, centre, step, size, 0.75, _MAX_SAMPLES)
 
 
-# MERGED: Whether a face is too small, blurred or dark to trust, and whether a crop shows anything.
+def rough_view(ops: Ops, photo: ReducedPhoto, centre: Tensor, step: Tensor, size: Tensor) -> Tensor:
+    """Is like `view`, but several times faster, and good enough for a detector."""
+    # A reduced photo is smooth already, so it needs fewer samples.
+    most = ops.where(photo.ratio > 1, _MAX_SAMPLES // 2, _MAX_SAMPLES)
+    return _sampled(ops, photo, centre, step, size, 0.0, ops.clip(_MAX_SAMPLED // size, 1, most))
 
 
-# What a face below the least of each measure is called. There, y1 refuses half of genuine pairs.
-LEAST = {"too small": 8.0, "blurred": 0.07, "too dark": 16.0}
-_EYES = 35.24  # Apart, in the template's pixels.
-_SIDE = 56
-# What a crop that shows nothing is called. These need no detector, and hold for every model.
-EMPTY = ("blank", "only noise")
-# A blank crop's grey levels deviate by less than this. White noise has a detail of 1.12 times its
-# contrast, and a face has less than half of that.
-_LEAST_CONTRAST, _MOST_DETAIL = 2.0, 0.95
+def ratio_within(ops: Ops, limit: Tensor) -> Tensor:
+    """Returns the greatest of 1, 2, 4 and 8 that is not above `limit`, or else 1."""
+    return ops.max(ops.where(limit >= _RATIOS, _RATIOS, 1.0))
 
 
-def measure(ops: Ops, crop: Tensor, step: Tensor) -> Tensor:
-    """The pixels between the eyes, the sharpness and the brightness, of a 112 px crop.
-
-    Sharpness is the face's fine detail as a share of its contrast. Brightness is that of the
-    brightest twentieth of the crop. Neither is the skin's own brightness, which would turn dark
-    faces away.
-    """
-    pixels = ops.floats(crop)
-    rows = pixels[::2] + pixels[1::2]
-    summed = rows[..., 0] + rows[..., 1] + rows[..., 2]
-    grey = (summed[:, ::2] + summed[:, 1::2]) / 12
-    face = grey[16:50, 14:42]
-    brightest = ops.top_values(ops.reshape(grey, [-1]), _SIDE**2 // 20)
-    return ops.stack([_EYES * step, _detail(ops, face), ops.mean(brightest)])
-
-
-def shortfalls(measures: Tensor) -> Tensor:
-    """True for each measure that is below its least."""
-    return measures < np.array(list(LEAST.values()), np.float32)
-
-
-def emptiness(ops: Ops, crop: Tensor) -> Tensor:
-    """True for each of `EMPTY` that a crop of any size is."""
-    pixels = ops.floats(crop)
-    grey = (pixels[..., 0] + pixels[..., 1] + pixels[..., 2]) / 3
-    blank = ops.std(grey) < _LEAST_CONTRAST
-    return ops.stack([blank, ~blank & (_detail(ops, grey) > _MOST_DETAIL)])
-
-
-def _detail(ops: Ops, grey: Tensor) -> Tensor:
-    """How far pixels are from the mean of their four neighbours, as a share of the contrast."""
-    around = grey[:-2, 1:-1] + grey[2:, 1:-1] + grey[1:-1, :-2] + grey[1:-1, 2:]
-    return ops.std(grey[1:-1, 1:-1] - around / 4) / (ops.std(grey) + 1e-3)
+def _sampled(
+    ops: Ops,
+    photo: ReducedPhoto,
+    centre: Tensor,
+    step: Tensor,
+    size: Tensor,
+    extra: float,
+    most: Tensor,
+) -> Tensor:
+    """Averages one sample for each two pixels of the photo, plus `extra`, up to `most` a side."""
+    ratio = ops.complex(photo.ratio)
+    centre, step = centre / ratio, step / ratio
+    samples = ops.clip(ops.nearest(ops.abs(step) / 2 + extra), 1, most)
+    corner = centre - step * ops.complex(size, size) / 2
+    return ops.sample(photo.pixels, corner, step / ops.complex(samples), size, samples)

@@ -1,127 +1,48 @@
-"""The one path from a photo to a network's input, for training, evaluation and verification."""
+"""Turns photos into a network's input. Training, evaluation and verification all come this way.
+
+Each detector is imported where it is first needed, so that a command loads only the one it uses.
+"""
+
+from __future__ import annotations
 
 import dataclasses
 import functools
 import importlib.util
+import itertools
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-import joblib
 import numpy as np
-from PIL import Image
 
 from lface_tf.errors import missing_extra
-from lface_tf.faces.align import Crop, align
+from lface_tf.faces import quality
+from lface_tf.faces.align import align
+from lface_tf.faces.detect import Aligned, Sighting
 from lface_tf.formats import images
 from lface_tf.formats.archives import Spans, read_spans
 from lface_tf.formats.image_lists import read_landmarks
-from lface_tf.formats.images import Failure, read_file
+from lface_tf.formats.images import Failure, HeldPhoto, Photo
 from lface_tf.progress import progress_bar
 from lface_tf.runtime import end_with, start_tensorflow
 from lface_tf.threads import become_worker, map_ahead
 
-# MERGED: A photo as a program holds it.
-
-
-_Name = str | os.PathLike
-_Bytes = bytes | bytearray | memoryview
-Photo = _Name | _Bytes | IO[bytes] | Image.Image | np.ndarray
-# A file that is still to be read, a file's bytes, or upright RGB.
-Held = Path | bytes | Image.Image
-
-
-def is_one_photo(photos: object) -> bool:
-    """Whether it is meant as one photo, as opposed to a list or an array of them."""
-    if isinstance(photos, np.ndarray) and photos.dtype.kind not in "USO":
-        return photos.ndim < 3 or _has_channels_last(photos) or _has_channels_first(photos)
-    is_file = isinstance(photos, _Name | _Bytes) or hasattr(photos, "read")
-    return is_file or not isinstance(photos, Iterable)
-
-
-def hold(photo: Photo) -> Held:
-    """What is left to do on another thread, after which its owner may close or reuse the photo.
-
-    Whatever is wrong with it is a `BadImage`.
-    """
-    if isinstance(photo, _Name):
-        return Path(os.fsdecode(photo))
-    if isinstance(photo, _Bytes):
-        return bytes(photo)
-    if isinstance(photo, np.ndarray):
-        return images.upright_rgb(_image_of(photo))
-    if isinstance(photo, Image.Image):
-        upright = images.upright_rgb(photo)
-        return upright.copy() if upright is photo else upright
-    if hasattr(photo, "read"):
-        return _content_of(photo)
-    raise images.BadImage(f"a {type(photo).__name__}, not a path, a file, an image or an array")
-
-
-def read(photo: Held) -> bytes | Image.Image:
-    return images.read_file(photo) if isinstance(photo, Path) else photo
-
-
-def decoded(photo: Held) -> Image.Image:
-    """Upright RGB, at its full size."""
-    content = read(photo)
-    return images.decode_reduced(content, lambda _: 1)[0] if isinstance(content, bytes) else content
-
-
-def whole_pixels(pixels: np.ndarray) -> np.ndarray:
-    """As uint8. Floats from 0 to 1, or scaled for a network, would be read as black."""
-    if pixels.dtype == np.uint8 or not pixels.size:
-        return pixels.astype(np.uint8, copy=False)
-    if pixels.dtype.kind not in "fiu" or not (pixels.min() >= 0 and 1 < pixels.max() <= 255):
-        raise images.BadImage(f"pixels of {pixels.dtype} that do not run from 0 to 255")
-    return pixels.astype(np.uint8)
-
-
-def _has_channels_last(array: np.ndarray) -> bool:
-    return array.ndim == 3 and array.shape[2] <= 4
-
-
-def _has_channels_first(array: np.ndarray) -> bool:
-    return array.ndim == 3 and len(array) in (3, 4)
-
-
-def _image_of(array: np.ndarray) -> Image.Image:
-    if not (array.size and (array.ndim == 2 or _has_channels_last(array))):
-        cure = "; put its channels last, or list grey photos" * _has_channels_first(array)
-        raise images.BadImage(f"an array of shape {array.shape}, not (height, width, 3){cure}")
-    pixels = whole_pixels(array)
-    return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
-
-
-def _content_of(file: Any) -> bytes:
-    """From its start, as Pillow reads it: a file that was just written stands at its end."""
-    content = bytearray()
-    try:
-        if getattr(file, "seekable", bool)():
-            file.seek(0)
-        while len(content) <= images.MAX_BYTES and (part := file.read(1 << 24)):
-            content += part
-    except (TypeError, UnicodeError):
-        raise images.BadImage("a file that does not give bytes; open it with 'rb'") from None
-    except (OSError, ValueError) as error:
-        raise images.BadImage(f"cannot be read: {error}") from None
-    return bytes(content)
-
-
-# MERGED: The one path from a photo to a network's input, for training, evaluation and verification.
-
-
 Result = TypeVar("Result")
+# For each alignment, worker processes repay the time of their start from this many images on.
+_PARALLEL_FROM = {"none": 4000, "landmarks": 1000, "detect": 500}
+_CHUNKS_IN_MEMORY_PER_CORE = 16
 
 
 @dataclasses.dataclass(frozen=True)
 class Cropper:
-    """
+    """Turns a photo into the crop of `size` pixels a side that a network takes.
+
     Attributes:
-        alignment: "none" (stretch to a square), "landmarks" or "detect".
-        detector: YuNet's graph. Without it, "detect" uses MTCNN.
+        alignment: "none" stretches the photo to a square. "landmarks" aligns it by points that
+            the caller gives, and "detect" finds those points.
+        detector: YuNet's ONNX graph. Without it, "detect" uses MTCNN.
     """
 
     size: int
@@ -140,13 +61,14 @@ class Cropper:
     def uses_mtcnn(self) -> bool:
         return self.alignment == "detect" and not self.detector
 
-    def crop(self, photo: Held, landmarks: np.ndarray | None = None) -> Crop:
-        """The main face. Whatever is wrong with the photo is a `BadImage`."""
+    def crop(self, photo: HeldPhoto, landmarks: np.ndarray | None = None) -> Crop:
+        """Crops the main face. It raises `BadImage` for anything that is wrong with the photo."""
         if self.alignment == "detect" and self.detector:
-            from lface_tf.faces.offline import crop_main_face
+            from lface_tf.faces import offline
 
-            return crop_main_face(self.detector, self.size, read(photo))
-        image = decoded(photo)
+            finder = offline.finder_for(self.detector, self.size)
+            return _crop_of(*offline.find_main_face(finder, images.read_photo(photo)))
+        image = images.decode_photo(photo)
         box: tuple[float, ...] = (0, 0, *image.size)
         several_faces = False
         if self.uses_mtcnn:
@@ -159,21 +81,22 @@ class Cropper:
         return Crop(np.asarray(align(image, landmarks, self.size)), box, several_faces)
 
     def crop_each(self, photos: Iterable[Photo]) -> Iterator[Crop | Failure]:
-        """The main face of each, in order, or why it has none."""
+        """Yields the main face of each photo, in order, or the reason why it has none."""
 
-        def finish(photo: Held | Failure) -> Crop | Failure:
+        def finish(photo: HeldPhoto | Failure) -> Crop | Failure:
             return photo if isinstance(photo, Failure) else attempt(self.crop, photo)
 
-        held = (attempt(hold, photo) for photo in photos)
+        held = (attempt(images.hold_photo, photo) for photo in photos)
         return map(finish, held) if self.uses_mtcnn else map_ahead(finish, held)
 
     def crop_every_face(self, photo: Photo) -> list[Crop]:
-        """The largest first. Whatever is wrong with the photo is a `BadImage`."""
-        image = decoded(hold(photo))
+        """Crops all the faces, the largest first. It raises `BadImage` as `crop` does."""
+        image = images.decode_photo(images.hold_photo(photo))
         if self.detector:
-            from lface_tf.faces.offline import crop_every_face
+            from lface_tf.faces import offline
 
-            return crop_every_face(self.detector, self.size, image)
+            finder = offline.finder_for(self.detector, self.size)
+            return [_crop_of(*face) for face in offline.find_every_face(finder, image)]
         start_tensorflow()
         from lface_tf.faces.mtcnn import find_faces
 
@@ -183,20 +106,29 @@ class Cropper:
         return [Crop(np.asarray(crop), box) for crop, box in tried if not isinstance(crop, Failure)]
 
 
-def attempt(work: Callable[..., Result], *arguments: Any) -> Result | Failure:
-    try:
-        return work(*arguments)
-    except images.BadImage as error:
-        return error.failure
+class Crop(NamedTuple):
+    """A face as a network takes it.
 
+    Attributes:
+        pixels: uint8 (size, size, 3).
+        box: the face's x, y, width and height, or the whole photo's if no face was looked for.
+        several_faces: whether the photo has a larger face than this one.
+        shortfalls: the faults of `quality.LEAST` that it has, if YuNet found it.
+    """
 
-# MERGED: One image of one person, wherever its bytes are.
+    pixels: np.ndarray
+    box: tuple[float, ...]
+    several_faces: bool = False
+    shortfalls: tuple[str, ...] = ()
 
 
 class SourceImage(NamedTuple):
-    """`name` is a file under `origin`, or a label for `spans` of the record file `origin`.
+    """One image of one person in a data set, which is read only when it is needed.
 
-    An image that is already in memory has its `content`.
+    Attributes:
+        name: its path under the folder `origin`, or only a name if it has `spans` or `content`.
+        spans: where its bytes lie in the record file `origin`.
+        content: its bytes, if they are in memory already.
     """
 
     name: str
@@ -212,27 +144,35 @@ class SourceImage(NamedTuple):
         if self.spans:
             with self.origin.open("rb") as file:
                 return read_spans(file, self.spans)
-        return read_file(self.origin / self.name)
+        return images.read_file(self.origin / self.name)
 
 
 def with_landmarks(faces: list[SourceImage], path: Path) -> list[SourceImage]:
+    """Gives each image its five points from the landmarks file at `path`."""
     points = read_landmarks(path, [face.name for face in faces])
     return [face._replace(landmarks=row) for face, row in zip(faces, points, strict=True)]
 
 
-# MERGED: Crops a large set of images in worker processes.
-
-
-Work = Callable[[Cropper, SourceImage], Result]
-# Worker processes pay for their start from this many images on.
-_PARALLEL_FROM = {"none": 4000, "landmarks": 1000, "detect": 500}
-_CHUNKS_IN_MEMORY_PER_CORE = 16
+def crop_images(cropper: Cropper, faces: Sequence[SourceImage]) -> Iterator[Crop | Failure]:
+    """Yields the crops of a data set. Threads make them while the caller embeds others."""
+    if cropper.uses_mtcnn:  # MTCNN holds Python's lock, so it needs processes.
+        yield from map_images(_read_and_crop, cropper, faces, "Embedding")
+        return
+    with progress_bar("Embedding", len(faces), "images") as bar:
+        for result in map_ahead(functools.partial(attempt, _read_and_crop, cropper), faces):
+            yield result
+            bar.update()
 
 
 def map_images(
-    work: Work[Result], cropper: Cropper, faces: Sequence[SourceImage], description: str
+    work: Callable[[Cropper, SourceImage], Result],
+    cropper: Cropper,
+    faces: Sequence[SourceImage],
+    description: str,
 ) -> Iterator[Result | Failure]:
-    """`work` on each image, in order and on all cores, or why it failed."""
+    """Yields the result of `work` on each image, or its failure, in order. It uses all cores."""
+    import joblib  # It is slow to import, and `lface verify` never comes here.
+
     cores = joblib.cpu_count() if len(faces) >= _PARALLEL_FROM[cropper.alignment] else 1
     size = 16 if cropper.alignment == "detect" else 128
     window = size * cores * _CHUNKS_IN_MEMORY_PER_CORE
@@ -248,19 +188,34 @@ def map_images(
                 bar.update(len(chunk))
 
 
-def crop_images(cropper: Cropper, faces: Sequence[SourceImage]) -> Iterator[Crop | Failure]:
-    """Crops for an embedder. Threads make them as it works, unless they need MTCNN."""
-    if cropper.uses_mtcnn:
-        yield from map_images(_crop, cropper, faces, "Embedding")
-        return
-    with progress_bar("Embedding", len(faces), "images") as bar:
-        for result in map_ahead(functools.partial(attempt, _crop, cropper), faces):
-            yield result
-            bar.update()
+def attempt(work: Callable[..., Result], *arguments: Any) -> Result | Failure:
+    """Returns `work(*arguments)`, or a `Failure` if that raises `BadImage`."""
+    try:
+        return work(*arguments)
+    except images.BadImage as error:
+        return error.failure
 
 
-def _crop(cropper: Cropper, face: SourceImage) -> Crop:
+def _crop_of(face: Sighting, aligned: Aligned) -> Crop:
+    shortfalls = tuple(itertools.compress(quality.LEAST, quality.shortfalls(aligned.quality)))
+    return Crop(aligned.crop, tuple(face.box.tolist()), bool(face.several_faces), shortfalls)
+
+
+def _read_and_crop(cropper: Cropper, face: SourceImage) -> Crop:
     return cropper.crop(face.read(), face.landmarks)
+
+
+def _attempt_all(
+    work: Callable[[Cropper, SourceImage], Result],
+    cropper: Cropper,
+    parent: int,
+    faces: Sequence[SourceImage],
+) -> list[Result | Failure]:
+    if os.getpid() != parent:
+        _start_worker(parent)
+        if cropper.uses_mtcnn:
+            start_tensorflow(threads=1, gpus=False)
+    return [attempt(work, cropper, face) for face in faces]
 
 
 @functools.cache
@@ -268,13 +223,3 @@ def _start_worker(parent: int) -> None:
     end_with(parent)
     become_worker()
     warnings.filterwarnings("ignore", module="PIL")
-
-
-def _attempt_all(
-    work: Work[Result], cropper: Cropper, parent: int, faces: Sequence[SourceImage]
-) -> list[Result | Failure]:
-    if os.getpid() != parent:
-        _start_worker(parent)
-        if cropper.uses_mtcnn:
-            start_tensorflow(threads=1, gpus=False)
-    return [attempt(work, cropper, face) for face in faces]

@@ -1,4 +1,4 @@
-"""Finds the five landmarks of a photo's faces, with MTCNN."""
+"""Finds the five landmarks of a photo's faces with MTCNN, for `align=detect` with no YuNet."""
 
 import functools
 from typing import Any, NamedTuple
@@ -18,10 +18,46 @@ _POINTS = ("left_eye", "right_eye", "nose", "mouth_left", "mouth_right")
 
 
 class Found(NamedTuple):
-    """Five points, (5, 2), and the x, y, width and height."""
+    """A face's five landmarks, (5, 2), and its box as x, y, width and height."""
 
     landmarks: np.ndarray
     box: tuple[float, ...]
+
+
+def find_face(image: Image.Image) -> tuple[Found, bool]:
+    """Returns the main face, and whether a larger one was passed over."""
+    for longest, share in _SEARCHES:
+        if faces := _search(image, longest, share):
+            boxes = np.array([face.box for face in faces])
+            main, areas = main_face(boxes, image.size), boxes[:, 2] * boxes[:, 3]
+            return faces[main], bool(areas.max() > areas[main])
+    raise NoFace("no face found")
+
+
+def find_faces(image: Image.Image) -> list[Found]:
+    """Returns every face that the finer search shows, the largest first."""
+    return sorted(_search(image, *_SEARCHES[-1]), key=lambda face: -face.box[2] * face.box[3])
+
+
+def main_face(boxes: np.ndarray, size: tuple[int, int]) -> int:
+    """Returns the index of the box whose side, less its distance from the centre, is greatest."""
+    centres = boxes[:, :2] + boxes[:, 2:] / 2
+    distances = np.linalg.norm(centres - np.divide(size, 2), axis=1)
+    return int(np.argmax(np.sqrt(boxes[:, 2] * boxes[:, 3]) - distances))
+
+
+def _search(image: Image.Image, longest: int, share: float) -> list[Found]:
+    small = image.copy()
+    small.thumbnail((longest, longest), Image.Resampling.BILINEAR)
+    smallest, faces = max(_SMALLEST_FACE, share * min(small.size)), []
+    if min(small.size) <= smallest:
+        return []
+    scale = np.divide(image.size, small.size)
+    for face in _detector().detect_faces(np.asarray(small), min_face_size=smallest):
+        points = np.array([face["keypoints"][name] for name in _POINTS], float)
+        box = np.tile(scale, 2) * face["box"]
+        faces.append(Found((points + 0.5) * scale - 0.5, tuple(box.tolist())))
+    return faces
 
 
 @functools.cache
@@ -42,39 +78,3 @@ def _run_network(network: Any, pixels: tf.Tensor) -> Any:
     if min(pixels.shape[1:3]) < _WINDOW:
         return tf.zeros((1, 1, 1, 4)), tf.zeros((1, 1, 1, 2))
     return [output[: len(pixels)] for output in network(at_least_two(np.asarray(pixels)))]
-
-
-def find_face(image: Image.Image) -> tuple[Found, bool]:
-    """The main face, and whether a larger one was passed over."""
-    for longest, share in _SEARCHES:
-        if faces := _search(image, longest, share):
-            boxes = np.array([face.box for face in faces])
-            main, areas = main_face(boxes, image.size), boxes[:, 2] * boxes[:, 3]
-            return faces[main], bool(areas.max() > areas[main])
-    raise NoFace("no face found")
-
-
-def find_faces(image: Image.Image) -> list[Found]:
-    """Every face that the finer search shows, the largest first."""
-    return sorted(_search(image, *_SEARCHES[-1]), key=lambda face: -face.box[2] * face.box[3])
-
-
-def _search(image: Image.Image, longest: int, share: float) -> list[Found]:
-    small = image.copy()
-    small.thumbnail((longest, longest), Image.Resampling.BILINEAR)
-    smallest, faces = max(_SMALLEST_FACE, share * min(small.size)), []
-    if min(small.size) <= smallest:
-        return []
-    scale = np.divide(image.size, small.size)
-    for face in _detector().detect_faces(np.asarray(small), min_face_size=smallest):
-        points = np.array([face["keypoints"][name] for name in _POINTS], float)
-        box = np.tile(scale, 2) * face["box"]
-        faces.append(Found((points + 0.5) * scale - 0.5, tuple(box.tolist())))
-    return faces
-
-
-def main_face(boxes: np.ndarray, size: tuple[int, int]) -> int:
-    """The (x, y, width, height) box with the greatest side less its distance from the centre."""
-    centres = boxes[:, :2] + boxes[:, 2:] / 2
-    distances = np.linalg.norm(centres - np.divide(size, 2), axis=1)
-    return int(np.argmax(np.sqrt(boxes[:, 2] * boxes[:, 3]) - distances))

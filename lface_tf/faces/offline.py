@@ -1,7 +1,8 @@
-"""Runs the finder on NumPy, Pillow and ONNX Runtime, with no TensorFlow."""
+"""Runs `detect.Finder` on NumPy, Pillow and ONNX Runtime, with no TensorFlow."""
+
+from __future__ import annotations
 
 import functools
-import itertools
 import math
 import operator
 from collections.abc import Callable
@@ -10,8 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from lface_tf.faces import align as quality
-from lface_tf.faces.align import Crop, Decoded
+from lface_tf.faces.align import ReducedPhoto
 from lface_tf.faces.detect import (
     MIN_SCORE,
     SEARCHES,
@@ -20,20 +20,106 @@ from lface_tf.faces.detect import (
     Sighting,
     distinct_faces,
     grid,
-    joined,
+    join_outputs,
     search_ratio,
 )
 from lface_tf.formats import images
 from lface_tf.formats.networks import proto
 from lface_tf.onnx_session import Session
 
-# MERGED: Runs the finder on NumPy, Pillow and ONNX Runtime, with no TensorFlow.
+# The last search for every face is at the photo's own size, up to `_FINEST` pixels. Its side is
+# rounded up to a multiple of `_MULTIPLE`.
+_FINEST, _MULTIPLE = 2048, 64
+_MAX_CELLS = 4096
+
+
+@functools.lru_cache(maxsize=4)
+def finder_for(detector: bytes, size: int) -> Finder:
+    """Returns a finder that runs YuNet's graph, `detector`, on ONNX Runtime."""
+    model = proto.ModelProto.FromString(detector)
+    # The file declares one size of image, though the network takes any.
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.ClearField("shape")
+    session, names = Session(model.SerializeToString()), [out.name for out in model.graph.output]
+
+    def network(views: np.ndarray) -> np.ndarray:
+        planes = views.transpose(0, 3, 1, 2)[:, ::-1].astype("f4", order="C")
+        return join_outputs(NUMPY, dict(zip(names, session.run(planes), strict=True)), len(views))
+
+    return Finder(NUMPY, network, size)
+
+
+def find_main_face(finder: Finder, content: bytes | Image.Image) -> tuple[Sighting, Aligned]:
+    """Finds and aligns the main face of a file's bytes or an image, or raises `NoFace`."""
+
+    def decode(ratio_for: Callable[[tuple[int, int]], float]) -> ReducedPhoto:
+        if isinstance(content, Image.Image):
+            return ReducedPhoto(framed(content), 1)
+        image, ratio = images.decode_reduced(content, ratio_for)
+        return ReducedPhoto(framed(image), ratio)
+
+    photo = decode(lambda sides: search_ratio(NUMPY, np.array(sides)))
+    face = finder.main_face(photo)
+    if not face.found:
+        raise images.NoFace("no face found")
+    return face, finder.aligned(photo, face, lambda ratio: decode(lambda _: ratio).pixels)
+
+
+def find_every_face(finder: Finder, image: Image.Image) -> list[tuple[Sighting, Aligned]]:
+    """Finds and aligns all the faces, the largest first. An export has no such search."""
+    photo = ReducedPhoto(framed(image), 1.0)
+    return [
+        (face, finder.aligned(photo, face, lambda _: photo.pixels))
+        for face in _search_every_scale(finder, photo)
+    ]
+
+
+def framed(image: Image.Image) -> Image.Image:
+    """Adds a black frame of one pixel, so that Pillow fades an image's edges as TensorFlow does."""
+    return image.crop((-1, -1, image.width + 1, image.height + 1))
+
+
+def _search_every_scale(finder: Finder, photo: ReducedPhoto) -> list[Sighting]:
+    """Finds candidates in views of every size, and confirms each in a close view."""
+    middle, longer = finder.extent(photo)
+    finest = min(_FINEST, _MULTIPLE * math.ceil(longer / _MULTIPLE))
+    coarse = SEARCHES[:-1]
+    candidates: list[tuple[float, complex, float]] = []
+    for side in [*coarse, finest] if finest > coarse[-1] else coarse:
+        cells = finder.look(photo, middle, longer / side, side, side in coarse)
+        candidates += zip(*distinct_faces(NUMPY, cells, _MAX_CELLS), strict=True)
+    faces: list[Sighting] = []
+    for score, centre, side in sorted(candidates, key=lambda candidate: -candidate[0]):
+        if score > MIN_SCORE and not _is_taken(centre, faces):
+            face = finder.sighting(finder.look_closely(photo, centre, side), centre, side)
+            if face.found and not _overlaps(face, faces):
+                faces.append(face)
+    return sorted(faces, key=lambda face: -_side(face))
+
+
+def _overlaps(face: Sighting, faces: list[Sighting]) -> bool:
+    """Returns whether `face` repeats one of `faces`, is part of one, or holds one."""
+    holds_another = any(_is_taken(_centre(other), [face]) for other in faces)
+    return holds_another or _is_taken(_centre(face), faces)
+
+
+def _is_taken(point: complex, faces: list[Sighting]) -> bool:
+    return any(abs(point - _centre(face)) < _side(face) / 2 for face in faces)
+
+
+def _centre(face: Sighting) -> complex:
+    return complex(*(face.box[:2] + face.box[2:] / 2))
+
+
+def _side(face: Sighting) -> float:
+    return float(np.sqrt(face.box[2] * face.box[3]))
 
 
 class NumPyOps:
-    """NumPy, with what `served.GraphOps` has beside it. Pixels are a `framed` image.
+    """The array operations that `detect` is written in, on NumPy. `served.GraphOps` is its twin.
 
-    The arrays are small, so it takes Python's own numbers and NumPy's barest calls for speed.
+    Any other name is NumPy's own function. A photo's pixels are a `framed` image. The arrays are
+    small, so Python's numbers and NumPy's lowest-level calls are used for speed.
     """
 
     def __init__(self) -> None:
@@ -81,7 +167,7 @@ class NumPyOps:
     def shared(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return function
 
-    @functools.lru_cache(maxsize=8)  # noqa: B019  # There is one of these, and it lasts.
+    @functools.lru_cache(maxsize=8)  # noqa: B019  # The only instance lives as long as the process.
     def grid(self, side: int) -> tuple[np.ndarray, np.ndarray]:
         return grid(self, side)
 
@@ -91,7 +177,7 @@ class NumPyOps:
     def sample(
         self, pixels: Image.Image, corner: Any, step: Any, size: int, samples: int
     ) -> np.ndarray:
-        """`size` pixels a side from `corner`, each the mean of `samples`², `step` apart."""
+        """Samples a square of `size` pixels from `corner`. Each averages `samples`² points."""
         matrix = step.real, -step.imag, corner.real + 1, step.imag, step.real, corner.imag + 1
         shape = (int(size * samples),) * 2
         sampled = pixels.transform(shape, Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR)
@@ -99,101 +185,3 @@ class NumPyOps:
 
 
 NUMPY = NumPyOps()
-
-
-def framed(image: Image.Image) -> Image.Image:
-    """In a black frame of one pixel, so that Pillow fades its edges as TensorFlow does."""
-    return image.crop((-1, -1, image.width + 1, image.height + 1))
-
-
-@functools.lru_cache(maxsize=4)
-def finder_for(detector: bytes, size: int) -> Finder:
-    model = proto.ModelProto.FromString(detector)
-    # The file declares one size of image, though the network takes any.
-    for value in (*model.graph.input, *model.graph.output):
-        value.type.tensor_type.ClearField("shape")
-    session, names = Session(model.SerializeToString()), [out.name for out in model.graph.output]
-
-    def network(views: np.ndarray) -> np.ndarray:
-        planes = views.transpose(0, 3, 1, 2)[:, ::-1].astype("f4", order="C")
-        return joined(NUMPY, dict(zip(names, session.run(planes), strict=True)), len(views))
-
-    return Finder(NUMPY, network, size)
-
-
-# MERGED: Every face of a photo, by a search at all scales. It is never served, so it is plain NumPy.
-
-
-# The last search has the photo's own size, up to this side. A view's side is a multiple of 64.
-_FINEST, _MULTIPLE = 2048, 64
-_MAX_CELLS = 4096
-
-
-def every_face(finder: Finder, photo: Decoded) -> list[Sighting]:
-    """The largest first. Each is seen in a search, and then confirmed in a view of its own."""
-    middle, longer = finder.extent(photo)
-    finest = min(_FINEST, _MULTIPLE * math.ceil(longer / _MULTIPLE))
-    coarse = SEARCHES[:-1]
-    candidates: list[tuple[float, complex, float]] = []
-    for side in [*coarse, finest] if finest > coarse[-1] else coarse:
-        cells = finder.look(photo, middle, longer / side, side, side in coarse)
-        candidates += zip(*distinct_faces(NUMPY, cells, _MAX_CELLS), strict=True)
-    faces: list[Sighting] = []
-    for score, centre, side in sorted(candidates, key=lambda candidate: -candidate[0]):
-        if score > MIN_SCORE and not _is_taken(centre, faces):
-            face = finder.sighting(finder.look_closely(photo, centre, side), centre, side)
-            if face.found and not _overlaps(face, faces):
-                faces.append(face)
-    return sorted(faces, key=lambda face: -_side(face))
-
-
-def _centre(face: Sighting) -> complex:
-    return complex(*(face.box[:2] + face.box[2:] / 2))
-
-
-def _side(face: Sighting) -> float:
-    return float(np.sqrt(face.box[2] * face.box[3]))
-
-
-def _is_taken(point: complex, faces: list[Sighting]) -> bool:
-    return any(abs(point - _centre(face)) < _side(face) / 2 for face in faces)
-
-
-def _overlaps(face: Sighting, faces: list[Sighting]) -> bool:
-    """Whether it is one of them again, a part of one, or several heads taken for one."""
-    holds_another = any(_is_taken(_centre(other), [face]) for other in faces)
-    return holds_another or _is_taken(_centre(face), faces)
-
-
-# MERGED: Crops of the faces that YuNet finds, offline.
-
-
-def find_main_face(finder: Finder, content: bytes | Image.Image) -> tuple[Sighting, Aligned]:
-    def decode(ratio_for: Callable[[tuple[int, int]], float]) -> Decoded:
-        if isinstance(content, Image.Image):
-            return Decoded(framed(content), 1)
-        image, ratio = images.decode_reduced(content, ratio_for)
-        return Decoded(framed(image), ratio)
-
-    photo = decode(lambda sides: search_ratio(NUMPY, np.array(sides)))
-    face = finder.main_face(photo)
-    if not face.found:
-        raise images.NoFace("no face found")
-    return face, finder.aligned(photo, face, lambda ratio: decode(lambda _: ratio).pixels)
-
-
-def crop_main_face(detector: bytes, size: int, content: bytes | Image.Image) -> Crop:
-    return _crop(*find_main_face(finder_for(detector, size), content))
-
-
-def crop_every_face(detector: bytes, size: int, image: Image.Image) -> list[Crop]:
-    finder, photo = finder_for(detector, size), Decoded(framed(image), 1.0)
-    return [
-        _crop(face, finder.aligned(photo, face, lambda _: photo.pixels))
-        for face in every_face(finder, photo)
-    ]
-
-
-def _crop(face: Sighting, aligned: Aligned) -> Crop:
-    shortfalls = tuple(itertools.compress(quality.LEAST, quality.shortfalls(aligned.quality)))
-    return Crop(aligned.crop, tuple(face.box.tolist()), bool(face.several_faces), shortfalls)

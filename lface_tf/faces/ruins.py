@@ -1,15 +1,14 @@
-"""Ways to ruin a 112 px crop, and pictures of no face, to show a model what it cannot recognise.
+"""Makes the pictures that show the quality gate what a model cannot recognise.
 
-Each takes a crop and a source of chance. Its strength runs from where models begin to fail to where
-nothing is left.
+`bundled_faces` gives clean crops of the ORL faces (credit: AT&T Laboratories Cambridge). Each
+`Ruin` spoils one such crop, or replaces it by a picture of no face. It draws its strength at
+random, from the point where models begin to fail to the point where nothing of the face is left.
 """
 
 import collections
 import functools
 import io
-import tarfile
 from collections.abc import Callable
-from importlib import resources
 
 import numpy as np
 from numpy.random import Generator
@@ -18,25 +17,47 @@ from PIL.Image import Resampling
 
 from lface_tf.faces.align import TEMPLATE, align
 from lface_tf.formats import images
-
-# MERGED: Ways to ruin a 112 px crop, and pictures of no face, to show a model what it cannot recognise.
-#
-# Each takes a crop and a source of chance. Its strength runs from where models begin to fail to where
-# nothing is left.
-
+from lface_tf.formats.archives import read_orl
 
 Ruin = Callable[[Image.Image, Generator], Image.Image]
 _SIDE = 112
 _SIZE = (_SIDE, _SIDE)
 _MASK_COLOURS = ((235, 235, 235), (150, 190, 225), (30, 30, 30), (100, 150, 200), (170, 205, 200))
 
+# ORL's photos are all framed alike, so one set of landmarks serves.
+LANDMARKS = np.array([(27.5, 52), (63.5, 52), (45.5, 72), (31, 90), (60, 90)])
+PEOPLE, PHOTOS_EACH = 40, 2
+# The photos are narrower than a crop, whose sides would otherwise be black.
+_MARGIN = 16
+
+
+@functools.cache
+def bundled_faces() -> np.ndarray:
+    """Returns aligned ORL faces, as uint8 (photos, people, 112, 112, 3), with a tint of skin."""
+    by_person = collections.defaultdict(list)
+    for name, content in read_orl().items():
+        by_person[name.rpartition("/")[0]].append(content)
+    random = np.random.default_rng(0)
+    people = [files for _, files in sorted(by_person.items())]
+    return np.array(
+        [[_tinted_crop(own[photo], random) for own in people] for photo in range(PHOTOS_EACH)]
+    )
+
+
+def resized(crops: np.ndarray, size: int) -> np.ndarray:
+    """Resizes crops that have any number of leading axes, and returns (crops, size, size, 3)."""
+    flat = crops.reshape(-1, *crops.shape[-3:])
+    return np.array([images.resize(Image.fromarray(crop), size) for crop in flat])
+
 
 def blurred(crop: Image.Image, random: Generator) -> Image.Image:
+    """Blurs the crop, and adds noise."""
     soft = crop.filter(ImageFilter.GaussianBlur(random.uniform(2.5, 8)))
     return _with_noise(soft, random.uniform(0, 24), random)
 
 
 def shaken(crop: Image.Image, random: Generator) -> Image.Image:
+    """Smears the crop along a line, as a moving camera does."""
     angle, length = random.normal(0, 0.7), random.uniform(14, 32)
     path = np.linspace(-0.5, 0.5, 15)[:, None] * length * [np.cos(angle), np.sin(angle)]
     padded = np.pad(np.asarray(crop), ((16, 16), (16, 16), (0, 0)), "edge")
@@ -46,12 +67,15 @@ def shaken(crop: Image.Image, random: Generator) -> Image.Image:
 
 def shrunk(crop: Image.Image, random: Generator) -> Image.Image:
     filter_ = random.choice([Resampling.BILINEAR, Resampling.BICUBIC])
-    return _through(crop, int(random.integers(8, 19)), filter_)
+    return _shrink_and_enlarge(crop, int(random.integers(8, 19)), filter_)
 
 
 def blocky(crop: Image.Image, random: Generator) -> Image.Image:
+    """Pixelates the crop."""
     side = int(random.integers(9, 28))
-    return _off_the_grid(crop, lambda image: _through(image, side, Resampling.NEAREST), random)
+    return _off_the_grid(
+        crop, lambda image: _shrink_and_enlarge(image, side, Resampling.NEAREST), random
+    )
 
 
 def compressed(crop: Image.Image, random: Generator) -> Image.Image:
@@ -73,7 +97,7 @@ def noisy(crop: Image.Image, random: Generator) -> Image.Image:
 
 
 def washed_out(crop: Image.Image, random: Generator) -> Image.Image:
-    """Overexposed, or with few levels left."""
+    """Overexposes the crop, or leaves it only two levels."""
     pixels = np.asarray(crop, float)
     levels = pixels / np.median(pixels[30:100, 30:82])
     if random.random() < 0.5:
@@ -86,7 +110,7 @@ def inverted(crop: Image.Image, _: Generator) -> Image.Image:
 
 
 def drawing(_: Image.Image, random: Generator) -> Image.Image:
-    """An oval with eyes and a mouth."""
+    """Draws an oval with eyes and a mouth, in place of the crop."""
     ground = _colour(random, 0, 256)
     picture, ink = Image.new("RGB", _SIZE, ground), _colour(random, 0, 90)
     pen, eye = ImageDraw.Draw(picture), random.uniform(2, 9)
@@ -104,7 +128,7 @@ def drawing(_: Image.Image, random: Generator) -> Image.Image:
 
 
 def clutter(_: Image.Image, random: Generator) -> Image.Image:
-    """Overlapping discs of all sizes, the "dead leaves" that have a natural scene's statistics."""
+    """Draws overlapping discs of all sizes, which have the statistics of a natural scene."""
     tone = np.sort(random.integers(40, 200, 3))[::-1] if random.random() < 0.5 else 128
     picture = Image.new("RGB", _SIZE, _colour(random, 0, 256))
     pen, colourful = ImageDraw.Draw(picture), random.uniform(0, 40)
@@ -135,7 +159,7 @@ def in_sunglasses(crop: Image.Image, random: Generator) -> Image.Image:
 
 
 def from_a_poor_camera(crop: Image.Image, _: Generator) -> Image.Image:
-    return _through(crop, 16, Resampling.BILINEAR)
+    return _shrink_and_enlarge(crop, 16, Resampling.BILINEAR)
 
 
 def in_poor_light(crop: Image.Image, random: Generator) -> Image.Image:
@@ -148,21 +172,22 @@ def _image(pixels: np.ndarray) -> Image.Image:
 
 
 def _with_noise(crop: Image.Image, deviation: float, random: Generator) -> Image.Image:
-    """In colour or grey, and as fine as the pixels or as coarse as an enlarged photo's."""
+    """Adds noise, in colour or grey, as fine as the pixels or as coarse as an enlarged photo's."""
     side, channels = int(random.choice([_SIDE, _SIDE, 96, 72])), random.choice([3, 3, 1])
     planes = random.normal(0, deviation, (channels, side, side)).astype(np.float32)
     noise = np.dstack([np.asarray(Image.fromarray(plane).resize(_SIZE)) for plane in planes])
     return _image(np.asarray(crop) + noise)
 
 
-def _through(crop: Image.Image, side: int, enlarging: Resampling) -> Image.Image:
+def _shrink_and_enlarge(crop: Image.Image, side: int, enlarging: Resampling) -> Image.Image:
+    """Shrinks the crop to `side` pixels, and enlarges it again."""
     return crop.resize((side, side), Resampling.BILINEAR).resize(crop.size, enlarging)
 
 
 def _off_the_grid(
     crop: Image.Image, damage: Callable[[Image.Image], Image.Image], random: Generator
 ) -> Image.Image:
-    """A photo is damaged before it is aligned, so its blocks lie at any place and slant."""
+    """Damages the crop while it is shifted and turned, as a photo is before it is aligned."""
     left, top = random.integers(4, 13, 2).tolist()
     margins = ((top, 16 - top), (left, 16 - left), (0, 0))
     padded, slant = Image.fromarray(np.pad(np.asarray(crop), margins, "edge")), random.normal(0, 3)
@@ -175,41 +200,12 @@ def _colour(random: Generator, least: int, most: int) -> tuple[int, ...]:
 
 
 def _around(centre: np.ndarray | tuple[float, float], x: float, y: float) -> tuple[float, ...]:
+    """Returns the box that reaches `x` and `y` to each side of the centre."""
     return (centre[0] - x, centre[1] - y, centre[0] + x, centre[1] + y)
 
 
-# MERGED: The bundled ORL faces as aligned crops, to ask any model about. Credit: AT&T Laboratories.
-
-
-# ORL's photos are all framed alike, so one set of landmarks serves.
-LANDMARKS = np.array([(27.5, 52), (63.5, 52), (45.5, 72), (31, 90), (60, 90)])
-PEOPLE, PHOTOS_EACH = 40, 2
-# The photos are narrower than a crop, whose sides would otherwise be black.
-_MARGIN = 16
-
-
-@functools.cache
-def bundled_faces() -> np.ndarray:
-    """uint8 (photos, people, 112, 112, 3). They are grey, so each gets a tint of skin."""
-    by_person = collections.defaultdict(list)
-    packed = resources.files("lface_tf") / "data" / "orl" / "orl.tar.gz"
-    with packed.open("rb") as file, tarfile.open(fileobj=file) as archive:
-        for member in archive:
-            if content := archive.extractfile(member):
-                by_person[member.name.rpartition("/")[0]].append(content.read())
-    random = np.random.default_rng(0)
-    people = [files for _, files in sorted(by_person.items())]
-    return np.array([[_crop(own[photo], random) for own in people] for photo in range(PHOTOS_EACH)])
-
-
-def _crop(file: bytes, random: np.random.Generator) -> Image.Image:
+def _tinted_crop(file: bytes, random: np.random.Generator) -> Image.Image:
     grey = np.pad(np.asarray(Image.open(io.BytesIO(file)).convert("L")), _MARGIN, "edge")
     tint = np.cumprod(random.uniform((0.8, 0.72, 0.75), (1.25, 0.9, 0.95)))
     pixels = np.clip(grey[..., None] * tint, 0, 255).astype(np.uint8)
     return align(Image.fromarray(pixels), LANDMARKS + _MARGIN, 112)
-
-
-def resized(crops: np.ndarray, size: int) -> np.ndarray:
-    """(crops, size, size, 3), of crops with any number of leading axes."""
-    flat = crops.reshape(-1, *crops.shape[-3:])
-    return np.array([images.resize(Image.fromarray(crop), size) for crop in flat])

@@ -1,4 +1,10 @@
-"""Runs the finder as a TensorFlow graph, from a request's bytes to a status and a crop."""
+"""Finds and aligns a face inside a TensorFlow graph, from a request's bytes to a crop.
+
+An export must give the crops that `offline` gives. So this file also decodes, turns and resizes an
+image in TensorFlow operations, exactly as `formats.images` does with Pillow.
+"""
+
+from __future__ import annotations
 
 import functools
 from collections.abc import Callable
@@ -6,24 +12,151 @@ from typing import Any
 
 import tensorflow as tf
 
-from lface_tf.faces import align as quality
-from lface_tf.faces.align import Decoded
-from lface_tf.faces.detect import Finder, grid, joined, search_ratio
+from lface_tf.faces import quality
+from lface_tf.faces.align import ReducedPhoto
+from lface_tf.faces.detect import Finder, grid, join_outputs, search_ratio
 from lface_tf.formats import images
-from lface_tf.formats import images as status
 
-# MERGED: Pillow's bilinear resize as TensorFlow operations, bit for bit.
-#
-# `tf.image.resize` differs from it by a grey level here and there, which is enough to make served
-# embeddings disagree with offline ones.
-
-
+MAX_SERVED_PIXELS = 16_000_000
+MAX_SERVED_SIDE = 8192
+# A JPEG's EXIF block is looked for within this many bytes of its start.
+_EXIF_WITHIN = 1 << 17
+_PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
+_ORIENTATION_TAG = 0x0112
+_RATIOS = (1, 2, 4, 8)
 # Pillow weighs pixels in fixed point with this many steps. float64 holds the sums exactly.
-_ONE = float(1 << 22)
+_FIXED_POINT_ONE = float(1 << 22)
+
+Tensors = dict[str, tf.Tensor]
+_PIXELS, _FLOAT = tf.TensorSpec((None, None, 3), tf.uint8), tf.TensorSpec(())
+_INTEGER, _POINT = tf.TensorSpec((), tf.int32), tf.TensorSpec((), tf.complex64)
+
+
+def kept_whole(*signature: object) -> Callable[[Callable[..., Any]], Any]:
+    """Makes a `tf.function` of which a server keeps and optimises one copy for all its calls."""
+    return tf.function(
+        None, signature or None, autograph=False, experimental_attributes={"_noinline": True}
+    )
+
+
+def served_finder(layers: Any, size: int) -> Any:
+    """Builds the function that takes one file's bytes to a crop. It never fails, and runs on the
+    CPU.
+
+    `layers` are the detector's Keras layers. The function's second argument is a flag: if it is
+    true, an image of `size` pixels a side is taken as an aligned crop, and is not searched.
+
+    It returns `status`, which is never "low_quality"; `crop`, uint8 (size, size, 3); `box`;
+    `several_faces`; `shortfalls`, which is true for each fault of `quality.LEAST` that the face
+    has; and `empty`, which is true for a crop that shows nothing.
+    """
+    ops = GraphOps()
+    finder = Finder(ops, _network(layers), size)
+
+    shape = (size, size, 3)
+
+    def missed(code: tf.Tensor | str) -> Tensors:
+        return without_box(code, tf.zeros(shape, tf.uint8))
+
+    # As a function of its own, it costs a server nothing until a signature gets its first photo.
+    @kept_whole(tf.TensorSpec((), tf.string), ReducedPhoto(_PIXELS, _FLOAT))
+    def search(encoded: tf.Tensor, photo: ReducedPhoto) -> Tensors:
+        face = finder.main_face(photo)
+
+        def found() -> Tensors:
+            aligned = finder.aligned(photo, face, lambda ratio: _decode_upright(encoded, ratio))
+            return {
+                "status": tf.constant(images.OK),
+                "crop": tf.ensure_shape(aligned.crop, shape),
+                "box": face.box,
+                "several_faces": face.several_faces,
+                "shortfalls": quality.shortfalls(aligned.quality),
+                "empty": ops.any(quality.emptiness(ops, aligned.crop)),
+            }
+
+        return tf.cond(face.found, found, lambda: missed(images.NO_FACE))
+
+    @kept_whole(tf.TensorSpec((), tf.string), tf.TensorSpec((), tf.bool))
+    def find(encoded: tf.Tensor, takes_crops: tf.Tensor) -> Tensors:
+        with tf.device("CPU"):
+            code, pixels, ratio = _try_decoding(encoded, lambda sides: search_ratio(ops, sides))
+            is_crop = takes_crops & (ratio == 1) & tf.reduce_all(tf.shape(pixels)[:2] == size)
+
+            def read() -> Tensors:
+                # With `ensure_shape` for `reshape`, Grappler takes every image for a crop.
+                return tf.cond(
+                    is_crop,
+                    lambda: without_box(images.OK, tf.reshape(pixels, shape)),
+                    lambda: search(encoded, ReducedPhoto(pixels, ratio)),
+                )
+
+            return tf.cond(code == images.OK, read, lambda: missed(code))
+
+    return find
+
+
+def without_box(code: tf.Tensor | str, crop: tf.Tensor) -> Tensors:
+    """Returns the outputs of `served_finder` for a file in which no face was located."""
+    ops = GraphOps()
+    return {
+        "status": tf.convert_to_tensor(code),
+        "crop": crop,
+        "box": tf.zeros(4),
+        "several_faces": tf.constant(False),
+        "shortfalls": tf.zeros(len(quality.LEAST), tf.bool),
+        "empty": ops.any(quality.emptiness(ops, crop)),
+    }
+
+
+def _network(layers: Any) -> Any:
+    """Wraps YuNet's Keras layers as the `network` of a `Finder`."""
+    # As constants, the weights are laid out for the kernels once, and not for each photo.
+    weights = [variable.numpy() for variable in layers.trainable_variables]
+    fixed = [variable.numpy() for variable in layers.non_trainable_variables]
+
+    @kept_whole(tf.TensorSpec((None, None, None, 3), tf.uint8))
+    def run(views: tf.Tensor) -> tf.Tensor:
+        count = tf.shape(views)[0]
+        enough = tf.maximum(count, 2)  # `runtime.at_least_two` says why.
+        images = tf.cast(tf.reverse(tf.tile(views, [enough // count, 1, 1, 1]), [3]), tf.float32)
+        outputs = layers.stateless_call(weights, fixed, images)[0]
+        return join_outputs(GraphOps(), outputs, enough)[:count]
+
+    return run
+
+
+def decode_image(encoded: tf.Tensor, size: int, stretch: bool = True) -> tf.Tensor:
+    """Decodes a JPEG or PNG to upright uint8 (size, size, 3).
+
+    Any other file is an error, and so is one past the limits. Without `stretch`, so is an image of
+    another size.
+    """
+    fits = _within(_sides(encoded), MAX_SERVED_PIXELS, MAX_SERVED_SIDE)
+    limit = f"An image may have {MAX_SERVED_PIXELS} pixels, and {MAX_SERVED_SIDE} a side, at most."
+    with tf.control_dependencies([tf.debugging.Assert(fits, [limit])]):
+        image = _decode_over_white(encoded, lambda: decode_pixels(encoded))
+    if stretch:
+        return resize(_upright(image, encoded), size)
+    wanted = (
+        f"This export has no detector, so it takes aligned crops of {size} by {size} pixels. "
+        "To send photos, export the model with --detector=yunet."
+    )
+    is_crop = tf.reduce_all(tf.shape(image)[:2] == size)
+    with tf.control_dependencies([tf.debugging.Assert(is_crop, [wanted])]):
+        return tf.reshape(_upright(image, encoded), (size, size, 3))
+
+
+def decode_pixels(encoded: tf.Tensor, ratio: int = 1) -> tf.Tensor:
+    """Decodes a JPEG, or an opaque PNG, to uint8 RGB, with the same transform as Pillow."""
+    return tf.io.decode_jpeg(encoded, channels=3, ratio=ratio, dct_method="INTEGER_ACCURATE")
 
 
 def resize(image: tf.Tensor, size: int) -> tf.Tensor:
-    """Stretches uint8 (height, width, 3) to (size, size, 3)."""
+    """Stretches uint8 (height, width, 3) to (size, size, 3), bit for bit as Pillow does.
+
+    `tf.image.resize` differs by a grey level here and there, which is enough to make served
+    embeddings disagree with offline ones.
+    """
 
     def stretched() -> tf.Tensor:
         columns = _resize_rows(tf.transpose(image, (1, 0, 2)), size)
@@ -39,65 +172,18 @@ def _resize_rows(image: tf.Tensor, size: int) -> tf.Tensor:
     centres = (tf.range(size, dtype=tf.float64)[:, None] + 0.5) * scale
     distances = (tf.range(rows)[None, :] - centres + 0.5) * (1 / tf.maximum(scale, 1))
     weights = tf.maximum(1 - tf.abs(distances), 0)
-    weights = tf.floor(weights / tf.reduce_sum(weights, 1, keepdims=True) * _ONE + 0.5)
+    weights = tf.floor(weights / tf.reduce_sum(weights, 1, keepdims=True) * _FIXED_POINT_ONE + 0.5)
     mixed = tf.tensordot(weights, tf.cast(image, tf.float64), 1)
-    return tf.cast(tf.clip_by_value(tf.floor(mixed / _ONE + 0.5), 0, 255), tf.uint8)
+    return tf.cast(tf.clip_by_value(tf.floor(mixed / _FIXED_POINT_ONE + 0.5), 0, 255), tf.uint8)
 
 
-# MERGED: Decodes a request's image inside the graph, as `formats.images` does outside it.
-
-
-MAX_SERVED_PIXELS = 16_000_000
-MAX_SERVED_SIDE = 8192
-_EXIF_WITHIN = 1 << 17
-_PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
-_ORIENTATION_TAG = 0x0112
-_RATIOS = (1, 2, 4, 8)
-
-
-def kept_whole(*signature: object) -> Callable[[Callable[..., Any]], Any]:
-    """For a function of which a server holds and optimises one copy, however often it is called."""
-    return tf.function(
-        None, signature or None, autograph=False, experimental_attributes={"_noinline": True}
-    )
-
-
-def decode_pixels(encoded: tf.Tensor, ratio: int = 1) -> tf.Tensor:
-    """A JPEG, or an opaque PNG, as uint8 RGB. The accurate transform is the one Pillow uses."""
-    return tf.io.decode_jpeg(encoded, channels=3, ratio=ratio, dct_method="INTEGER_ACCURATE")
-
-
-def decode_image(encoded: tf.Tensor, size: int, stretch: bool = True) -> tf.Tensor:
-    """Upright uint8 (size, size, 3). Anything but a JPEG or PNG within the limits is an error.
-
-    Without `stretch`, so is an image of another size.
-    """
-    fits = _within(_sides(encoded), MAX_SERVED_PIXELS, MAX_SERVED_SIDE)
-    limit = f"An image may have {MAX_SERVED_PIXELS} pixels, and {MAX_SERVED_SIDE} a side, at most."
-    with tf.control_dependencies([tf.debugging.Assert(fits, [limit])]):
-        image = _as_shown(encoded, lambda: decode_pixels(encoded))
-    if stretch:
-        return resize(_turned(image, encoded), size)
-    wanted = (
-        f"This export has no detector, so it takes aligned crops of {size} by {size} pixels. "
-        "To send photos, export the model with --detector=yunet."
-    )
-    is_crop = tf.reduce_all(tf.shape(image)[:2] == size)
-    with tf.control_dependencies([tf.debugging.Assert(is_crop, [wanted])]):
-        return tf.reshape(_turned(image, encoded), (size, size, 3))
-
-
-def decode_upright(jpeg: tf.Tensor, ratio: tf.Tensor) -> tf.Tensor:
-    """A JPEG that is known to be sound, reduced by a `ratio` of 1, 2, 4 or 8."""
-    return _turned(_reduced(jpeg, ratio), jpeg)
-
-
-def try_decoding(
+def _try_decoding(
     encoded: tf.Tensor, ratio_for: Callable[[tf.Tensor], tf.Tensor]
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    """A status; an upright image, blank unless that is ok; and its ratio. It never fails.
+    """Returns a status, an upright image and its ratio. It never fails.
 
-    `ratio_for` says, from a JPEG's two sides, by how much to reduce it.
+    The image is blank unless the status is ok. `ratio_for` says, from a JPEG's two sides, by how
+    much to reduce it.
     """
 
     def failure(code: str) -> tuple[tf.Tensor, ...]:
@@ -109,26 +195,31 @@ def try_decoding(
         short = tf.strings.length(encoded) <= images.MAX_BYTES
 
         def decoded() -> tuple[tf.Tensor, ...]:
-            image = _as_shown(encoded, lambda: _reduced(encoded, ratio))
-            return tf.constant(status.OK), image, ratio
+            image = _decode_over_white(encoded, lambda: _decode_reduced(encoded, ratio))
+            return tf.constant(images.OK), image, ratio
 
         fits = short & _within(sides, images.MAX_PIXELS, images.MAX_SIDE)
-        return tf.cond(fits, decoded, lambda: failure(status.TOO_LARGE))
+        return tf.cond(fits, decoded, lambda: failure(images.TOO_LARGE))
 
     # A graph has no `try`, but a dataset can drop the element that fails. Read by `reduce`, it
     # would be optimised afresh for each photo, which takes longer than finding the face.
     attempts = tf.data.Dataset.from_tensors(encoded).map(attempt).ignore_errors()
-    unreadable = tf.data.Dataset.from_tensors(failure(status.UNREADABLE))
+    unreadable = tf.data.Dataset.from_tensors(failure(images.UNREADABLE))
     code, image, ratio = attempts.concatenate(unreadable).take(1).get_single_element()
-    return code, _turned(image, encoded), ratio
+    return code, _upright(image, encoded), ratio
 
 
-def _reduced(jpeg: tf.Tensor, ratio: tf.Tensor) -> tf.Tensor:
+def _decode_upright(jpeg: tf.Tensor, ratio: tf.Tensor) -> tf.Tensor:
+    """Decodes a JPEG that is known to be sound, reduced by a `ratio` of 1, 2, 4 or 8."""
+    return _upright(_decode_reduced(jpeg, ratio), jpeg)
+
+
+def _decode_reduced(jpeg: tf.Tensor, ratio: tf.Tensor) -> tf.Tensor:
     choice = tf.argmax(ratio == _RATIOS, output_type=tf.int32)
     return tf.switch_case(choice, [functools.partial(decode_pixels, jpeg, r) for r in _RATIOS])
 
 
-def _as_shown(encoded: tf.Tensor, decode_jpeg: Callable[[], tf.Tensor]) -> tf.Tensor:
+def _decode_over_white(encoded: tf.Tensor, decode_jpeg: Callable[[], tf.Tensor]) -> tf.Tensor:
     def over_white() -> tf.Tensor:
         colours, opacity = tf.split(tf.io.decode_png(encoded, channels=4), [3, 1], 2)
         ink = tf.cast(255 - colours, tf.uint16) * tf.cast(opacity, tf.uint16)
@@ -146,7 +237,7 @@ def _within(sides: tf.Tensor, pixels: int, side: int) -> tf.Tensor:
 
 
 def _sides(encoded: tf.Tensor) -> tf.Tensor:
-    """The two that the file declares."""
+    """Returns the two sides that the file's header declares."""
     is_png = tf.strings.substr(encoded, 0, 16) == _PNG_START
     known = tf.debugging.Assert(_is_jpeg(encoded) | is_png, ["Each image must be a JPEG or a PNG."])
 
@@ -163,35 +254,26 @@ def _sides(encoded: tf.Tensor) -> tf.Tensor:
 
 
 @kept_whole(tf.TensorSpec((None, None, 3), tf.uint8), tf.TensorSpec((), tf.string))
-def _turned(image: tf.Tensor, encoded: tf.Tensor) -> tf.Tensor:
+def _upright(image: tf.Tensor, encoded: tf.Tensor) -> tf.Tensor:
+    """Turns a decoded image by its file's EXIF orientation, which TensorFlow ignores."""
     marker = tf.where(_is_jpeg(encoded), b"Exif\0\0", b"eXIf")
     # A PNG may have it after the pixels.
     reach = tf.where(_is_jpeg(encoded), _EXIF_WITHIN, images.MAX_BYTES)
     parts = tf.strings.split(tf.strings.substr(encoded, 0, reach), marker, maxsplit=1)
     exif = tf.strings.substr(parts[-1], 0, _EXIF_WITHIN)
-    return tf.cond(tf.size(parts) > 1, lambda: _upright(image, exif), lambda: image)
+    return tf.cond(tf.size(parts) > 1, lambda: _apply_orientation(image, exif), lambda: image)
 
 
-def _integers(data: tf.Tensor, starts: tf.Tensor, width: int, little: tf.Tensor) -> tf.Tensor:
-    """Unsigned integers of `width` bytes. Past the end of `data` they read as zeros."""
-    offsets = tf.range(width, dtype=tf.int64)
-    places = tf.minimum(starts[..., None] + offsets, tf.size(data, tf.int64))
-    shifts = 8 * tf.where(little, offsets, width - 1 - offsets)
-    return tf.reduce_sum(
-        tf.bitwise.left_shift(tf.gather(tf.pad(data, [[0, 1]]), places), shifts), -1
-    )
-
-
-def _upright(image: tf.Tensor, exif: tf.Tensor) -> tf.Tensor:
-    """Applies the orientation in the first directory of `exif`, which TensorFlow ignores."""
+def _apply_orientation(image: tf.Tensor, exif: tf.Tensor) -> tf.Tensor:
+    """Finds the orientation in the first directory of `exif`, and applies it."""
     data = tf.cast(tf.io.decode_raw(exif, tf.uint8), tf.int64)
     magic = tf.strings.substr(exif, 0, 4)
     little = magic == b"II*\0"
-    directory = _integers(data, tf.constant(4, tf.int64), 4, little)
-    count = _integers(data, directory, 2, little)
+    directory = _read_integers(data, tf.constant(4, tf.int64), 4, little)
+    count = _read_integers(data, directory, 2, little)
     entries = directory + 2 + 12 * tf.range(tf.where(little | (magic == b"MM\0*"), count, 0))
-    entries = tf.boolean_mask(entries, _integers(data, entries, 2, little) == _ORIENTATION_TAG)
-    orientation = tf.reduce_sum(_integers(data, entries[:1] + 8, 2, little))
+    entries = tf.boolean_mask(entries, _read_integers(data, entries, 2, little) == _ORIENTATION_TAG)
+    orientation = tf.reduce_sum(_read_integers(data, entries[:1] + 8, 2, little))
 
     def among(*values: int) -> tf.Tensor:
         return tf.reduce_any(orientation == tf.constant(values, tf.int64))
@@ -201,16 +283,18 @@ def _upright(image: tf.Tensor, exif: tf.Tensor) -> tf.Tensor:
     return tf.ensure_shape(tf.reverse(turned, axes), (None, None, 3))
 
 
-# MERGED: Runs the finder as a TensorFlow graph, from a request's bytes to a status and a crop.
-
-
-Tensors = dict[str, tf.Tensor]
-_PIXELS, _FLOAT = tf.TensorSpec((None, None, 3), tf.uint8), tf.TensorSpec(())
-_INTEGER, _POINT = tf.TensorSpec((), tf.int32), tf.TensorSpec((), tf.complex64)
+def _read_integers(data: tf.Tensor, starts: tf.Tensor, width: int, little: tf.Tensor) -> tf.Tensor:
+    """Reads unsigned integers of `width` bytes. Past the end of `data`, they are zero."""
+    offsets = tf.range(width, dtype=tf.int64)
+    places = tf.minimum(starts[..., None] + offsets, tf.size(data, tf.int64))
+    shifts = 8 * tf.where(little, offsets, width - 1 - offsets)
+    return tf.reduce_sum(
+        tf.bitwise.left_shift(tf.gather(tf.pad(data, [[0, 1]]), places), shifts), -1
+    )
 
 
 class GraphOps:
-    """TensorFlow under NumPy's names, and the rest of `offline.NumPyOps`."""
+    """The array operations that `detect` is written in, on TensorFlow. See `offline.NumPyOps`."""
 
     def __init__(self) -> None:
         self.abs, self.exp, self.sqrt = tf.abs, tf.exp, tf.sqrt
@@ -256,7 +340,7 @@ class GraphOps:
 
     def shared(self, look: Callable[..., Any]) -> Any:
         flag = tf.TensorSpec((), tf.bool)
-        return kept_whole(Decoded(_PIXELS, _FLOAT), _POINT, _FLOAT, _INTEGER, flag)(look)
+        return kept_whole(ReducedPhoto(_PIXELS, _FLOAT), _POINT, _FLOAT, _INTEGER, flag)(look)
 
     def grid(self, side: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         return grid(self, side)
@@ -282,87 +366,3 @@ def _sample(
     sums = tf.reduce_sum(tf.reshape(rows, (size, size, samples, 3)), 2)
     count = samples * samples
     return tf.cast((sums + count // 2) // count, tf.uint8)
-
-
-def _network(layers: Any) -> Any:
-    # As constants, the weights are laid out for the kernels once, and not for each photo.
-    weights = [variable.numpy() for variable in layers.trainable_variables]
-    fixed = [variable.numpy() for variable in layers.non_trainable_variables]
-
-    @kept_whole(tf.TensorSpec((None, None, None, 3), tf.uint8))
-    def run(views: tf.Tensor) -> tf.Tensor:
-        count = tf.shape(views)[0]
-        enough = tf.maximum(count, 2)  # As `runtime.at_least_two`, and for its reason.
-        images = tf.cast(tf.reverse(tf.tile(views, [enough // count, 1, 1, 1]), [3]), tf.float32)
-        outputs = layers.stateless_call(weights, fixed, images)[0]
-        return joined(GraphOps(), outputs, enough)[:count]
-
-    return run
-
-
-def without_box(code: tf.Tensor | str, crop: tf.Tensor) -> Tensors:
-    """The outputs of `served_finder` for a file that was not searched, or that showed no face."""
-    ops = GraphOps()
-    return {
-        "status": tf.convert_to_tensor(code),
-        "crop": crop,
-        "box": tf.zeros(4),
-        "several_faces": tf.constant(False),
-        "shortfalls": tf.zeros(len(quality.LEAST), tf.bool),
-        "empty": ops.any(quality.emptiness(ops, crop)),
-    }
-
-
-def served_finder(layers: Any, size: int) -> Any:
-    """A function of one file's bytes and a flag. It never fails, and runs on the CPU.
-
-    `layers` are the detector's, from `translate_detector`. If the flag is true, an image of `size`
-    pixels a side is taken for an aligned crop, and is not searched.
-
-    It gives `status`, which is never "low_quality"; `crop`, uint8 (size, size, 3); `box`;
-    `several_faces`; `shortfalls`, which is true for each measure of `quality` that is too low; and
-    `empty`, which is true for a crop that shows nothing.
-    """
-    ops = GraphOps()
-    finder = Finder(ops, _network(layers), size)
-
-    shape = (size, size, 3)
-
-    def missed(code: tf.Tensor | str) -> Tensors:
-        return without_box(code, tf.zeros(shape, tf.uint8))
-
-    # As a function of its own, it costs a server nothing until a signature gets its first photo.
-    @kept_whole(tf.TensorSpec((), tf.string), Decoded(_PIXELS, _FLOAT))
-    def search(encoded: tf.Tensor, photo: Decoded) -> Tensors:
-        face = finder.main_face(photo)
-
-        def found() -> Tensors:
-            aligned = finder.aligned(photo, face, lambda ratio: decode_upright(encoded, ratio))
-            return {
-                "status": tf.constant(status.OK),
-                "crop": tf.ensure_shape(aligned.crop, shape),
-                "box": face.box,
-                "several_faces": face.several_faces,
-                "shortfalls": quality.shortfalls(aligned.quality),
-                "empty": ops.any(quality.emptiness(ops, aligned.crop)),
-            }
-
-        return tf.cond(face.found, found, lambda: missed(status.NO_FACE))
-
-    @kept_whole(tf.TensorSpec((), tf.string), tf.TensorSpec((), tf.bool))
-    def find(encoded: tf.Tensor, takes_crops: tf.Tensor) -> Tensors:
-        with tf.device("CPU"):
-            code, pixels, ratio = try_decoding(encoded, lambda sides: search_ratio(ops, sides))
-            is_crop = takes_crops & (ratio == 1) & tf.reduce_all(tf.shape(pixels)[:2] == size)
-
-            def read() -> Tensors:
-                # With `ensure_shape` for `reshape`, Grappler takes every image for a crop.
-                return tf.cond(
-                    is_crop,
-                    lambda: without_box(status.OK, tf.reshape(pixels, shape)),
-                    lambda: search(encoded, Decoded(pixels, ratio)),
-                )
-
-            return tf.cond(code == status.OK, read, lambda: missed(code))
-
-    return find

@@ -4,8 +4,10 @@ import io
 import pickle
 import pickletools
 import struct
+import tarfile
 from array import array
 from collections.abc import Iterator
+from importlib import resources
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -289,3 +291,11 @@ def _varint(value: int) -> bytes:
         encoded.append(value & 0x7F | 0x80)
         value >>= 7
     return bytes([*encoded, value])
+
+
+def read_orl() -> dict[str, bytes]:
+    """Reads the bundled ORL faces, by their paths. Credit: AT&T Laboratories Cambridge."""
+    packed = resources.files("lface_tf") / "data" / "orl" / "orl.tar.gz"
+    with packed.open("rb") as file, tarfile.open(fileobj=file) as archive:
+        files = ((member.name, archive.extractfile(member)) for member in archive)
+        return {name: content.read() for name, content in files if content}

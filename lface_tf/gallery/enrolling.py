@@ -11,7 +11,7 @@ from scipy.cluster import hierarchy
 
 from lface_tf.calibration.templates import Templates, unit
 from lface_tf.errors import LfaceError, some_of
-from lface_tf.faces.crops import is_one_photo
+from lface_tf.formats.images import is_one_photo
 from lface_tf.gallery.index import Index, composed, joined, no_templates
 from lface_tf.gallery.threshold import Limits
 from lface_tf.models.model import LoadedModel

@@ -13,8 +13,7 @@ import numpy as np
 
 from lface_tf.calibration.templates import Templates
 from lface_tf.errors import LfaceError, some_of
-from lface_tf.faces.crops import Photo
-from lface_tf.formats.images import OK, BadImage
+from lface_tf.formats.images import OK, BadImage, Photo
 from lface_tf.gallery import store
 from lface_tf.gallery.enrolling import (
     Enrolment,

@@ -21,9 +21,9 @@ from lface_tf import migrations
 from lface_tf.calibration.calibration import Calibration
 from lface_tf.calibration.templates import Templates, template_fingerprint
 from lface_tf.errors import LfaceError
-from lface_tf.faces.align import EMPTY, Crop, emptiness
-from lface_tf.faces.crops import Cropper, Photo, is_one_photo, whole_pixels
+from lface_tf.faces.crops import Crop, Cropper
 from lface_tf.faces.offline import NUMPY
+from lface_tf.faces.quality import EMPTY, emptiness
 from lface_tf.formats import images
 from lface_tf.formats.images import (
     LOW_QUALITY,
@@ -33,6 +33,9 @@ from lface_tf.formats.images import (
     TOO_LARGE,
     UNREADABLE,
     Failure,
+    Photo,
+    is_one_photo,
+    whole_pixels,
 )
 from lface_tf.models import record
 from lface_tf.models.gate import Gate, TrainingCrops, make_gate, open_gate

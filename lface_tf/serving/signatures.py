@@ -7,7 +7,7 @@ import keras
 import onnx
 import tensorflow as tf
 
-from lface_tf.faces import align as quality
+from lface_tf.faces import quality
 from lface_tf.faces.served import decode_image, kept_whole, resize, served_finder, without_box
 from lface_tf.formats import images as status
 from lface_tf.models.gate import Gate

@@ -11,9 +11,8 @@ from PIL import Image, ImageDraw, ImageFilter
 from samples import encoded, pattern
 from scipy import ndimage
 
-from lface_tf.faces import align as quality
-from lface_tf.faces import offline as yunet
-from lface_tf.faces.align import TEMPLATE, Decoded, align, template_frame, view
+from lface_tf.faces import offline, quality
+from lface_tf.faces.align import TEMPLATE, ReducedPhoto, align, template_frame, view
 from lface_tf.faces.detect import (
     OUTPUTS,
     STRIDES,
@@ -21,9 +20,9 @@ from lface_tf.faces.detect import (
     Finder,
     check_detector,
     distinct_faces,
-    joined,
+    join_outputs,
 )
-from lface_tf.faces.offline import NUMPY, every_face, finder_for, framed
+from lface_tf.faces.offline import NUMPY, find_every_face, finder_for, framed
 from lface_tf.faces.served import GraphOps
 from lface_tf.formats.image_lists import read_landmarks
 from lface_tf.formats.images import NoFace
@@ -62,7 +61,7 @@ def naive_network(views):
                 own[near, 4:6] = np.log(apart * np.array([2, 3]) / stride)
         parts = np.split(rows, [1, 2, 6], 2)
         outputs |= {f"{name}_{stride}": part for name, part in zip(OUTPUTS, parts, strict=True)}
-    return joined(NUMPY, outputs, len(views))
+    return join_outputs(NUMPY, outputs, len(views))
 
 
 FINDER = Finder(NUMPY, naive_network, 56)
@@ -85,7 +84,7 @@ def eyes_of(crop):
 @pytest.mark.parametrize(("size", "apart"), [((301, 200), 60), ((700, 1500), 16)])
 def test_a_face_of_any_size_comes_out_upright(turn, size, apart):
     image = drawn(size, (130 + 70j, apart)).rotate(90 * turn, expand=True)
-    face, aligned = yunet.find_main_face(FINDER, image)
+    face, aligned = offline.find_main_face(FINDER, image)
     np.testing.assert_allclose(eyes_of(aligned.crop), TEMPLATE[:2] / 2, atol=1)
     sides = np.roll([2 * apart, 3 * apart], turn)
     np.testing.assert_allclose(face.box[2:], sides, rtol=0.05)
@@ -98,7 +97,7 @@ def test_only_a_view_in_doubt_is_turned_and_only_a_face_is_refined():
         seen = []
         finder = Finder(NUMPY, lambda views: seen.append(len(views)) or naive_network(views), 56)
         with contextlib.suppress(NoFace):
-            yunet.find_main_face(finder, image)
+            offline.find_main_face(finder, image)
         return seen
 
     image = drawn((256, 256), (100 + 100j, 48))
@@ -108,10 +107,10 @@ def test_only_a_view_in_doubt_is_turned_and_only_a_face_is_refined():
 
 @pytest.mark.parametrize(("apart", "widths"), [(150, [1001]), (40, [1001, 2001])])
 def test_a_large_jpeg_is_decoded_only_as_finely_as_its_face_needs(monkeypatch, apart, widths):
-    asked, frame = [], yunet.framed
-    monkeypatch.setattr(yunet, "framed", lambda image: asked.append(image.width) or frame(image))
+    asked, frame = [], offline.framed
+    monkeypatch.setattr(offline, "framed", lambda image: asked.append(image.width) or frame(image))
     file = encoded(drawn((2001, 900), (700 + 300j, apart)), quality=100, subsampling=0)
-    aligned = yunet.find_main_face(Finder(NUMPY, naive_network, 112), file)[1]
+    aligned = offline.find_main_face(Finder(NUMPY, naive_network, 112), file)[1]
     assert asked == widths
     np.testing.assert_allclose(aligned.landmarks[:2], [(700, 300), (700 + apart, 300)], atol=1.5)
 
@@ -119,14 +118,14 @@ def test_a_large_jpeg_is_decoded_only_as_finely_as_its_face_needs(monkeypatch, a
 def test_a_larger_face_that_is_passed_over_is_reported():
     member = 300 + 200j, 24
     for stranger, several in (((30 + 60j, 60), True), ((30 + 60j, 20), False)):
-        face = yunet.find_main_face(FINDER, drawn((640, 480), member, stranger))[0]
+        face = offline.find_main_face(FINDER, drawn((640, 480), member, stranger))[0]
         assert face.several_faces == several and face.box[2] == pytest.approx(48, abs=3)
 
 
 def test_every_face_is_found_once_and_the_largest_first():
     faces = [(200 + 300j, 120), (700 + 150j, 40), (900 + 600j, 12), (60 + 700j, 5)]
-    found = every_face(FINDER, Decoded(framed(drawn((1100, 800), *faces)), 1.0))
-    eyes = [face.landmarks[0] for face in found]
+    found = find_every_face(FINDER, drawn((1100, 800), *faces))
+    eyes = [face.landmarks[0] for face, _ in found]
     np.testing.assert_allclose(eyes, [left + 0.5 + 0.5j for left, _ in faces], atol=1.5)
 
 
@@ -148,14 +147,14 @@ def test_the_graph_finds_what_numpy_does():
 
     @tf.function(input_signature=[tf.TensorSpec((None, None, 3), tf.uint8)], autograph=False)
     def find(pixels):
-        photo = Decoded(pixels, tf.constant(1.0))
+        photo = ReducedPhoto(pixels, tf.constant(1.0))
         face = finder.main_face(photo)
         return face, finder.aligned(photo, face, lambda _: pixels)
 
     image = drawn((640, 480), (300 + 200j, 24), (30 + 60j, 60))
     for photo in (image, image.rotate(90, expand=True), drawn((99, 70), (9 + 9j, 41))):
-        served, offline = find(np.asarray(photo)), yunet.find_main_face(FINDER, photo)
-        for one, other in zip(*map(tf.nest.flatten, (served, offline)), strict=True):
+        served, local = find(np.asarray(photo)), offline.find_main_face(FINDER, photo)
+        for one, other in zip(*map(tf.nest.flatten, (served, local)), strict=True):
             assert np.abs(np.float32(np.abs(one)) - np.abs(other)).mean() < 0.02
 
 
@@ -164,7 +163,7 @@ def test_a_view_aligns_as_given_landmarks_do(step):
     image, jitter = pattern(0, (500, 460)), np.random.default_rng(0).normal(size=(5, 2)) @ [1, 1j]
     points = 250 + 230j + step * (POINTS - POINTS.mean() + jitter)
     frame = template_frame(NUMPY, points + 0.5 + 0.5j)
-    crop = view(NUMPY, Decoded(framed(image), 1.0), *frame, 112)
+    crop = view(NUMPY, ReducedPhoto(framed(image), 1.0), *frame, 112)
     expected = align(image, np.stack([points.real, points.imag], 1), 112)
     assert np.abs(crop.astype(int) - expected).max() <= 1
 
@@ -190,7 +189,7 @@ def test_yunet_finds_lfws_faces_however_they_are_turned(reference):
     names = ["/".join(member.name.split("/")[-2:]) for member in members]
     published = read_landmarks(reference / "lfw/lfw_landmark.txt", names)
     for turn, (photo, points) in enumerate(zip(photos, published, strict=True)):
-        found = yunet.find_main_face(real, Image.fromarray(np.rot90(photo, turn)))[1].landmarks
+        found = offline.find_main_face(real, Image.fromarray(np.rot90(photo, turn)))[1].landmarks
         found = found @ [1, 1j] - (124.5 + 124.5j)
         error = found * 1j**turn - (points - 124.5) @ [1, 1j]
         assert np.abs(error).mean() < 0.3 * np.linalg.norm(points[0] - points[1])

@@ -8,7 +8,8 @@ import pytest
 from samples import encoded, pattern, write
 
 import lface_tf as lf
-from lface_tf.faces.crops import Cropper, read
+from lface_tf.faces.crops import Cropper
+from lface_tf.formats.images import read_photo
 from lface_tf.models import embed as journal
 from lface_tf.models.model import PhotoEmbedder
 
@@ -36,7 +37,7 @@ def test_the_template_of_a_photo_with_several_faces_matches_nothing(
     crop, crowded = Cropper.crop, (photos / "p000/p000_0002.jpg").read_bytes()
 
     def marked(self, photo, *landmarks):
-        return crop(self, photo, *landmarks)._replace(several_faces=read(photo) == crowded)
+        return crop(self, photo, *landmarks)._replace(several_faces=read_photo(photo) == crowded)
 
     monkeypatch.setattr(Cropper, "crop", marked)
     found = lf.embed(**settings, calibration=tmp_path / "c.npz", output=tmp_path / "e.npz")

@@ -11,9 +11,10 @@ from graphs import Graph, embedder
 from samples import ROOT, encoded, pattern, python, write
 
 import lface_tf as lf
-from lface_tf.faces import offline as yunet
+from lface_tf.faces.crops import Cropper
 from lface_tf.formats import images
 from lface_tf.formats.embeddings import read_embeddings
+from lface_tf.formats.images import read_photo
 from lface_tf.models.record import ModelInfo
 from lface_tf.onnx_session import OnnxEmbedder, Session, without_prelu
 
@@ -136,11 +137,11 @@ def test_an_imported_model_needs_no_tensorflow_and_outlives_a_fork(imported, pho
 def test_prepare_and_embed_count_the_photos_with_a_larger_face(
     imported, photos, tmp_path, monkeypatch, lface
 ):
-    crowded, crop = (photos / "p001/p001_0002.jpg").read_bytes(), yunet.crop_main_face
+    crowded, crop = (photos / "p001/p001_0002.jpg").read_bytes(), Cropper.crop
     monkeypatch.setattr(
-        yunet,
-        "crop_main_face",
-        lambda *given: crop(*given)._replace(several_faces=given[-1] == crowded),
+        Cropper,
+        "crop",
+        lambda *given: crop(*given)._replace(several_faces=read_photo(given[1]) == crowded),
     )
     detector = f"--detector={imported}/detector.onnx"
     said = lface("prepare", f"--source={photos}", f"--output={tmp_path}/data", detector)

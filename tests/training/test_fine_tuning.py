@@ -11,8 +11,7 @@ from samples import last_checkpoint, read_rows, write_people
 import lface_tf as lf
 from lface_tf.cli import main
 from lface_tf.data.prepared import PreparedData
-from lface_tf.faces.align import Crop
-from lface_tf.faces.crops import Cropper
+from lface_tf.faces.crops import Crop, Cropper
 from lface_tf.flags import read_flagfile
 from lface_tf.metrics.bootstrap import Difference
 from lface_tf.models.backbones import build_backbone
