@@ -25,7 +25,7 @@ from lface_tf.storage import open_arrays, stamp, write_arrays, write_text
 from lface_tf.training.command import Diverged
 from lface_tf.training.distributed import Replicas
 from lface_tf.training.model import Trained
-from lface_tf.training.optimizers import row_optimizer
+from lface_tf.training.optimizers import without_loss_scaling
 from lface_tf.training.run import BLOCKS, Progress, RunFolder, class_blocks
 from lface_tf.training.sharding import BLOCK, ShardedModel, head_variables, may_be_absent
 
@@ -135,11 +135,11 @@ def _optimizer_variables(optimizer: Any, weights: dict[str, Any]) -> dict[str, k
     named = {}
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
         named = {"loss_scale": optimizer.dynamic_scale, "finite_steps": optimizer.step_counter}
-    optimizer = row_optimizer(optimizer)
+    optimizer = without_loss_scaling(optimizer)
     named["iterations"] = optimizer.iterations
     for name, variable in weights.items():
         if variable.trainable:
-            slots = optimizer.slots_of(variable.value)
+            slots = optimizer.slots_of(variable)
             named |= {f"{kind}/{name}": slot for kind, slot in slots.items()}
     return {f"optimizer/{name}": variable for name, variable in named.items()}
 

@@ -124,6 +124,11 @@ def worker_place(strategy: str) -> tuple[int, int]:
         ) from None
 
 
+def replica_number() -> int:
+    """Which replica, counted over all workers, the step that is being traced belongs to."""
+    return int(tf.get_static_value(tf.distribute.get_replica_context().replica_id_in_sync_group))
+
+
 class Replicas:
     """The strategy of a run: every GPU of every worker, or else their CPUs."""
 

@@ -11,7 +11,12 @@ from lface_tf.runtime import nested_layers
 from lface_tf.training.distributed import Replicas
 from lface_tf.training.fine_tuning import freeze_early_layers, freeze_statistics
 from lface_tf.training.kernels import fuse
-from lface_tf.training.optimizers import OPTIMIZERS, AgreedLossScaling, WarmupDecay
+from lface_tf.training.optimizers import (
+    OPTIMIZERS,
+    AgreedLossScaling,
+    WarmupDecay,
+    without_loss_scaling,
+)
 from lface_tf.training.settings import TrainConfig
 from lface_tf.training.sharding import ShardedModel, Shards
 
@@ -35,10 +40,12 @@ def assemble(
     if config.freeze_batch_norm:
         freeze_statistics(backbone)
     freeze_early_layers(backbone.get_layer("trunk"), config.freeze_trunk)
+    with replicas.strategy.scope():
+        optimizer = _optimizer(config, steps_per_epoch, backbone)
     shards = None
     if config.shard_classes:
         shape = (num_classes, backbone.output.shape[1])
-        slots = OPTIMIZERS[config.optimizer].slot_names
+        slots = without_loss_scaling(optimizer).slot_names
         shards = Shards(config.new_head, shape, slots, replicas, config.seed)
     with replicas.strategy.scope():
         model: Trained = (
@@ -46,7 +53,6 @@ def assemble(
             if shards
             else FaceModel(backbone, config.new_head(num_classes), dtype="float32")
         )
-        optimizer = _optimizer(config, steps_per_epoch, backbone)
         model.compile(optimizer=optimizer, jit_compile=False, auto_scale_loss=False)
         optimizer.build(model.trainable_variables)
     if config.xla:
@@ -59,13 +65,17 @@ def _optimizer(
     config: TrainConfig, steps_per_epoch: int, backbone: keras.Model
 ) -> keras.optimizers.Optimizer:
     assert config.learning_rate is not None and config.weight_decay is not None
-    total = config.epochs * steps_per_epoch
-    warmup = min(round(config.warmup_epochs * steps_per_epoch), total // 2)
+    updates_per_epoch = steps_per_epoch // config.accumulate_steps
+    total = config.epochs * updates_per_epoch
+    warmup = min(round(config.warmup_epochs * updates_per_epoch), total // 2)
     optimizer = OPTIMIZERS[config.optimizer](
-        WarmupDecay(config.learning_rate, config.schedule, warmup, total),
+        WarmupDecay(config.learning_rate, config.schedule, warmup, total, config.accumulate_steps),
         config.momentum,
         config.weight_decay,
-        backbone.trainable_variables if config.relative_rate else (),
+        backbone.trainable_variables,
+        relative_rate=bool(config.relative_rate),
+        clip_norm=config.clip_norm,
+        accumulate_steps=config.accumulate_steps,
     )
     return AgreedLossScaling(optimizer) if config.precision == "mixed_float16" else optimizer
 

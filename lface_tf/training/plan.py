@@ -273,7 +273,8 @@ class Plan:
 
     @property
     def steps_per_epoch(self) -> int:
-        return len(self.training.rows) // self.config.batch_size
+        batches = len(self.training.rows) // self.config.batch_size
+        return batches - batches % self.config.accumulate_steps
 
     @property
     def steps(self) -> int:

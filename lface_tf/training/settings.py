@@ -35,6 +35,7 @@ IMPLIED: dict[str, Any] = {
     "lookalike": 0.0, "head_options": "",
     "validation_photos": 0, "shard_classes": False, "class_weights": "random",
     "freeze_batch_norm": False, "freeze_trunk": 0.0, "relative_rate": False, "rebalance": 0.0,
+    "clip_norm": 0.0, "accumulate_steps": 1,
 }  # fmt: skip
 
 
@@ -207,11 +208,13 @@ class TrainConfig(HeadOptions, _Start):
     weight_decay: float | None = option(
         None, "Default: 0.05 for adamw, 0.0005 for sgd.", at_least=0, at_most=1
     )
+    clip_norm: float = option(0.0, "Clip the backbone's gradient to this global norm.", at_least=0)
+    accumulate_steps: int = option(1, "Make one update from this many batches.", at_least=1)
     momentum: float = option(0.9, "Momentum of sgd, or β1 of adamw.", at_least=0, below=1)
     schedule: str = option(
         "cosine",
         "The decay after warm-up. step divides by 10 at 50%, 75% and 90% of the run.",
-        choices=("cosine", "polynomial", "step", "constant"),
+        choices=("cosine", "linear", "polynomial", "step", "constant"),
     )
     warmup_epochs: float = option(1.0, "Linear warm-up, cut to half the run at most.", at_least=0)
     augment: str = option(

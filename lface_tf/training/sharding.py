@@ -19,8 +19,8 @@ import tensorflow as tf
 from lface_tf.heads.base import MarginHead
 from lface_tf.heads.cosines import Softmax
 from lface_tf.heads.epoch import EpochSummary, apply_rules
-from lface_tf.training.distributed import Replicas
-from lface_tf.training.optimizers import row_optimizer
+from lface_tf.training.distributed import Replicas, replica_number
+from lface_tf.training.optimizers import Parameter, without_loss_scaling
 
 # MERGED: A head's variables, under their names in a checkpoint.
 
@@ -174,9 +174,9 @@ class ShardedModel(keras.Model):
     def train_step(self, data: Any) -> dict[str, Any]:
         pixels, labels = data
         context = tf.distribute.get_replica_context()
-        replica = int(tf.get_static_value(context.replica_id_in_sync_group))
+        replica = replica_number()
         shard = self.head.local[replica % len(self.head.local)]
-        optimizer = row_optimizer(self.optimizer)
+        optimizer = without_loss_scaling(self.optimizer)
         iterations, rate = tf.identity(optimizer.iterations.value), optimizer.learning_rate
 
         with tf.GradientTape() as tape:
@@ -194,8 +194,8 @@ class ShardedModel(keras.Model):
         self.optimizer.apply(tape.gradient(own, weights, scaled), weights)
 
         def update_classes() -> None:
-            state = [shard.head.class_weights.value, *shard.slots.values()]
-            optimizer.update(to_classes, state, rate, iterations)
+            classes = Parameter(shard.head.class_weights.value, shard.slots)
+            optimizer.take_step([to_classes], [classes], rate, iterations)
 
         if optimizer is self.optimizer:
             update_classes()
