@@ -23,7 +23,7 @@ from PIL import Image
 from lface_tf.calibration.formulas import NUMPY, Ops, Tensor, cosines, mean_of_largest
 from lface_tf.calibration.templates import unit
 from lface_tf.errors import LfaceError
-from lface_tf.faces import align, offline, ruins
+from lface_tf.faces import offline, quality, ruins
 from lface_tf.faces.ruins import PEOPLE, Ruin, bundled_faces, resized
 from lface_tf.models.record import ModelInfo
 from lface_tf.storage import open_arrays, stamp, unstamp, write_arrays
@@ -250,8 +250,10 @@ def find_lenient_gate(survey: Survey) -> Gate:
 
 def _usual_shortfalls(crops: np.ndarray) -> tuple[str, ...]:
     """The faults in the pixels that are common among these training faces."""
-    measures = [align.measure(offline.NUMPY, crop, np.float32(1)) for crop in resized(crops, 112)]
-    shares = dict(zip(align.LEAST, align.shortfalls(np.array(measures)).mean(axis=0), strict=True))
+    measures = [quality.measure(offline.NUMPY, crop, np.float32(1)) for crop in resized(crops, 112)]
+    shares = dict(
+        zip(quality.LEAST, quality.shortfalls(np.array(measures)).mean(axis=0), strict=True)
+    )
     shares["too small"] = shares["blurred"]  # A crop does not say how small its face was.
     return tuple(fault for fault, share in shares.items() if share >= _USUAL)
 
