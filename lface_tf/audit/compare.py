@@ -183,8 +183,9 @@ def _conclude(
     if winners or (found and all(own.winner for own in found)):
         deploy = min(winners, key=cost, default=baseline)
         heading = f"{'Keep' if deploy is baseline else 'Deploy'} “{deploy.shown_as}”"
-        if any(seed.content.get("verdict") == "fails" for seed in deploy.seeds):
-            heading = f"Prefer “{deploy.shown_as}”, but not as it is: its audit fails your limits"
+        if (own := deploy.seeds[0].content.get("verdict")) in ("fails", "undecided"):
+            stands = "fails your limits" if own == "fails" else "is undecided"
+            heading = f"Prefer “{deploy.shown_as}”, though its own audit {stands}"
         step = _before_deploying(deploy)
     else:
         heading = "The evidence does not say which to deploy"

@@ -11,7 +11,15 @@ from lface_tf.audit.changes import RateChange
 from lface_tf.audit.figures import SUMMARIES, as_json
 from lface_tf.audit.groups import MIN_PEOPLE
 from lface_tf.audit.page import Cell, Dot, render_page
-from lface_tf.audit.report import OPEN_ROWS, RATE_NAMES, THIN, NextStep, scope, subject_of
+from lface_tf.audit.report import (
+    OPEN_ROWS,
+    RATE_NAMES,
+    THIN,
+    NextStep,
+    safe_groups,
+    scope,
+    subject_of,
+)
 from lface_tf.audit.stored import Entry
 from lface_tf.audit.verdict import Verdict
 from lface_tf.formats.tables import csv_text
@@ -32,10 +40,7 @@ _SUMMARIES_SHOWN = (
 _TERMINAL_ROWS = 6
 # Entries at different thresholds trade one error for the other. These figures do not depend on
 # that, so the first of them that differs beyond chance decides.
-_COSTS = {
-    "safe_fnmr": ("the labelled groups", ("safe", "threshold")),
-    "lookalike_fnmr": ("the look-alikes", ("lookalikes", "threshold")),
-}
+_COSTS = {"safe_fnmr": "safe", "lookalike_fnmr": "lookalikes"}
 
 
 class Comparison:
@@ -230,7 +235,12 @@ def prefer(baseline: Entry, other: Entry, content: dict[str, Any]) -> Preference
         return found._replace(reasons=found.reasons + (by_cost.reasons if by_cost else []))
     if 0 < (content["people"] or 0) < MIN_PEOPLE:
         return Preference(None, [f"With only {people(content['people'])}, it is too rough."], True)
-    found = _by_limits(baseline, other) or by_cost or _by_rates(baseline, other, content)
+    found = (
+        _by_limits(baseline, other, "meets")
+        or by_cost
+        or _by_limits(baseline, other, "undecided")
+        or _by_rates(baseline, other, content)
+    )
     if found.winner and (doubts := doubts_of(found.winner)):
         return Preference(None, [*found.reasons, *doubts])
     return found
@@ -257,6 +267,9 @@ def cautions(entries: list[Entry], content: dict[str, Any]) -> Iterator[str]:
     if content["counting_missed"]:
         missed = ", ".join(f"“{e.shown_as}” {len(e.seeds[0].missed_faces):,}" for e in entries)
         yield f"The models found no face in different photos ({missed}). The FNMRs count those."
+    changes = (own for changes in content["group_changes"].values() for own in changes)
+    if any(own.kind == "found" and not (own.before.known and own.after.known) for own in changes):
+        yield "A found group cannot be measured in every audit. Evaluate each again, with features."
     if not content["paired"]:
         yield "An earlier version resampled an audit over other people, so the intervals are wide."
 
@@ -283,8 +296,8 @@ def _by_tolerance(baseline: Entry, other: Entry, requirement: dict[str, Any]) ->
     return Preference(None, [said], needs_people=True)
 
 
-def _by_limits(baseline: Entry, other: Entry) -> Preference | None:
-    """Where both audits had the same limits, and one meets them while the other fails."""
+def _by_limits(baseline: Entry, other: Entry, verdict: Verdict) -> Preference | None:
+    """Where both audits had the same limits, and one has `verdict` while the other fails."""
 
     def limits(entry: Entry) -> dict[str, float]:
         asked = entry.seeds[0].content.get("requirement") or {}
@@ -292,17 +305,16 @@ def _by_limits(baseline: Entry, other: Entry) -> Preference | None:
 
     for winner, loser in ((baseline, other), (other, baseline)):
         verdicts = [{seed.content.get("verdict") for seed in own.seeds} for own in (winner, loser)]
-        if verdicts == [{"meets"}, {"fails"}] and limits(winner) == limits(loser):
-            said = (
-                f"“{winner.shown_as}” meets the audits' limits, and “{loser.shown_as}” fails them."
-            )
+        if verdicts == [{verdict}, {"fails"}] and limits(winner) == limits(loser):
+            stands = "meets them" if verdict == "meets" else "may meet them"
+            said = f"“{loser.shown_as}” fails the audits' limits, and “{winner.shown_as}” {stands}."
             return Preference(winner, [said])
     return None
 
 
 def _by_cost(baseline: Entry, other: Entry, content: dict[str, Any]) -> Preference | None:
     """Which refuses fewer genuine users once its threshold holds the groups to the target."""
-    for metric, (groups, threshold_key) in _COSTS.items():
+    for metric, key in _COSTS.items():
         change = content["differences"][other.name].get(metric, {})
         if metric == "safe_fnmr" and change and not other.seeds[0].content["safe"]["worst_group"]:
             continue  # No labelled group is large enough to be held.
@@ -311,7 +323,8 @@ def _by_cost(baseline: Entry, other: Entry, content: dict[str, Any]) -> Preferen
                 (other, baseline) if change["verdict"] == "better" else (baseline, other)
             )
             less, more = (content["entries"][e.name]["metrics"][metric] for e in (winner, loser))
-            at = winner.seeds[0].value(threshold_key)
+            groups = safe_groups(content["safe_left_out"]) if key == "safe" else "the look-alikes"
+            at = winner.seeds[0].value((key, "threshold"))
             where = f" at a threshold of {at:.4f}" if len(winner.seeds) == 1 else ""
             said = (
                 f"To hold {groups} to an FMR of {round_percent(content['target_fmr'])}, "

@@ -288,11 +288,16 @@ def _group_table(result: "Evaluation", rows: list[GroupDict]) -> list[list[Any]]
 # What is folded away.
 
 
+def safe_groups(left_out: list[str]) -> str:
+    """Those that the safe threshold holds to the target."""
+    return f"the labelled groups but {quoted(left_out, 2)}" if left_out else "the labelled groups"
+
+
 def _threshold_table(result: "Evaluation") -> list[list[Any]]:
     purposes = {
         "given": "given",
         "stored": f"the {'calibration' if result.calibration else 'model'}'s own",
-        "safe": "holds labelled groups to the target",
+        "safe": f"holds {safe_groups(result.safe.left_out)} to the target",
         "lookalikes": "holds look-alikes to the target",
     }
     table: list[list[Any]] = [["Threshold", *RATE_NAMES.values()]]

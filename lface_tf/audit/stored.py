@@ -190,8 +190,14 @@ def gather_entries(given: Sequence[tuple[str, StoredAudit]]) -> list[Entry]:
         else:
             entries.append((name, seeds))
     names = _names(entries, lambda seed: seed.label)
-    shown = _names(entries, lambda seed: portable_path(seed.folder) if seed.folder else seed.name)
+    shown = _names(entries, _shown_label)
     return [*map(Entry, names, shown, (seeds for _, seeds in entries))]
+
+
+def _shown_label(record: StoredAudit) -> str:
+    """A folder outside the working one goes by its name alone."""
+    path = portable_path(record.folder) if record.folder else record.name
+    return path.rpartition("/")[2] if path.startswith(("../", "~/")) else path
 
 
 def _place(record: StoredAudit) -> object:

@@ -204,3 +204,24 @@ def test_it_keeps_an_audits_warning_and_does_not_approve_on_the_cohort():
     audited("raw"), audited("fitted", calibration=calibration, fmr=None)
     found = lf.compare("raw", "fitted", tolerance=0.9)
     assert found.verdict == "undecided" and "60 test people are in the cohort" in repr(found)
+
+
+def test_it_names_the_entry_that_refuses_fewer_once_the_groups_are_held_to_the_target():
+    people, generator = np.arange(480) // 4, np.random.default_rng(0)
+    vectors = generator.normal(size=(120, 16))[people] + generator.normal(0, 0.7, (480, 16))
+    crowded = vectors + 5 * np.eye(16)[0] * (people < 30)[:, None]
+    plain, fitted = (
+        audited(name, own, people, {"crowded": people < 30})
+        for name, own in (("plain", crowded), ("fitted", vectors))
+    )
+    assert fitted.safe.fnmr < plain.safe.fnmr
+    for order in (("plain", "fitted"), ("fitted", "plain")):
+        found = lf.compare(*order)
+        assert (
+            found.deploy == "fitted" and f"{plain.safe.fnmr:.2%}" in found.to_dict()["reasons"][0]
+        )
+
+
+def test_of_two_thresholds_it_prefers_the_one_that_meets_the_audits_limits():
+    audited("loose", fmr=0.3, max_fmr=0.1), audited("strict", fmr=0.01, max_fmr=0.1)
+    assert repr(lf.compare("loose", "strict")).startswith("Deploy “strict”. “loose” fails")
