@@ -133,3 +133,32 @@ def without_loose_threshold(
     return dataclasses.replace(
         info, threshold=None, fmr=None, threshold_people=None, threshold_pairs=None
     )
+
+
+# Audits
+#
+# Format 1 has no list of groups, and keeps the FNMRs that count missed faces under
+# `counting_missed`. Its figures are at the threshold for its target FMR.
+
+
+def upgrade_evaluation(content: dict[str, Any], replicates: dict[tuple[str, ...], Any]) -> None:
+    """Changes what metrics.json and replicates.npz hold, as far as `compare` reads them."""
+    if "by_group" in content:
+        return
+    for key in [key for key in replicates if key[0] == "counting_missed" and "fnmr" in key[-1]]:
+        replicates[key[1:]] = replicates[key]
+        for tree in (content, content["intervals"]):
+            source, target = tree.get("counting_missed", {}), tree
+            for part in key[1:-1]:
+                source, target = source.get(part, {}), target.setdefault(part, {})
+            target[key[-1]] = source.get(key[-1])
+    if "counting_missed" in content:
+        content["unscored_genuine"] = None  # They are counted, but their number was not stored.
+
+    content["by_group"] = [{"group": name, "kind": "label"} for name in content["groups"]]
+    if (alike := content.get("lookalikes", {})).get("fmr") is not None:
+        row = {"group": "lookalikes", "kind": "lookalikes"}
+        for rate, name in (("fmr", "fmr"), ("fnmr", "high_fnmr")):
+            low, high = content["intervals"]["lookalikes"].get(name) or (None, None)
+            row |= {rate: alike[name], f"{rate}_low": low, f"{rate}_high": high}
+        content["by_group"].append(row)

@@ -20,6 +20,7 @@ from lface_tf.audit.provenance import portable_path
 from lface_tf.errors import LfaceError
 from lface_tf.formats.images import Failure
 from lface_tf.metrics.bootstrap import Bootstrap, Estimate
+from lface_tf.migrations import upgrade_evaluation
 from lface_tf.storage import open_arrays, read_stamped, recover_interrupted_write
 
 METRICS, REPORT, REPLICATES = "metrics.json", "report.html", "replicates.npz"
@@ -84,17 +85,12 @@ class StoredAudit:
     @property
     def counts_missed_faces(self) -> bool:
         """Whether its FNMRs can count missed faces, which those of the first release cannot."""
-        return not self.missed_faces or bool({"by_group", "counting_missed"} & self.content.keys())
+        return not self.missed_faces or "unscored_genuine" in self.content
 
     @functools.cached_property
     def rows(self) -> dict[str, dict[str, Any]]:
-        """Its list of groups by name. Format 1 has labelled groups, and perhaps look-alikes."""
-        if "by_group" in self.content:
-            return {row["group"]: row for row in self.content["by_group"]}
-        rows: dict[str, dict[str, Any]] = {own: {"kind": "label"} for own in self.content["groups"]}
-        if not math.isnan(self.value(("lookalikes", "fmr"))):
-            rows.setdefault("lookalikes", {"kind": "lookalikes"})
-        return rows
+        """Its list of groups, by name."""
+        return {row["group"]: row for row in self.content["by_group"]}
 
     def value(self, key: Key) -> float:
         found = self._find(key)
@@ -102,9 +98,6 @@ class StoredAudit:
 
     def estimate(self, key: Key) -> Estimate:
         """One figure, with its interval and any replicates. It is NaN if it was not stored."""
-        # Format 1 kept the FNMRs that count missed faces under a key of their own.
-        if "fnmr" in key[-1] and ("counting_missed", *key) in self.replicates:
-            key = ("counting_missed", *key)
         low, high = self._find(("intervals", *key)) or (None, None)
         interval = (math.nan if low is None else low, math.inf if high is None else high)
         return Estimate(self.value(key), self.replicates.get(key, ()), interval=interval)
@@ -113,8 +106,6 @@ class StoredAudit:
         row = self.rows.get(name)
         if row is None or row["kind"] == "label":
             return self.estimate(("groups", name, rate))
-        if "group" not in row:
-            return self.estimate(("lookalikes", "fmr" if rate == "fmr" else "high_fnmr"))
         if row[rate] is None:
             return Estimate(math.nan)
         replicates = self.replicates.get(("by_group", name, rate), ())
@@ -144,6 +135,7 @@ def read_evaluation(folder: Path) -> StoredAudit:
         raise LfaceError(f"{folder / METRICS} is damaged: it has no {missing[0]!r}.")
     stored = StoredAudit(content, replicates, roster, photos, folder)
     try:
+        upgrade_evaluation(content, replicates)
         count = stored.bootstrap.replicates
         for key in replicates:
             stored.group_rate(*key[1:]) if key[0] == "by_group" else stored.estimate(key)

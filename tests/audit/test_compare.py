@@ -12,6 +12,7 @@ from samples import ROOT, synthetic_faces, write
 import lface_tf as lf
 from lface_tf.audit import plots
 from lface_tf.cli import main
+from lface_tf.migrations import upgrade_evaluation
 
 PATHS, VECTORS = synthetic_faces(60)
 _, PEOPLE, GROUPS = crowd()
@@ -225,3 +226,13 @@ def test_it_names_the_entry_that_refuses_fewer_once_the_groups_are_held_to_the_t
 def test_of_two_thresholds_it_prefers_the_one_that_meets_the_audits_limits():
     audited("loose", fmr=0.3, max_fmr=0.1), audited("strict", fmr=0.01, max_fmr=0.1)
     assert repr(lf.compare("loose", "strict")).startswith("Deploy “strict”. “loose” fails")
+
+
+def test_the_missed_faces_of_format_1_still_count():
+    content = {"fnmr": 0.1, "groups": {"a": {"fnmr": 0.2}}, "intervals": {"counting_missed": {}}}
+    content["counting_missed"] = {"fnmr": 0.3, "eer": 0.5, "groups": {"a": {"fnmr": 0.4}}}
+    keys = ("fnmr",), ("eer",), ("groups", "a", "fnmr")
+    replicates = {("counting_missed", *key): [place] for place, key in enumerate(keys)}
+    upgrade_evaluation(content, replicates)
+    assert (content["fnmr"], content["groups"]["a"]["fnmr"], "eer" in content) == (0.3, 0.4, False)
+    assert [replicates.get(key) for key in keys] == [[0], None, [2]]
