@@ -1,20 +1,61 @@
-"""`lf.calibrate`."""
+"""`lface calibrate` and `lf.calibrate`: from a folder of photos to a calibration's file."""
 
+import dataclasses
 import logging
 from pathlib import Path
 
-from lface_tf.calibration.calibration import Calibration, check_images, check_unused
-from lface_tf.calibration.settings import CalibrateConfig
+from lface_tf.calibration.calibration import THRESHOLD_FOR, Calibration, check_unused
+from lface_tf.calibration.fitting import check_images
+from lface_tf.calibration.methods import METHODS, WITH_FEATURES
 from lface_tf.calibration.threshold import people_needed
+from lface_tf.errors import LfaceError
 from lface_tf.formats.folders import AmbiguousLayout, people_of
 from lface_tf.metrics.rates import MIN_ERRORS
 from lface_tf.models.embed import ImageSet, embed_subset, open_photos, stored_set
-from lface_tf.options import command
-
-# MERGED: `lf.calibrate`.
-
+from lface_tf.models.settings import FaceOptions
+from lface_tf.options import PathLike, command, option, writes
 
 _log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CalibrateConfig(FaceOptions):
+    """Fit a score calibration and a threshold on a cohort of faces, with no attributes."""
+
+    output: PathLike = writes("The file to write.", required=True, kind="calibration")
+    fmr: float = option(1e-3, "The FMR that the threshold is set for.", above=0, below=1)
+    threshold_for: str = option(
+        "lookalikes",
+        "Whose FMR the threshold holds to the target. lookalikes is meant to hold every sizeable "
+        "group. everyone refuses fewer genuine pairs, but leaves some groups far over the target.",
+        choices=THRESHOLD_FOR,
+    )
+    overwrite: bool = option(
+        False,
+        "Replace a calibration that is already at `output`. A gallery that was made with the old "
+        "one does not open without it.",
+    )
+    method: str = option(
+        "auto",
+        "; ".join(f"{name} {method.does}" for name, method in METHODS.items()) + ".",
+        choices=METHODS,
+        group="Method",
+    )
+    nameless: bool = option(
+        False,
+        "The folders are not people, as in a log with one for each day: find who is who from the "
+        "faces. Photos that are in no folder are always taken so.",
+        group="Method",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._exactly_one("model", "embeddings")
+        if self.nameless and self.person_depth:
+            raise LfaceError("`person_depth` has no effect with `nameless`.")
+        uses_looks = self.method in ("auto", *WITH_FEATURES)
+        if self.appearance_from and not uses_looks and self.threshold_for == "everyone":
+            raise LfaceError(f"`appearance_from` has no effect with `method={self.method}`.")
 
 
 @command(CalibrateConfig)
@@ -54,7 +95,7 @@ def calibrate(config: CalibrateConfig) -> Calibration:
 
 
 def _people(images: ImageSet, paths: list[str], config: CalibrateConfig) -> dict[str, str]:
-    """Each path's person, or "" if it has none. One folder that holds them all is no person."""
+    """Each path's person, or "" if it has none. A folder that holds every photo is no person."""
     if config.nameless:
         return dict.fromkeys(paths, "")
     try:
@@ -66,10 +107,8 @@ def _people(images: ImageSet, paths: list[str], config: CalibrateConfig) -> dict
     return dict.fromkeys(paths, "") if is_one_folder else people
 
 
-# MERGED: `lface calibrate`.
-
-
 def calibrate_command(config: CalibrateConfig) -> None:
+    """Calibrates, and prints what was chosen and what the threshold costs."""
     calibration = calibrate(**vars(config))
     if calibration.linking:
         print(calibration.linking)
@@ -86,7 +125,7 @@ def _print_thresholds(calibration: Calibration) -> None:
     print(
         f"The threshold for an FMR of {calibration.fmr:g} "
         f"{'among look-alikes' if for_lookalikes else 'over all pairs'} is "
-        f"{calibration.threshold:.4f}.{_price(calibration.refused, calibration.genuine)}"
+        f"{calibration.threshold:.4f}.{_refusals(calibration.refused, calibration.genuine)}"
     )
     if calibration.margin:
         print(
@@ -98,7 +137,7 @@ def _print_thresholds(calibration: Calibration) -> None:
         print(
             f"With --threshold_for=everyone it would be "
             f"{calibration.threshold - calibration.headroom:.4f}, which can leave a group at many "
-            f"times the target.{_price(calibration.refused_for_everyone, calibration.genuine)}"
+            f"times the target.{_refusals(calibration.refused_for_everyone, calibration.genuine)}"
         )
     if not calibration.genuine:
         print(
@@ -109,7 +148,7 @@ def _print_thresholds(calibration: Calibration) -> None:
         print("Photos were linked because they match well, so expect more refusals in use.")
 
 
-def _price(refused: int, genuine: int) -> str:
+def _refusals(refused: int, genuine: int) -> str:
     if not genuine:
         return ""
     return f" It refuses {refused:,} of {genuine:,} genuine pairs ({refused / genuine:.1%})."

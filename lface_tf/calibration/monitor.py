@@ -1,45 +1,38 @@
-"""`lf.monitor`."""
+"""`lface monitor` and `lf.monitor`: puts what `traffic` measures into words, a page and advice."""
 
-import collections
 import dataclasses
-import functools
 import itertools
 import math
 import shlex
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
-
-import numpy as np
+from typing import Any
 
 from lface_tf.audit.page import render_page
 from lface_tf.audit.provenance import Provenance, content_digest, provenance_of, shell_command
 from lface_tf.audit.stored import METRICS, REPORT
-from lface_tf.calibration.calibration import MIN_PEOPLE, Calibration
-from lface_tf.calibration.formulas import MOST_FACES, CohortSample, chunks
-from lface_tf.calibration.linking import (
-    Links,
-    Rate,
-    disagreement,
-    draw_neighbourhoods,
-    everyones_fmr,
-    find_crowds,
-    kept_photos,
-    link,
-    lookalikes_fmr,
+from lface_tf.calibration.calibrate import CalibrateConfig
+from lface_tf.calibration.calibration import Calibration
+from lface_tf.calibration.traffic import (
+    TOLERANCE,
+    LinkedRate,
+    TrafficMetrics,
+    assess_traffic,
+    sample_paths,
 )
-from lface_tf.calibration.settings import CalibrateConfig
-from lface_tf.calibration.templates import unit
-from lface_tf.calibration.threshold import find_looks
 from lface_tf.errors import STATUS
-from lface_tf.formats.embeddings import Embeddings
 from lface_tf.models.embed import open_photos, stored_set
 from lface_tf.models.settings import PhotoOptions
 from lface_tf.options import PathLike, command, reads, writes
 from lface_tf.storage import replacing_files, stamp, write_text
 from lface_tf.text import paragraphs, printable, round_percent, table
 
-# MERGED: The settings of `monitor`.
+# Fewer people than this would make a poor cohort, so we do not advise calibrating on them.
+_FEWEST_TO_CALIBRATE = 100
+# The properties that metrics.json holds beside the fields.
+_STORED_PROPERTIES = (
+    "verdict", "advice", "cautions", "fmr", "interval", "over_target", "limit", "everyones_fmr",
+    "cannot_tell", "other_model",
+)  # fmt: skip
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -61,332 +54,6 @@ class MonitorConfig(PhotoOptions):
         self._exactly_one("model", "embeddings")
 
 
-# MERGED: How some traffic's faces differ from those of a calibration's cohort.
-
-
-_CHANCE = 0.01
-# Another model's faces share under this much of the cohort's shape.
-_LEAST_SHAPE = 0.15
-# So many standard errors are not chance.
-_SURELY = 5
-
-
-@dataclasses.dataclass(frozen=True)
-class Novelty:
-    """
-    Attributes:
-        share: of the traffic's people.
-        by_chance: the share that people like the cohort's would give.
-    """
-
-    share: float
-    by_chance: float
-
-
-def measure_novelty(traffic: np.ndarray, cohort: np.ndarray) -> Novelty | None:
-    """From unit vectors, one for each person. None if the traffic has too few.
-
-    A face is unlike the cohort if several other visitors are nearer to it than any of the cohort.
-    How often that happens by chance follows from the two sets' sizes alone, whatever the model.
-    """
-    others = len(traffic) - 1
-    if others < 1:
-        return None
-    visitors_share = others / (others + len(cohort))
-    nearer = math.ceil(math.log(_CHANCE) / math.log(visitors_share))
-    if nearer > others:
-        return None
-    novel = 0
-    for rows in chunks(len(traffic)):
-        nearest = (traffic[rows] @ cohort.T).max(axis=1, keepdims=True)
-        alike = traffic[rows] @ traffic.T
-        alike[np.arange(len(alike)), np.arange(len(traffic))[rows]] = -np.inf
-        novel += int(np.count_nonzero(np.count_nonzero(alike > nearest, axis=1) >= nearer))
-    return Novelty(novel / len(traffic), visitors_share**nearer)
-
-
-def shared_shape(traffic: np.ndarray, cohort: np.ndarray) -> tuple[float, float]:
-    """How far the traffic favours the directions that the cohort does, and the standard error.
-
-    Both are unit vectors, one for each person. It is about 1 for people like the cohort's, and 0
-    for another model's embeddings, whose axes mean something else.
-    """
-    traffic, cohort = (unit(rows - rows.mean(axis=0)) for rows in (traffic, cohort))
-    count, size = cohort.shape
-    moments = cohort.T @ cohort / count
-    # Each is a face's mean squared cosine to the cohort, less what unrelated directions give.
-    theirs, own = (((rows @ moments) * rows).sum(axis=1) - 1 / size for rows in (traffic, cohort))
-    own = (count * own - 1 + 1 / size) / (count - 1)  # Without its cosine to itself.
-    own_error = 2 * own.std() / math.sqrt(count)
-    if own.mean() <= _SURELY * own_error:
-        return 1.0, math.inf
-    return theirs.mean() / own.mean(), theirs.std() / math.sqrt(len(theirs)) / own.mean()
-
-
-def is_another_model(traffic: np.ndarray, cohort: np.ndarray) -> bool:
-    """Whether the traffic surely lacks the cohort's shape."""
-    shape, error = shared_shape(traffic, cohort)
-    return bool(shape < _LEAST_SHAPE and shape + _SURELY * error < 1)
-
-
-# MERGED: Looks for signs that a calibration's threshold no longer holds, in photos that have no names.
-#
-# It is an alarm: it names the problems that the traffic shows, and proves nothing by finding none.
-
-
-Verdict = Literal["meets", "fails", "undecided"]
-# The problems that traffic can show, with the verdict of each. A cause comes before its effects.
-PROBLEMS: dict[str, Verdict] = {
-    "camera": "fails",
-    "other_model": "fails",
-    "few_faces": "undecided",
-    "over_limit": "fails",
-    "unlike_cohort": "undecided",
-    "maybe_over_limit": "undecided",
-    "crowd": "undecided",
-    "few_people": "undecided",
-}
-# An FMR over this many times the target is a problem.
-TOLERANCE = 2
-MAX_PHOTOS = 10_000
-# The largest shares that are no problem: of photos with no face, and of people unlike the cohort's.
-_MOST_FAILED, _MOST_UNLIKE = 0.05, 0.05
-# Where this share of all pairs match, the photos may be those of a handful of people.
-_HANDFUL = 0.15
-# Look-alikes match about this many times as often as everyone.
-_LOOKALIKES_OVER_EVERYONE = 10
-# Traffic can show a problem if an FMR at the limit would give this many false matches.
-_FEWEST_MATCHES = 3
-
-
-@dataclasses.dataclass(frozen=True)
-class LinkedRate:
-    """An FMR among photos that were linked into people.
-
-    Attributes:
-        interval: it allows for the sample of people, and for doubtful links.
-        at_least: the interval's lower end, if the model can show who came twice.
-        cannot_tell: why `fmr` may be far from what true names would give, or "".
-    """
-
-    fmr: float = math.nan
-    interval: tuple[float, float] = (0.0, 1.0)
-    at_least: float = 0.0
-    cannot_tell: str = ""
-
-
-@dataclasses.dataclass(frozen=True)
-class TrafficMetrics:
-    """An FMR is at the calibration's threshold, and is NaN where there is none.
-
-    Attributes:
-        problems: those of `PROBLEMS` that the traffic shows, in that order.
-        threshold_for: whom the threshold was set for: "everyone" or "lookalikes".
-        photos: how many were given. `sampled` of them were looked at.
-        people: how many the faces were linked into. `most_photos` are of one of them.
-        crowded_photos: how many were linked into one visitor, but seem to be of several people.
-        failures: how many of the sampled photos gave no face, by their status.
-        unlike_cohort: None where there are too few people to say.
-    """
-
-    problems: list[str]
-    threshold: float
-    threshold_for: str
-    target_fmr: float
-    everyone: LinkedRate
-    lookalikes: LinkedRate
-    photos: int
-    sampled: int
-    people: int
-    most_photos: int
-    crowded_photos: int
-    failures: dict[str, int]
-    unlike_cohort: Novelty | None
-
-    @property
-    def verdict(self) -> Verdict:
-        verdicts = {PROBLEMS[problem] for problem in self.problems}
-        return "fails" if "fails" in verdicts else "undecided" if verdicts else "meets"
-
-    @property
-    def limit(self) -> float:
-        return TOLERANCE * self.target_fmr
-
-    @property
-    def other_model(self) -> bool:
-        return "other_model" in self.problems
-
-    @property
-    def promised(self) -> LinkedRate:
-        """The rate of those whom the threshold was set for."""
-        return self.everyone if self.threshold_for == "everyone" else self.lookalikes
-
-    @property
-    def fmr(self) -> float:
-        return self.promised.fmr
-
-    @property
-    def interval(self) -> tuple[float, float]:
-        return self.promised.interval
-
-    @property
-    def cannot_tell(self) -> str:
-        return self.promised.cannot_tell
-
-    @property
-    def over_target(self) -> float:
-        return self.fmr / self.target_fmr
-
-    @property
-    def everyones_fmr(self) -> float:
-        return self.everyone.fmr
-
-
-def sample_paths(paths: list[str]) -> list[str]:
-    """All of them, or `MAX_PHOTOS` drawn at random."""
-    rows = np.random.default_rng(0).permutation(len(paths))[:MAX_PHOTOS]
-    return [paths[row] for row in np.sort(rows)]
-
-
-def assess_traffic(calibration: Calibration, traffic: Embeddings, photos: int) -> TrafficMetrics:
-    """`traffic` is a sample of so many `photos`."""
-    sampled, problems = len(traffic.paths) + len(traffic.failures), set[str]()
-    if _is_over(len(traffic.failures), sampled, _MOST_FAILED) or not traffic.paths:
-        problems.add("camera")
-    everyone = lookalikes = LinkedRate(cannot_tell="no photo gave a face")
-    photos_each, crowded, novelty = np.zeros(0, int), 0, None
-
-    if traffic.paths:
-        features = traffic.features
-        calibration.check_model(traffic.model, traffic.vectors.shape[1])
-        calibration.check_features(
-            traffic.features_model, 0 if features is None else features.shape[1]
-        )
-        links, cohort_links = (
-            link(own) for own in (traffic.vectors, calibration.cohort.embeddings[:MOST_FACES])
-        )
-        faces = CohortSample(unit(traffic.vectors), links.usual, features)
-        photos_each = np.bincount(links.usual)
-        people = len(photos_each)
-        can_link = links.are_clear or cohort_links.are_clear
-        everyone, lookalikes = _rates(calibration, faces, links, can_link)
-
-        # Each person counts by one photo, and by their looks where the calibration has them.
-        visitors, known = faces.take(_firsts(links.usual)), _firsts(cohort_links.usual)
-        theirs, cohorts = calibration.cohort.likenesses(visitors.embeddings, visitors.features)
-        novelty = measure_novelty(theirs, cohorts[known])
-
-        problems |= _rate_problems(calibration, everyone, lookalikes)
-        # Two fingerprints settle whose embeddings these are, and a few faces cannot show it.
-        in_doubt = not (traffic.model and calibration.model) and people >= MIN_PEOPLE
-        if in_doubt and is_another_model(visitors.embeddings, calibration.cohort.embeddings[known]):
-            problems.add("other_model")
-        if novelty and _is_over(novelty.share * people, people, _MOST_UNLIKE):
-            problems.add("unlike_cohort")
-        if crowded := int(find_crowds(faces.embeddings, faces.people).sum()):
-            problems.add("crowd")
-        if math.comb(people, 2) * TOLERANCE * calibration.fmr < _FEWEST_MATCHES:
-            problems.add("few_people")
-
-    return TrafficMetrics(
-        problems=[problem for problem in PROBLEMS if problem in problems],
-        threshold=calibration.threshold,
-        threshold_for=calibration.threshold_for,
-        target_fmr=calibration.fmr,
-        everyone=everyone,
-        lookalikes=lookalikes,
-        photos=photos,
-        sampled=sampled,
-        people=len(photos_each),
-        most_photos=int(photos_each.max(initial=0)),
-        crowded_photos=crowded,
-        failures=dict(collections.Counter(why.status for why in traffic.failures.values())),
-        unlike_cohort=novelty,
-    )
-
-
-def _firsts(people: np.ndarray) -> np.ndarray:
-    return np.unique(people, return_index=True)[1]
-
-
-def _is_over(count: float, total: int, share: float) -> bool:
-    """Whether `count` is over that share of `total` by more than two standard errors."""
-    return count > share * total + 2 * math.sqrt(share * total)
-
-
-def _rates(
-    calibration: Calibration, faces: CohortSample, links: Links, can_link: bool
-) -> tuple[LinkedRate, LinkedRate]:
-    """Everyone's FMR, and the look-alikes'."""
-    if len(np.unique(faces.people)) < MIN_PEOPLE:
-        unknown = LinkedRate(cannot_tell=f"there seem to be fewer than {MIN_PEOPLE} people")
-        return unknown, unknown
-    templates = calibration.templates(faces.embeddings, faces.features)
-
-    def measure(rate_of: Callable[..., Rate], rows: np.ndarray) -> LinkedRate:
-        strict, usual, loose = (
-            rate_of(templates.take(rows), people[rows], calibration.threshold)
-            for people in (links.strict, links.usual, links.loose)
-        )
-        low, high = min(loose.low, usual.low), max(strict.high, usual.high)
-        if can_link:
-            return LinkedRate(
-                usual.value, (low, high), low, disagreement(strict.value, loose.value)
-            )
-        # Unlinked genuine pairs can only raise the rate, so its upper end still holds.
-        doubt = "the model may be too weak to show who came twice"
-        return LinkedRate(usual.value, (0.0, high), low, doubt)
-
-    everyone = measure(everyones_fmr, kept_photos(links.usual))
-    if everyone.fmr > max(_HANDFUL, 2 * TOLERANCE * calibration.fmr):
-        unknown = LinkedRate(cannot_tell=f"{everyone.fmr:.0%} of all pairs match")
-        return unknown, unknown
-    looks, reason = find_looks(faces.take(kept := kept_photos(links.usual)))
-    if looks is None:
-        return everyone, LinkedRate(cannot_tell=reason)
-    # As in a calibration, two photos of a person count. One who came often would fill a
-    # neighbourhood, and each photo of theirs that was not linked would match all the others.
-    two_each = kept_photos(links.usual[kept], 2)
-    neighbourhoods = draw_neighbourhoods(looks[two_each], links.usual.max() + 1)
-    rate_of = functools.partial(lookalikes_fmr, neighbourhoods=neighbourhoods)
-    lookalikes = measure(rate_of, kept[two_each])
-    # Among a few people, the look-alikes' rate is no surer than everyone's.
-    interval = lookalikes.interval[0], max(lookalikes.interval[1], everyone.interval[1])
-    return everyone, dataclasses.replace(lookalikes, interval=interval)
-
-
-def _rate_problems(
-    calibration: Calibration, everyone: LinkedRate, lookalikes: LinkedRate
-) -> set[str]:
-    """The look-alikes are judged whomever the threshold is for, since they are served worst.
-
-    Their rate is a high percentile of noisy rates, and is often over the limit by chance. So it
-    is a problem only if its lower end is over half the target as well.
-    """
-    target, limit = calibration.fmr, TOLERANCE * calibration.fmr
-    if math.isnan(everyone.fmr):
-        return {"few_faces"}
-    if any(rate.interval[0] > limit for rate in (everyone, lookalikes)):
-        return {"over_limit"}
-    judged = [(rate.fmr, rate.at_least) for rate in (everyone, lookalikes)]
-    if calibration.threshold_for == "lookalikes" and math.isnan(lookalikes.fmr):
-        times = _LOOKALIKES_OVER_EVERYONE
-        judged.append((times * everyone.fmr, times * everyone.at_least))
-    seems_over = any(fmr > limit and at_least > target / 2 for fmr, at_least in judged)
-    return {"maybe_over_limit"} if seems_over else set()
-
-
-# MERGED: What `monitor` found, as a program gets it, in words, and as a page.
-
-
-# Fewer people than this would make a poor cohort, so calibrating on them is not advised.
-_FEWEST_TO_CALIBRATE = 100
-_DERIVED = (
-    "verdict", "advice", "cautions", "fmr", "interval", "over_target", "limit", "everyones_fmr",
-    "cannot_tell", "other_model",
-)  # fmt: skip
-
-
 @dataclasses.dataclass(frozen=True, repr=False)
 class Monitoring(TrafficMetrics):
     """What `lf.monitor` returns. It holds no face and no name. A notebook shows it as its page.
@@ -405,7 +72,7 @@ class Monitoring(TrafficMetrics):
 
     @property
     def cautions(self) -> list[str]:
-        """Any further problems. With a wrong model or a handful of faces, they mean nothing."""
+        """The problems after the first. None is given after a wrong model or too few faces."""
         if self.problems[:1] in (["other_model"], ["few_faces"]):
             return []
         return [self._describe(problem) for problem in self.problems[1:]]
@@ -417,17 +84,15 @@ class Monitoring(TrafficMetrics):
         return f"{step} `{command}`" if command else step
 
     def next_step(self) -> tuple[str, str]:
-        """A sentence, and the command that follows it or ""."""
+        """Returns what to do as a sentence, and the command that does it or ""."""
         problem = self.problems[0] if self.problems else ""
         if problem == "camera":
             return "Check the camera and the light, then monitor new photos.", ""
         if problem == "few_faces":
             return "Check that the camera is not frozen, then monitor a longer period.", ""
         if "crowd" in self.problems and problem != "other_model":
-            return (
-                "Some look-alikes pass for one person. File the photos by name, and calibrate.",
-                "",
-            )
+            step = "Some look-alikes pass for one person. File the photos by name, and calibrate."
+            return step, ""
         if problem == "few_people":
             return "Monitor a longer period, with more people.", ""
         if not problem and self.threshold_for == "lookalikes":
@@ -455,7 +120,7 @@ class Monitoring(TrafficMetrics):
         return f"The threshold is {self.threshold:.4f}, for an FMR of {target} among {whom}."
 
     def figures(self) -> list[list[str]]:
-        """Each one's name, its value, and what to read it by. Those served worst come first."""
+        """Each figure's name, value and context. Those who are served worst come first."""
         rows = [
             ["Look-alikes' FMR", *self._rate_cells(self.lookalikes)],
             ["Everyone's FMR", *self._rate_cells(self.everyone)],
@@ -472,13 +137,15 @@ class Monitoring(TrafficMetrics):
         """What `lface monitor` prints."""
         step, command = self.next_step()
         verdict = paragraphs([f"Verdict: {self.verdict}. {self.finding}", *self.cautions])
-        advice = paragraphs([step], "What to do: ") + f"\n  {printable(command)}" * bool(command)
+        advice = paragraphs([step], "What to do: ")
+        if command:
+            advice += f"\n  {printable(command)}"
         return f"{verdict}\n{self.scope()}\n\n{table(self.figures())}\n\n{advice}"
 
     def to_dict(self) -> dict[str, Any]:
         """What metrics.json holds. A figure that is unknown is None."""
-        derived = {name: getattr(self, name) for name in _DERIVED}
-        return _plain(derived | dataclasses.asdict(self))
+        derived = {name: getattr(self, name) for name in _STORED_PROPERTIES}
+        return _for_json(derived | dataclasses.asdict(self))
 
     def save(self, folder: str | Path) -> Path:
         """Writes what `lface monitor` writes, and returns the report's path."""
@@ -516,28 +183,11 @@ class Monitoring(TrafficMetrics):
 
     def _rate_cells(self, rate: LinkedRate) -> tuple[str, str]:
         if math.isnan(rate.fmr):
-            no_looks = not math.isnan(self.everyone.fmr)
-            return "unknown", "it needs the features that `lface embed` writes" * no_looks
-        value, low, high = (_digits(100 * own) + "%" for own in (rate.fmr, *rate.interval))
-        return value, f"{low} to {high}; {_digits(rate.fmr / self.target_fmr)} times the target"
-
-
-def _digits(value: float) -> str:
-    """Two significant digits, or all those before the point, and never an exponent."""
-    decimals = max(0, 1 - math.floor(math.log10(float(f"{value:.2g}")))) if value else 0
-    return f"{value:,.{decimals}f}"
-
-
-def _plain(value: Any) -> Any:
-    """As JSON holds it: with lists for tuples, and None for NaN."""
-    if isinstance(value, dict):
-        return {key: _plain(own) for key, own in value.items()}
-    if isinstance(value, tuple):
-        return list(value)
-    return None if isinstance(value, float) and math.isnan(value) else value
-
-
-# MERGED: `lf.monitor`.
+            if math.isnan(self.everyone.fmr):
+                return "unknown", ""
+            return "unknown", "it needs the features that `lface embed` writes"
+        value, low, high = (_two_digits(100 * own) + "%" for own in (rate.fmr, *rate.interval))
+        return value, f"{low} to {high}; {_two_digits(rate.fmr / self.target_fmr)} times the target"
 
 
 @command(MonitorConfig)
@@ -564,19 +214,28 @@ def monitor(config: MonitorConfig) -> Monitoring:
         photos=content_digest([traffic.vectors]),
         photos_from="embeddings",
     )
-    again = _from_any_folder(_calibrating(config, calibration))
+    again = _command_with_whole_paths(_recalibration_settings(config, calibration))
     result = Monitoring(**vars(metrics), provenance=provenance, calibrate_command=again)
     result.save(config.output)
     return result
 
 
-def _calibrating(config: MonitorConfig, calibration: Calibration) -> CalibrateConfig:
+def monitor_command(config: MonitorConfig) -> int:
+    """Monitors, prints the summary, and returns the verdict's exit status."""
+    result = monitor(**vars(config))
+    print(result.summary())
+    print(f"\nReport:  {Path(config.output, REPORT)}\nFigures: {Path(config.output, METRICS)}")
+    return STATUS[result.verdict]
+
+
+def _recalibration_settings(config: MonitorConfig, calibration: Calibration) -> CalibrateConfig:
     """The settings that calibrate on the traffic, into a new file beside the report's folder."""
     photos = {field.name: getattr(config, field.name) for field in dataclasses.fields(PhotoOptions)}
     if config.model and calibration.needs_features:
         photos["appearance_from"] = config.appearance_from or calibration.features_path
     folder = Path(config.output).resolve().parent
-    files = (folder / f"recalibrated{f'_{n}' * (n > 1)}.npz" for n in itertools.count(1))
+    suffixes = itertools.chain([""], (f"_{number}" for number in itertools.count(2)))
+    files = (folder / f"recalibrated{suffix}.npz" for suffix in suffixes)
     return CalibrateConfig(
         **photos,
         embeddings=config.embeddings,
@@ -587,8 +246,8 @@ def _calibrating(config: MonitorConfig, calibration: Calibration) -> CalibrateCo
     )
 
 
-def _from_any_folder(config: CalibrateConfig) -> str:
-    """The command, with whole paths. `~` stands for the home folder, which may name the user."""
+def _command_with_whole_paths(config: CalibrateConfig) -> str:
+    """It runs from any folder. `~` stands for the home folder, whose path may name the user."""
     flags = []
     for field in dataclasses.fields(config):
         value = getattr(config, field.name)
@@ -602,11 +261,16 @@ def _from_any_folder(config: CalibrateConfig) -> str:
     return shlex.join(["lface", "calibrate", *flags])
 
 
-# MERGED: `lface monitor`.
+def _two_digits(value: float) -> str:
+    """Two significant digits, or all those before the point, and never an exponent."""
+    decimals = max(0, 1 - math.floor(math.log10(float(f"{value:.2g}")))) if value else 0
+    return f"{value:,.{decimals}f}"
 
 
-def monitor_command(config: MonitorConfig) -> int:
-    result = monitor(**vars(config))
-    print(result.summary())
-    print(f"\nReport:  {Path(config.output, REPORT)}\nFigures: {Path(config.output, METRICS)}")
-    return STATUS[result.verdict]
+def _for_json(value: Any) -> Any:
+    """Turns tuples into lists, and NaN into None."""
+    if isinstance(value, dict):
+        return {key: _for_json(own) for key, own in value.items()}
+    if isinstance(value, tuple):
+        return list(value)
+    return None if isinstance(value, float) and math.isnan(value) else value

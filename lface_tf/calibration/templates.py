@@ -1,28 +1,11 @@
-"""What is stored for each image, and the score of two of them."""
+"""A template is what is stored for one face. This module scores pairs of them."""
+
+from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
-
-if TYPE_CHECKING:
-    from lface_tf.calibration.calibration import Calibration
-
-
-def unit(rows: np.ndarray) -> np.ndarray:
-    rows = np.asarray(rows, np.float64)
-    return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-30)
-
-
-def template_fingerprint(model: str, calibration: "Calibration | None") -> str:
-    """Identifies how templates are made: by the model with this fingerprint, and a calibration."""
-    return joint_fingerprint(model, calibration.fingerprint if calibration else "")
-
-
-def joint_fingerprint(model: str, calibration: str) -> str:
-    """The same, from the two fingerprints. With no calibration, the second is empty."""
-    return f"{model}+{calibration}" if calibration else model
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -50,14 +33,14 @@ class Templates:
         return iter((self.vectors, self.offsets))
 
     @classmethod
-    def of(cls, embeddings: np.ndarray) -> "Templates":
+    def of(cls, embeddings: np.ndarray) -> Templates:
         """Templates that score plain cosines."""
         return cls(unit(embeddings), np.zeros(len(embeddings)))
 
-    def take(self, rows: np.ndarray | slice) -> "Templates":
+    def take(self, rows: np.ndarray | slice) -> Templates:
         return Templates(self.vectors[rows], self.offsets[rows], self.fingerprint)
 
-    def against(self, others: "Templates") -> np.ndarray:
+    def against(self, others: Templates) -> np.ndarray:
         """The score of every row against every row of `others`."""
         scores = self.vectors @ others.vectors.T
         if self.offsets.any() or others.offsets.any():
@@ -74,3 +57,14 @@ class Templates:
             dots = np.einsum("ij,ij->i", a.vectors, b.vectors)
             scores[part] = dots - a.offsets / 2 - b.offsets / 2
         return scores
+
+
+def unit(rows: np.ndarray) -> np.ndarray:
+    """Scales each row to a length of 1, in float64."""
+    rows = np.asarray(rows, np.float64)
+    return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-30)
+
+
+def joint_fingerprint(model: str, calibration: str) -> str:
+    """The fingerprint of templates, from those of their model and of their calibration, if any."""
+    return f"{model}+{calibration}" if calibration else model
