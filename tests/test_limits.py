@@ -4,7 +4,7 @@ from samples import ROOT
 
 from lface_tf import flags as flagfile
 from lface_tf import storage as arrays
-from lface_tf.calibration import calibration as inputs
+from lface_tf.calibration import fitting as inputs
 from lface_tf.calibration import formulas as appearance
 from lface_tf.faces import served as decoding
 from lface_tf.formats import archives as insightface_bin

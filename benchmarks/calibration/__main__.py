@@ -20,7 +20,7 @@ from judging import FMR, Sample, search, verify
 from peers import adaptive_s_norm, faircal, labelled_offsets
 
 import lface_tf as lf
-from lface_tf.calibration.settings import METHODS, WITH_FEATURES
+from lface_tf.calibration.methods import METHODS, WITH_FEATURES
 from lface_tf.calibration.templates import Templates
 
 SIZES, DRAWS = (100, 200, 400, 1000), 3

@@ -23,7 +23,6 @@ from lface_tf.calibration.linking import Linking, one_photo_each
 from lface_tf.calibration.methods import METHODS, CalibrationMethod
 from lface_tf.calibration.templates import Templates, joint_fingerprint, unit
 from lface_tf.errors import LfaceError
-from lface_tf.formats.folders import loose_name
 from lface_tf.storage import open_arrays, stamp, unstamp, write_arrays
 
 THRESHOLD_FOR = ("everyone", "lookalikes")
@@ -420,5 +419,7 @@ def _check_threshold_for(whom: str) -> None:
 
 
 def _name_digest(person: object) -> str:
+    from lface_tf.formats.folders import loose_name
+
     name = loose_name(str(person).rpartition("/")[2])
     return hashlib.sha256(name.encode(errors="replace")).hexdigest()[:16]

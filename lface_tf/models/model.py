@@ -18,8 +18,8 @@ import numpy as np
 from PIL import Image
 
 from lface_tf import migrations
-from lface_tf.calibration.calibration import Calibration
-from lface_tf.calibration.templates import Templates, template_fingerprint
+from lface_tf.calibration.calibration import Calibration, template_fingerprint
+from lface_tf.calibration.templates import Templates
 from lface_tf.errors import LfaceError
 from lface_tf.faces.crops import Crop, Cropper
 from lface_tf.faces.offline import NUMPY

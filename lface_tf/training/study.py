@@ -21,7 +21,7 @@ from lface_tf.audit.compare import compare
 from lface_tf.audit.evaluate import evaluate
 from lface_tf.audit.settings import EvaluateConfig
 from lface_tf.calibration.calibrate import calibrate
-from lface_tf.calibration.settings import METHODS
+from lface_tf.calibration.methods import METHODS
 from lface_tf.data.prepare import DEMO, unpack_demo
 from lface_tf.data.prepared import PreparedData, is_prepared, own_name
 from lface_tf.data.sources import read_source

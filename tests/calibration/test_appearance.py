@@ -7,11 +7,13 @@ from samples import synthetic_faces, visitors
 
 import lface_tf as lf
 from lface_tf import Calibration, LfaceError
-from lface_tf.calibration import methods as appearance
-from lface_tf.calibration import methods as combined
-from lface_tf.calibration import methods as none
-from lface_tf.calibration.formulas import MOST_FACES, AppearanceMethod, CohortSample, discriminants
-from lface_tf.calibration.methods import refusals
+from lface_tf.calibration.formulas import (
+    MOST_FACES,
+    AppearanceSettings,
+    CohortSample,
+    discriminants,
+)
+from lface_tf.calibration.methods import METHODS, refusals
 from lface_tf.calibration.templates import unit
 
 
@@ -77,7 +79,7 @@ def test_offsets_match_naive_loops():
 
     own = np.array([terms(cohort[i], features[i], people != people[i]) for i in range(120)])
     sigma = np.std([cohort[i] @ cohort[j] for i in range(120) for j in range(i - i % 2)])
-    formula = AppearanceMethod(0.4, 0.3).fit(CohortSample(cohort, people, features))
+    formula = AppearanceSettings(0.4, 0.3).fit(CohortSample(cohort, people, features))
     faces, theirs = unit(EMBEDDINGS[120:130]), FEATURES[120:130]
     found = formula.templates(faces, theirs)
     apart, near = (
@@ -149,7 +151,8 @@ def test_combined_adds_what_a_faces_nearest_are_above_the_knee():
     own = [near(face, cohort[people != p]) for face, p in zip(cohort, people, strict=True)]
     knee = np.median(own) + (np.median(own) - np.percentile(own, 15.87))
     both, plain = (
-        method.fit(sample).templates(faces, FEATURES[200:240]) for method in (combined, appearance)
+        METHODS[name].fit(sample).templates(faces, FEATURES[200:240])
+        for name in ("combined", "appearance")
     )
     expected = [max(near(face, cohort) - knee, 0) for face in faces]
     assert 0 < np.count_nonzero(expected) < 20
@@ -172,9 +175,9 @@ def test_where_both_show_groups_auto_takes_what_refuses_fewer(
 def test_a_trial_prefers_the_method_that_corrects_the_group():
     embeddings, people, features = visitors(400, most_photos=2, noise=1.1, crowding=7)
     faces = CohortSample(unit(embeddings), people, features)
-    plain, corrected = refusals([none.fit_none, combined.fit_combined], faces)
+    plain, corrected = refusals([METHODS["none"].fit, METHODS["combined"].fit], faces)
     assert 0 < corrected < 0.9 * plain
-    assert refusals([none.fit_none], faces.take(slice(300))) is None
+    assert refusals([METHODS["none"].fit], faces.take(slice(300))) is None
 
 
 def test_a_large_cohort_is_sampled_by_person():

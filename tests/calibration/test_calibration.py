@@ -6,19 +6,20 @@ import json
 import naive
 import numpy as np
 import pytest
-from samples import ROOT, read_metrics, save_embeddings, synthetic_faces, visitors
+from samples import ROOT, finish, read_metrics, save_embeddings, start, synthetic_faces, visitors
 
 import lface_tf as lf
 from lface_tf import Calibration, LfaceError
-from lface_tf.audit.evaluate import audit
-from lface_tf.calibration.formulas import Cohort, Method
-from lface_tf.calibration.settings import METHODS
-from lface_tf.calibration.templates import Templates
+from lface_tf.calibration.calibration import shared_shape
+from lface_tf.calibration.formulas import CohortSample, NeighbourSettings
+from lface_tf.calibration.methods import METHODS
+from lface_tf.calibration.templates import Templates, unit
 from lface_tf.metrics.pairs import AllPairs
 
 PATHS, VECTORS = synthetic_faces(people=800, images=2, size=32, noise=0.5)
 PEOPLE = np.repeat(range(800), 2)
 COHORT = PEOPLE % 2 == 0
+QUICK = {"fmr": 0.01, "bootstrap": 0}
 ISOLATION = {"fmr": 0.01, "method": "isolation", "threshold_for": "everyone"}
 
 
@@ -43,8 +44,8 @@ def test_templates_match_naive_loops(isolation):
     recentred = [
         recentre(face, cohort[people != p]) for face, p in zip(cohort, people, strict=True)
     ]
-    method = Method(0.7, 5, 1.5, 3, isolation, 8)
-    found = Cohort.build(method, VECTORS[:30], people).templates(VECTORS[30:40])
+    settings = NeighbourSettings(0.7, 5, 1.5, 3, isolation, 8)
+    found = settings.fit(CohortSample(VECTORS[:30], people)).templates(VECTORS[30:40])
     for face, vector, offset in zip(VECTORS[30:40], *found, strict=True):
         expected = recentre(unit(face), cohort)
         nearest = sorted(naive.cosine(expected, other) for other in recentred)[-3:]
@@ -57,10 +58,12 @@ def test_templates_match_naive_loops(isolation):
 def test_it_narrows_the_gap_and_its_threshold_holds_on_other_people(calibration):
     people, faces = PEOPLE[~COHORT], VECTORS[~COHORT]
     groups, gaps = {"crowded": people < 400, "sparse": people >= 400}, []
-    for templates in (Templates.of(faces), calibration.templates(faces)):
-        pairs = AllPairs(templates, people, 800)
-        gaps.append(audit(pairs, groups, fmr=0.01).fairness["fmr_max_min"])
+    for own in (None, calibration):
+        gaps.append(
+            lf.audit(faces, people, groups, calibration=own, **QUICK).fairness["fmr_max_min"]
+        )
     assert gaps[0] > 20 and gaps[1] < 3
+    pairs = AllPairs(calibration.templates(faces), people, 800)
     matches = sum((block.scores > calibration.threshold).sum() for block in pairs.impostors())
     assert matches / (pairs.impostors_per_person().sum() / 2) == pytest.approx(0.01, rel=0.3)
 
@@ -72,8 +75,8 @@ def test_isolation_helps_a_small_group_that_the_offset_alone_leaves_behind():
     faces[minority, 0] += 5
     groups, gaps = {"few": minority[1200:], "many": ~minority[1200:]}, {}
     for name in ("offset", "isolation"):
-        templates = Calibration.fit(faces[:1200], people, method=name).templates(faces[1200:])
-        found = audit(AllPairs(templates, people, 1200), groups, fmr=0.01)
+        fitted = Calibration.fit(faces[:1200], people, **ISOLATION | {"method": name})
+        found = lf.audit(faces[1200:], people, groups, calibration=fitted, **QUICK)
         gaps[name] = found.fairness["fmr_max_min"]
     assert gaps["isolation"] < gaps["offset"] / 2
 
@@ -156,6 +159,35 @@ def test_another_model_is_noticed(calibration):
         calibration.check_model("", 64)
 
 
+def test_the_shared_shape_is_a_ratio_of_mean_squared_cosines():
+    spreads = np.linspace(1, 0.4, 32)
+    cohort, week = map(unit, np.random.default_rng(0).normal(size=(2, 400, 32)) * spreads)
+    own, theirs = (unit(rows - rows.mean(axis=0)) for rows in (cohort, week))
+    within = np.mean((own @ own.T)[~np.eye(400, dtype=bool)] ** 2)
+    expected = (np.mean((theirs @ own.T) ** 2) - 1 / 32) / (within - 1 / 32)
+    assert shared_shape(week, cohort)[0] == pytest.approx(expected)
+
+
+def test_a_model_whose_embeddings_are_nearly_round_is_noticed_too():
+    """Good models' are, so their cosines to each other's cohorts are much like their own."""
+    spreads = np.linspace(1, 0.5, 128)
+    faces, people, _ = visitors(400, most_photos=2)
+    fitted = Calibration.fit(faces * spreads, people, **ISOLATION | {"method": "none"})
+    others = visitors(200, most_photos=5, seed=1)[0]
+    assert fitted.looks_foreign(others * spreads[::-1])
+    assert not fitted.looks_foreign(others * spreads)
+
+
+def test_loading_a_calibration_imports_nothing_that_only_fitting_needs():
+    program = f"""
+import sys
+from lface_tf.calibration.calibration import Calibration
+Calibration.load({str(ROOT / "tests/stored/calibration-1.npz")!r})
+assert not {{"scipy", "jinja2", "sqlite3"}} & set(sys.modules)
+"""
+    finish(start("-c", program))
+
+
 def test_cohort_people_in_the_test_set_are_reported(calibration, lface, tmp_path):
     calibration.save(tmp_path / "c.npz")
     faces = save_embeddings(tmp_path / "e.npz", PATHS[:8], VECTORS[:8])
@@ -166,7 +198,7 @@ def test_cohort_people_in_the_test_set_are_reported(calibration, lface, tmp_path
         f"--output={tmp_path}/out",
     )
     assert read_metrics(tmp_path / "out")["calibration"]["people_in_cohort"] == ["p000", "p002"]
-    assert "2 test people also appear" in said
+    assert "2 test people are in the calibration" in said
 
 
 def test_a_cohort_too_small_for_the_fmr_is_refused():

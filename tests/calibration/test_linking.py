@@ -5,7 +5,7 @@ import pytest
 from samples import visitors
 
 from lface_tf import Calibration, LfaceError
-from lface_tf.calibration.linking import LinkSpace, _Clusters, in_mixed_folders, link, same_people
+from lface_tf.calibration.linking import LinkSpace, _Clusters, in_mixed_folders, link, merge_names
 from lface_tf.calibration.templates import unit
 
 FACES, PEOPLE, _ = visitors(300, most_photos=6)
@@ -99,7 +99,7 @@ def test_tight_groups_that_never_match_across_stay_distinct_people(groups, size,
         own[:, size * group :][:, :size] = visitors(len(own), 1, seed=group, noise=0)[0][:, :size]
         own[:, size * group] += shared
     faces = faces.reshape(600, 128)
-    assert same_people(faces, np.arange(600)) == [] and link(faces).usual.max() > 0.9 * 600
+    assert merge_names(faces, np.arange(600)).max() == 599 and link(faces).usual.max() > 0.9 * 600
 
 
 @pytest.mark.parametrize("days", [3, 100])
@@ -133,7 +133,7 @@ def test_one_person_under_three_names_is_merged_and_reported(caplog):
     aliases = ["x1", "x2", "x3"] * 10
     merged, named = fit(faces, others + aliases), fit(faces, others + ["x1"] * 30)
     assert "'x1' = 'x2' = 'x3'" in caplog.text
-    assert same_people(faces, others + aliases) == [["x1", "x2", "x3"]]
+    assert caplog.text.count(" = ") == 2
     assert merged.people == named.people and named.linking is None
     assert merged.overlap(["x3", "x4"]) == ["x3"] and "x3" not in str(merged.summary())
     assert 0.67 < over_target(merged) < 1.5

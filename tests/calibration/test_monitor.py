@@ -11,9 +11,9 @@ import pytest
 from samples import visitors
 
 import lface_tf as lf
-from lface_tf.calibration import monitor as traffic
-from lface_tf.calibration.monitor import is_another_model, measure_novelty, shared_shape
+from lface_tf.calibration import traffic
 from lface_tf.calibration.templates import unit
+from lface_tf.calibration.traffic import measure_novelty
 from lface_tf.cli import main
 
 FMR = 0.004
@@ -197,14 +197,3 @@ def test_people_like_the_cohorts_are_unlike_it_only_by_chance(size):
     faces = unit(np.random.default_rng(0).normal(size=(1000 + size, 8)))
     novelty = measure_novelty(faces[1000:], faces[:1000])
     assert novelty.by_chance <= 0.01 and novelty.share == pytest.approx(novelty.by_chance, abs=0.01)
-
-
-def test_the_shared_shape_is_a_ratio_of_mean_squared_cosines():
-    spreads = np.linspace(1, 0.4, 32)
-    cohort, week = map(unit, np.random.default_rng(0).normal(size=(2, 400, 32)) * spreads)
-    own, theirs = (unit(rows - rows.mean(axis=0)) for rows in (cohort, week))
-    within = np.mean((own @ own.T)[~np.eye(400, dtype=bool)] ** 2)
-    naive = (np.mean((theirs @ own.T) ** 2) - 1 / 32) / (within - 1 / 32)
-    assert shared_shape(week, cohort)[0] == pytest.approx(naive)
-    turned = week @ np.linalg.qr(np.random.default_rng(1).normal(size=(32, 32)))[0]
-    assert is_another_model(turned, cohort) and not is_another_model(week, cohort)
