@@ -119,10 +119,14 @@ class Benchmark:
     def decoded(self, image_size: int) -> Benchmark:
         """Returns a copy that keeps its crops, to be scored many times. IJB is left on disk."""
         if self.is_ijb:
-            _crop(self.images[0], image_size)  # Missing photos should not show only after training.
+            aligned_crop(
+                self.images[0], image_size
+            )  # Missing photos should not show only after training.
             return self
         crops = np.empty((len(self.images), image_size, image_size, 3), np.uint8)
-        for row, crop in enumerate(map_ahead(lambda own: _crop(own, image_size), self.images)):
+        for row, crop in enumerate(
+            map_ahead(lambda own: aligned_crop(own, image_size), self.images)
+        ):
             crops[row] = crop
         return dataclasses.replace(self, crops=crops)
 
@@ -157,7 +161,7 @@ class Benchmark:
         for start in range(0, len(self.images), _IMAGES_AT_A_TIME):
             part = slice(start, start + _IMAGES_AT_A_TIME)
             if self.crops is None:
-                yield np.array([*map_ahead(lambda own: _crop(own, size), self.images[part])])
+                yield np.array([*map_ahead(lambda own: aligned_crop(own, size), self.images[part])])
             else:
                 yield self.crops[part]
 
@@ -279,7 +283,7 @@ def _check_pairs(same: np.ndarray, origin: str) -> None:
         raise LfaceError(f"{origin} has {text.counted(len(same), 'pair')}, too few for ten folds.")
 
 
-def _crop(image: SourceImage, size: int) -> np.ndarray:
+def aligned_crop(image: SourceImage, size: int) -> np.ndarray:
     """Every image counts, however poor, so that all models are judged on the same pairs."""
     try:
         photo = decode(image.read()).image
