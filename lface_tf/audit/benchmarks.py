@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -42,6 +41,14 @@ Embed = Callable[[np.ndarray], np.ndarray]
 SHARED_FMR = 1e-3
 # The FMRs at which IJB's TAR is given, by the name of their column.
 TAR_FMRS = {f"tar_at_1e-{power:02d}": float(f"1e-{power}") for power in range(6, 0, -1)}
+TITLES = {
+    "accuracy": "Accuracy",
+    "std": "STD of races",
+    "fmr": "FMR",
+    "fnmr": "FNMR",
+    "worst_fmr": "Worst race's FMR",
+    **{name: f"TAR at 1e-{name[-1]}" for name in TAR_FMRS},
+}
 _FOLDS = 10
 # InsightFace tries these thresholds on the squared distance between two unit embeddings.
 _DISTANCES = np.arange(0, 4, 0.01)
@@ -82,6 +89,15 @@ class BenchmarkRow:
         cells = {name: value for name, value in vars(self).items() if name != "tars"}
         return cells | {name: self.tars.get(name) for name in TAR_FMRS}
 
+    def headlines(self) -> dict[str, float]:
+        """The figures that a paper would print."""
+        figures = {"accuracy": self.accuracy, "std": self.std, "worst_fmr": self.worst_fmr}
+        return {name: value for name, value in figures.items() if value is not None} | self.tars
+
+    def key(self, figure: str) -> str:
+        """A figure's name among those of other rows, such as `rfw_Asian_accuracy`."""
+        return "_".join(filter(None, (self.benchmark, self.group, figure)))
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class FoldedPairs:
@@ -100,7 +116,6 @@ class Benchmark:
     """A test set whose lists have been read.
 
     Attributes:
-        name: the name of its folder, or of its file without the extension.
         images: each image once, however many pairs it is in.
         crops: the aligned images, once `decoded` has made them.
     """
@@ -116,12 +131,16 @@ class Benchmark:
         """IJB has too many images to keep in memory, or to score after each epoch."""
         return isinstance(self.protocol, IjbLists)
 
+    def check_images(self) -> None:
+        """Looks for every image, so that a missing one does not show only after training."""
+        on_disk = (image for image in self.images if image.content is None)
+        missing = next((own for own in on_disk if not (own.origin / own.name).is_file()), None)
+        aligned_crop(missing or self.images[0], 112)
+
     def decoded(self, image_size: int) -> Benchmark:
         """Returns a copy that keeps its crops, to be scored many times. IJB is left on disk."""
         if self.is_ijb:
-            aligned_crop(
-                self.images[0], image_size
-            )  # Missing photos should not show only after training.
+            self.check_images()
             return self
         crops = np.empty((len(self.images), image_size, image_size, 3), np.uint8)
         for row, crop in enumerate(
@@ -195,15 +214,14 @@ def benchmark_paths(paths: str) -> list[Path]:
     return [Path(path.strip()).expanduser() for path in paths.split(",") if path.strip()]
 
 
+def name_of(path: Path) -> str:
+    """A benchmark is named after its folder, or after its file without the extension."""
+    return path.stem if path.is_file() else path.name or path.resolve().name
+
+
 def headline_figures(rows: Iterable[BenchmarkRow]) -> dict[str, float]:
     """The figures for a run's history and a study's table, by names such as `lfw_accuracy`."""
-    figures = {}
-    for row in rows:
-        prefix = f"{row.benchmark}_{row.group}" if row.group else row.benchmark
-        for name, value in row.cells().items():
-            if isinstance(value, float) and name in ("accuracy", "std", "worst_fmr", *TAR_FMRS):
-                figures[f"{prefix}_{name}"] = value
-    return figures
+    return {row.key(name): value for row in rows for name, value in row.headlines().items()}
 
 
 def benchmarks_csv(rows: Sequence[BenchmarkRow]) -> str:
@@ -212,8 +230,7 @@ def benchmarks_csv(rows: Sequence[BenchmarkRow]) -> str:
 
 def benchmarks_text(rows: Sequence[BenchmarkRow]) -> str:
     """The table for a terminal, without the columns that no row has, and what to know about it."""
-    titles = {"accuracy": "Accuracy", "std": "STD of races", "fmr": "FMR", "fnmr": "FNMR"}
-    titles |= {name: f"TAR at 1e{np.log10(fmr):.0f}" for name, fmr in TAR_FMRS.items()}
+    titles = {name: title for name, title in TITLES.items() if name != "worst_fmr"}
     cells = [row.cells() for row in rows]
     shown = [name for name in titles if any(own[name] is not None for own in cells)]
     lines, notes = [["Benchmark", *(titles[name] for name in shown)]], []
@@ -238,11 +255,11 @@ def benchmarks_text(rows: Sequence[BenchmarkRow]) -> str:
 
 
 def _read(path: Path) -> Benchmark:
-    name = Path(os.path.abspath(path)).name  # noqa: PTH100
+    name = name_of(path)
     if not path.exists():
         raise LfaceError(f"`benchmarks`: {path} does not exist.")
     if path.is_file() and path.suffix.lower() == ".bin":
-        return Benchmark(path.stem, path, *_read_bin(path))
+        return Benchmark(name, path, *_read_bin(path))
     if ijb_pair_list(path):
         lists, folder = read_ijb(path), path / "loose_crop"
         located = zip(lists.names, lists.landmarks, strict=True)

@@ -1,4 +1,6 @@
-"""The embeddings file: an `.npz` of `paths` and `embeddings`."""
+"""Reads and writes the embeddings file, which is an `.npz` of `paths` and `embeddings`."""
+
+from __future__ import annotations
 
 import dataclasses
 from pathlib import Path
@@ -17,7 +19,8 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True)
 class Embeddings:
-    """
+    """Some images' embeddings. `vectors` has a row for each of `paths`, and may be of any length.
+
     Attributes:
         failures: the images that have no embedding, each with its code and its reason.
         model: the fingerprint of the model, if it is one of ours.
@@ -35,14 +38,14 @@ class Embeddings:
     features: np.ndarray | None = None
     features_model: str = ""
     several_faces: frozenset[str] = frozenset()
-    templates: "Templates | None" = None
+    templates: Templates | None = None
 
     @property
     def failed(self) -> dict[str, str]:
-        """The reasons alone."""
+        """The reason why each failed image has no embedding."""
         return {path: failure.reason for path, failure in self.failures.items()}
 
-    def only(self, wanted: list[str]) -> "Embeddings":
+    def only(self, wanted: list[str]) -> Embeddings:
         """The images of `wanted`, in that order."""
         rows = {path: row for row, path in enumerate(self.paths)}
         paths = [path for path in wanted if path in rows]
@@ -81,6 +84,7 @@ def write_embeddings(path: Path, embeddings: Embeddings) -> None:
 
 
 def read_embeddings(path: Path) -> Embeddings:
+    """Reads our own file or another program's, which needs only the array `embeddings`."""
     with open_arrays(path) as arrays:
         vectors = arrays["embeddings"]
         numbered = np.arange(len(vectors) if vectors.ndim else 0).astype(str)
@@ -98,7 +102,7 @@ def read_embeddings(path: Path) -> Embeddings:
         model = "".join(_optional(arrays, "model")[:1])
         features_model = "".join(_optional(arrays, "features_model")[:1])
         features = arrays["features"] if "features" in arrays.names else None
-        clean = _cleaned if "failed_reasons" in arrays.names else clean_path
+        clean = _clean_own_path if "failed_reasons" in arrays.names else clean_path
     rows: dict[str, int] = {}
     for row, name in enumerate(map(clean, map(str, names))):
         if rows.setdefault(name, row) != row:
@@ -133,7 +137,7 @@ def _optional(arrays: Arrays, name: str) -> list[str]:
     return _strings(arrays, name).tolist() if name in arrays.names else []
 
 
-def _cleaned(path: str) -> str:
+def _clean_own_path(path: str) -> str:
     """In a file of ours, a backslash beside a slash is part of a name."""
     return path if "\\" in path and "/" in path else clean_path(path)
 

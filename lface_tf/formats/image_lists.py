@@ -1,4 +1,6 @@
-"""Lists with a line for each image."""
+"""Lists with a line for each image: a choice of images, their landmarks, or their people."""
+
+from __future__ import annotations
 
 import itertools
 import os
@@ -38,23 +40,26 @@ from lface_tf.formats.text import (
     to_number,
 )
 
-# MERGED: A choice of images: a list of paths, or an LFW people file.
-
-
-# What a line of UTF-8 text cannot hold, or would lose on being read.
+# A line of UTF-8 text cannot hold these characters, or would lose them on being read.
 _AWKWARD = re.compile(r'[\x00-\x1f\\\udc80-\udcff]|[\s,;"]\Z')
+# A list for the wrong folder is refused after this many missing images, without reading on.
 _MISSING_COUNTED = 10_000
+_LARGEST_COORDINATE = 1e6
+_CELEBA = "identity_CelebA.txt"
+
+
+# A choice of images: a list of paths, or an LFW people file
 
 
 def subset_text(paths: Iterable[str]) -> str:
-    """A list that `select_subset` reads back, whatever the files are called."""
+    """Writes a list that `select_subset` reads back, whatever the files are called."""
     return "".join(f"./{escaped(path, _AWKWARD)}\n" for path in paths)
 
 
 def select_subset(path: Path, known: Sequence[str]) -> list[int]:
     """The sorted indices in `known` of the images that the file names."""
     index, chosen, missing = PathIndex(known), dict[int, int](), list[tuple[int, str]]()
-    for number, name in _entries(path):
+    for number, name in _listed_paths(path):
         spellings = (name, unquote(name, errors="surrogateescape"))
         exact = [row for row in map(index.exactly, spellings) if row is not None]
         found = exact[0] if exact else index.find(name)
@@ -77,7 +82,7 @@ def select_subset(path: Path, known: Sequence[str]) -> list[int]:
     return sorted(chosen)
 
 
-def _entries(path: Path) -> Iterator[tuple[int, str]]:
+def _listed_paths(path: Path) -> Iterator[tuple[int, str]]:
     is_plain = next(content_lines(path), (0, ""))[1].startswith("./")
     if not is_plain and (key := next((k for k in PATH_KEYS if find_header(path, [k])), None)):
         table = read_table(path, [key])
@@ -85,7 +90,7 @@ def _entries(path: Path) -> Iterator[tuple[int, str]]:
         return
     for number, line in content_lines(path):
         fields = split_fields(line)
-        if len(fields) == 1 and fields[0].isdecimal():  # A people file's count of a fold.
+        if len(fields) == 1 and fields[0].isdecimal():  # A people file counts each fold's people.
             continue
         if len(fields) == 2 and (count := to_count(fields[1])) is not None and "/" not in fields[0]:
             if is_image_name(fields[0]):
@@ -95,14 +100,11 @@ def _entries(path: Path) -> Iterator[tuple[int, str]]:
             yield number, line.rstrip(",;").strip('"')
 
 
-# MERGED: Five points for each image: the eyes, the nose and the corners of the mouth.
-
-
-_FURTHEST = 1e6
+# Landmarks: the eyes, the nose and the corners of the mouth
 
 
 def read_landmarks(path: Path, known: Sequence[str]) -> np.ndarray:
-    """(images, 5, 2) as x and y, with NaN for an image of `known` that has no line.
+    """Returns x and y with shape (images, 5, 2), and NaN for an image of `known` that has no line.
 
     `path` is a file, or RFW's folder, which has a file for each race.
     """
@@ -112,23 +114,32 @@ def read_landmarks(path: Path, known: Sequence[str]) -> np.ndarray:
         raise LfaceError(f"{path} is a folder, but not RFW's: it has no txts/<Race>/*_lmk.txt.")
     for file in files:
         race = "" if file == path else file.parent.name
-        lines = list(_lines(file))
-        _refuse_label_as_coordinate(file, lines)
+        lines = list(_landmark_lines(file))
+        _refuse_lost_column(file, lines)
+        coordinates = _coordinate_columns([values for _, _, values in lines])
         for number, name, values in lines:
+            if np.abs(values[coordinates]).max() > _LARGEST_COORDINATE:
+                raise line_error(file, number, "a point lies far outside any image.")
             parts = clean_path(name).split("/")
             found = index.find("/".join([race, *parts[-2:]]) if race else name)
             if found is None:
                 continue
             if not np.isnan(points[found]).all():
                 raise line_error(file, number, f"{name} has landmarks on an earlier line too.")
-            points[found] = values[-10:].reshape(5, 2)
+            points[found] = values[coordinates].reshape(5, 2)
     if np.isnan(points).all():
         raise LfaceError(f"{path} has landmarks for none of the images, such as {known[0]}.")
     return points
 
 
-def _refuse_label_as_coordinate(path: Path, lines: list[tuple[int, str, np.ndarray]]) -> None:
-    """RFW's lines with their last coordinate lost have ten numbers too, but the first is whole."""
+def _coordinate_columns(rows: list[np.ndarray]) -> slice:
+    """If every row ends in a number from 0 to 1, that is IJB's score: no mouth is so high up."""
+    has_scores = all(len(row) == 11 and 0 <= row[-1] <= 1 for row in rows)
+    return slice(0, 10) if has_scores else slice(-10, None)
+
+
+def _refuse_lost_column(path: Path, lines: list[tuple[int, str, np.ndarray]]) -> None:
+    """Refuses eleven columns that have lost one, and so would be read as ten coordinates."""
     numbers = np.array([values for _, _, values in lines])
     if not lines or numbers.shape[1] != 10:
         return
@@ -142,9 +153,16 @@ def _refuse_label_as_coordinate(path: Path, lines: list[tuple[int, str, np.ndarr
             "every line has a whole number, like RFW's label, and only nine coordinates after it. "
             "Is a column empty or missing?",
         )
+    if ((numbers[:, -1] >= 0) & (numbers[:, -1] <= 1)).all() and numbers.max() > 1:
+        raise line_error(
+            path,
+            lines[0][0],
+            "every line ends in a number from 0 to 1, like IJB's score, and has only nine "
+            "coordinates before it. Is a column empty or missing?",
+        )
 
 
-def _lines(path: Path) -> Iterator[tuple[int, str, np.ndarray]]:
+def _landmark_lines(path: Path) -> Iterator[tuple[int, str, np.ndarray]]:
     width = 0
     for number, line in content_lines(path):
         fields = split_fields(line)
@@ -155,7 +173,7 @@ def _lines(path: Path) -> Iterator[tuple[int, str, np.ndarray]]:
         if not width and not is_row and (len(values) < 10 or None in values[-10:]):
             continue  # A title, a count or a header.
         count = next((n for n, value in enumerate(values[::-1]) if value is None), 0)
-        # RFW has a label between the path and the points.
+        # RFW has a label before the points, and IJB has the detector's score after them.
         if count not in (10, 11) or count != (width or count):
             raise line_error(
                 path,
@@ -164,19 +182,14 @@ def _lines(path: Path) -> Iterator[tuple[int, str, np.ndarray]]:
             )
         width = count
         numbers = np.array(values[-count:], np.float64)
-        if np.abs(numbers[-10:]).max() > _FURTHEST:
-            raise line_error(path, number, "a point lies far outside any image.")
         yield number, " ".join(fields[:-count]), numbers
 
 
-# MERGED: Lists of images and their people: a CSV, or CelebA's `identity_CelebA.txt`.
-
-
-_CELEBA = "identity_CelebA.txt"
+# Each image's person: a CSV, or CelebA's list
 
 
 class Identities(NamedTuple):
-    """The folder that the paths start from, each path's person, and what is listed in vain."""
+    """The folder that the paths start from, each path's person, and why others were left out."""
 
     folder: Path
     people: dict[str, str]
@@ -184,11 +197,12 @@ class Identities(NamedTuple):
 
 
 def read_identities(path: Path, folder: Path | None = None) -> Identities:
-    """A table's other columns are never read.
+    """Reads a list of images and their people. Other columns, such as a race, are never read.
 
-    Paths start from `folder`, else from the list. Bare names may be in one folder beside it.
+    Paths start from `folder`, or else from the list's own folder. Bare file names may also be in
+    one folder near the list.
     """
-    table = _read(path)
+    table = _read_people(path)
     names = [Path(name.replace("\\", "/")).as_posix() for name in table.filled("path")]
     rows, spellings = dict[str, int](), dict[str, str]()
     people, left_out = {}, {}
@@ -201,11 +215,13 @@ def read_identities(path: Path, folder: Path | None = None) -> Identities:
             continue
         if (spelling := spellings.setdefault(label_key(person), person)) != person:
             raise table.error(row, f"are {person!r} and {spelling!r} one person? Spell them alike.")
-        # Quoted, so that a slash in a name is not taken for a folder above the person.
+        # A slash in a name is escaped, so that it is not taken for a folder above the person.
         people[name] = person.replace("/", "%2F")
     if folder and not folder.is_dir():
         raise LfaceError(f"`images`: {folder} is not a folder.")
-    folder = folder or (path.parent if any("/" in name for name in names) else _home(path, rows))
+    folder = folder or (
+        path.parent if any("/" in name for name in names) else _folder_of_images(path, rows)
+    )
     for name in [name for name in people if not os.path.lexists(folder / name)]:
         # macOS and other systems write an accented letter in different ways.
         forms = {unicodedata.normalize(form, name) for form in ("NFC", "NFD")}
@@ -225,12 +241,12 @@ def read_identities(path: Path, folder: Path | None = None) -> Identities:
 def find_celeba(root: Path, folder: Path | None = None) -> Path | None:
     """The list of a CelebA download, unless its images have been sorted into people's folders."""
     for path in (root / _CELEBA, root / "Anno" / _CELEBA):
-        if path.is_file() and (folder or 0 < len(_homes(path, is_image_name)) < 4):
+        if path.is_file() and (folder or 0 < len(_folders_with_images(path, is_image_name)) < 4):
             return path
     return None
 
 
-def _read(path: Path) -> Table:
+def _read_people(path: Path) -> Table:
     for key in PATH_KEYS:
         if find_header(path, [key, "person"]):
             return read_table(path, [key, "person"]).renamed(key, "path")
@@ -246,14 +262,14 @@ def _read(path: Path) -> Table:
     )
 
 
-def _home(path: Path, names: Collection[str]) -> Path:
-    homes = _homes(path, names.__contains__)
+def _folder_of_images(path: Path, names: Collection[str]) -> Path:
+    homes = _folders_with_images(path, names.__contains__)
     if len(homes) > 1 and homes[0] != path.parent:
         raise LfaceError(f"The images of {path} are in {some_of(homes)}. Choose one with `images`.")
     return homes[0] if homes else path.parent
 
 
-def _homes(path: Path, is_listed: Callable[[str], bool]) -> list[Path]:
+def _folders_with_images(path: Path, is_listed: Callable[[str], bool]) -> list[Path]:
     """The first few folders near the list that hold a listed file."""
 
     def search(folder: Path, depth: int) -> Iterator[Path]:

@@ -105,7 +105,7 @@ def default_folds(same: np.ndarray, count: int = 10) -> np.ndarray:
 
 
 def _read_bob(path: Path) -> tuple[PairList, np.ndarray]:
-    """bob.measure's two columns. A score of nan is a failure to acquire."""
+    """Reads bob.measure's label and score. A score of nan means that no face was acquired."""
     table = read_columns(path, ("same", "score"), is_number)
     if not (same := table.flags("same")).any() or same.all() or _only_flags(table.cells["score"]):
         raise LfaceError(
@@ -125,6 +125,7 @@ def _only_flags(cells: list[str]) -> bool:
 
 
 def _from_table(table: Table) -> PairList:
+    """Without a column of labels, two images are of one person if they are in one folder."""
     is_bfw = set(_BFW) <= table.cells.keys()
     a, b, label = _BFW if is_bfw else (*_PLAIN, "same")
     if (a in table.cells) != (b in table.cells):
@@ -157,6 +158,7 @@ def _from_table(table: Table) -> PairList:
 
 
 def _read_lfw(path: Path, prefix: str = "") -> PairList:
+    """Reads `name i j` and `name1 i name2 j`, below an optional count of folds and of pairs."""
     rows = [(number, split_fields(line)) for number, line in content_lines(path)]
     counts = None
     for index, (_, fields) in enumerate(rows):
@@ -206,7 +208,7 @@ def _lfw_pair(fields: list[str]) -> tuple[str, str] | None:
 
 
 def _read_cplfw(path: Path) -> PairList:
-    """Two lines a pair. The label is 0 for two people; CALFW's others run from 1 to 10."""
+    """A pair takes two lines. Its label is 0 for two people, and from 1 to 10 for one person."""
     table = read_columns(path, ("image", "label"), is_image_name)
     names, same = [*map(clean_path, table.cells["image"])], table.numbers("label")
     if (same < 0).any():
@@ -252,7 +254,10 @@ def _read_two_images_and_a_label(path: Path) -> PairList:
 
 
 def _read_cfp(folder: Path) -> PairList | None:
-    """CFP's folder, or its `Protocol`, `Split`, `FF` or `FP`. Both kinds together are groups."""
+    """Reads CFP's folder, or its `Protocol`, `Split`, `FF` or `FP`. Any other folder gives None.
+
+    If the folder holds both frontal (FF) and profile (FP) pairs, each kind is a group.
+    """
     folder = folder.resolve()
     homes = (folder / "Protocol", folder, *folder.parents[:2])
     home = next((home for home in homes if (home / "Pair_list_F.txt").is_file()), None)
@@ -284,7 +289,7 @@ def _read_cfp(folder: Path) -> PairList | None:
 
 
 def _cfp_images(path: Path) -> dict[int, str]:
-    """`<person>/<pose>/<file>` by index."""
+    """Each image's `<person>/<pose>/<file>`, by the number that the lists of pairs call it."""
     table = read_columns(path, ("index", "path"), is_number)
     images: dict[int, str] = {}
     for row, (index, name) in enumerate(

@@ -1,4 +1,6 @@
-"""Tables with a header, as people and spreadsheets save them."""
+"""Reads tables as people and spreadsheets save them, and writes CSV that stays text."""
+
+from __future__ import annotations
 
 import csv
 import dataclasses
@@ -29,6 +31,7 @@ _FLAGS: dict[str | float, bool] = {
     **dict.fromkeys((1, "true", "yes", "y", "t"), True),
     **dict.fromkeys((0, -1, "false", "no", "n", "f"), False),
 }
+# A header, or the first row, is looked for in this many lines.
 HEADER_WITHIN = 50
 # What FairFace, Kaggle's CelebA and others call the column of paths.
 PATH_KEYS = ("path", "file", "filename", "file_name", "image", "image_id")
@@ -41,7 +44,13 @@ def column_key(name: str) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """Stripped cells by column key, with each column's name and each row's line."""
+    """The cells of a table as text, with errors that name the file and the line.
+
+    Attributes:
+        names: each column's name as it was written, by its `column_key`.
+        cells: each column's stripped cells, by its `column_key`.
+        lines: each row's line in the file.
+    """
 
     path: Path
     names: dict[str, str]
@@ -52,18 +61,19 @@ class Table:
         return line_error(self.path, self.lines[row], problem)
 
     def filled(self, key: str) -> list[str]:
+        """The cells of a column in which none may be empty."""
         cells = self.cells[key]
         if "" in cells:
             raise self.error(cells.index(""), f"'{self.names[key]}' is empty.")
         return cells
 
-    def renamed(self, key: str, new: str) -> "Table":
+    def renamed(self, key: str, new: str) -> Table:
         names = {new if own == key else own: name for own, name in self.names.items()}
         return Table(
             self.path, names, dict(zip(names, self.cells.values(), strict=True)), self.lines
         )
 
-    def without(self, rows: Collection[int]) -> "Table":
+    def without(self, rows: Collection[int]) -> Table:
         kept = [row for row in range(len(self.lines)) if row not in rows]
         cells = {key: [column[row] for row in kept] for key, column in self.cells.items()}
         return dataclasses.replace(self, cells=cells, lines=[self.lines[row] for row in kept])
@@ -96,23 +106,12 @@ class Table:
 
 
 def to_flag(cell: str) -> bool | None:
-    """1, 0 or −1 however the number is written, or a word for yes or no; else None."""
+    """Reads 1, 0 or −1, however it is written, or a word for yes or no. Anything else is None."""
     number = to_number(cell.replace(",", "."))
     return _FLAGS.get(cell.casefold() if number is None else number)
 
 
-def find_header(path: Path, *layouts: Sequence[str]) -> tuple[int, str] | None:
-    """The index and separator of the first line that has every column of one layout."""
-    for index, line in enumerate(itertools.islice(raw_lines(path), HEADER_WITHIN)):
-        for separator in ",;\t|":
-            if any(map({*map(column_key, _cells(line, separator))}.issuperset, layouts)):
-                return index, separator
-    return None
-
-
-def _cells(header: str, separator: str) -> list[str]:
-    cells = next(csv.reader([header[:100_000]], delimiter=separator, skipinitialspace=True))
-    return [cell.strip() for cell in cells]
+# Files with a header
 
 
 def read_table(path: Path, *layouts: Sequence[str]) -> Table:
@@ -126,7 +125,7 @@ def read_table(path: Path, *layouts: Sequence[str]) -> Table:
     header = _cells(next(lines), separator)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     skipped += 1
-    if header[0] == "#" and "imagenum" in header:  # lfw_attributes.txt: no field below the "#".
+    if header[0] == "#" and "imagenum" in header:  # In lfw_attributes.txt, "#" has no column.
         del header[0]
     keys = _keys(path, skipped, header)
     width = max(index for index, key in enumerate(keys) if key) + 1
@@ -156,6 +155,20 @@ def read_table(path: Path, *layouts: Sequence[str]) -> Table:
     )
 
 
+def find_header(path: Path, *layouts: Sequence[str]) -> tuple[int, str] | None:
+    """The index and separator of the first line that has every column of one layout."""
+    for index, line in enumerate(itertools.islice(raw_lines(path), HEADER_WITHIN)):
+        for separator in ",;\t|":
+            if any(map({*map(column_key, _cells(line, separator))}.issuperset, layouts)):
+                return index, separator
+    return None
+
+
+def _cells(header: str, separator: str) -> list[str]:
+    cells = next(csv.reader([header[:100_000]], delimiter=separator, skipinitialspace=True))
+    return [cell.strip() for cell in cells]
+
+
 def _keys(path: Path, line: int, header: Sequence[str]) -> list[str]:
     keys = [column_key(name) for name in header]
     for key, count in Counter(filter(None, keys)).items():
@@ -164,12 +177,7 @@ def _keys(path: Path, line: int, header: Sequence[str]) -> list[str]:
     return keys
 
 
-def first_row(path: Path, opens_row: Callable[[str], bool]) -> tuple[int, list[str]] | None:
-    """In a file with no header, the line and the fields of the first row below any titles."""
-    for number, line in itertools.islice(content_lines(path), HEADER_WITHIN):
-        if (fields := _fields(line, opens_row)) and opens_row(fields[0]):
-            return number, fields
-    return None
+# Files with no header
 
 
 def read_columns(path: Path, names: Sequence[str], opens_row: Callable[[str], bool]) -> Table:
@@ -192,6 +200,14 @@ def read_columns(path: Path, names: Sequence[str], opens_row: Callable[[str], bo
     return Table(path, named, dict(zip(keys, columns, strict=True)), numbers)
 
 
+def first_row(path: Path, opens_row: Callable[[str], bool]) -> tuple[int, list[str]] | None:
+    """In a file with no header, the line and the fields of the first row below any titles."""
+    for number, line in itertools.islice(content_lines(path), HEADER_WITHIN):
+        if (fields := _fields(line, opens_row)) and opens_row(fields[0]):
+            return number, fields
+    return None
+
+
 def _is_title(fields: list[str], width: int) -> bool:
     """A line that is as wide as a row, and ends as one does, is a damaged row."""
     return len(fields) != width or not (is_number(fields[-1]) or is_image_name(fields[-1]))
@@ -207,6 +223,9 @@ def _fields(line: str, opens_row: Callable[[str], bool]) -> list[str]:
     return [" ".join(words[:end]), *words[end:]] if end else fields
 
 
+# Writing
+
+
 def csv_text(rows: Iterable[Sequence[object]]) -> str:
     """CSV in which text that a spreadsheet would run as a formula starts with an apostrophe."""
     return "".join(map(_csv_line, rows))
@@ -214,11 +233,11 @@ def csv_text(rows: Iterable[Sequence[object]]) -> str:
 
 def _csv_line(row: Sequence[object]) -> str:
     # The writer quotes a carriage return only where its line ending has one.
-    csv.writer(out := io.StringIO(), lineterminator="\r\n").writerow(map(_inert, row))
+    csv.writer(out := io.StringIO(), lineterminator="\r\n").writerow(map(_not_a_formula, row))
     return out.getvalue()[:-2] + "\n"
 
 
-def _inert(cell: object) -> object:
+def _not_a_formula(cell: object) -> object:
     if not isinstance(cell, str):
         return cell
     cell = cell.encode(errors="backslashreplace").decode()

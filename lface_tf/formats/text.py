@@ -13,7 +13,7 @@ _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _MISSING = frozenset(
     {"", "?", "-", "–", "—", "na", "n/a", "n.a", "#na", "#n/a", "<na>", "nan", "-nan", "null"}
 )
-# A spreadsheet's error, such as #REF!, is a damaged cell.
+# A line that starts with a spreadsheet's error, such as #REF!, is a damaged row and no comment.
 _COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])")
 MAX_LINE = 1_000_000
 
@@ -45,7 +45,7 @@ def is_comment(text: str) -> bool:
 
 
 def split_fields(line: str) -> list[str]:
-    """The fields of a headerless line: by tabs, semicolons or commas, else by spaces."""
+    """Splits a line at its tabs, semicolons or commas. A line with none is split at its spaces."""
     separator = next((mark for mark in "\t;," if mark in line), None)
     fields = (field.strip().strip('"') for field in line.split(separator))
     return [field for field in fields if field]
@@ -77,7 +77,7 @@ def is_number(text: str) -> bool:
 
 
 def label_key(text: str) -> str:
-    """What is left of a typed label without its letter case, spacing, Unicode form or full stop."""
+    """A typed label without its letter case, spacing, Unicode form or full stop."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).rstrip(".")
 
 

@@ -5,26 +5,31 @@ import signal
 
 import numpy as np
 import pytest
+from benchmark_sets import RACES, write_bin, write_ijb, write_rfw
 from samples import ROOT, TINY, read_metrics, read_rows, write, write_people
+from scipy import stats
 from training import tiny
 
 import lface_tf as lf
+from lface_tf.audit.benchmarks import BenchmarkRow, headline_figures, read_benchmarks
 from lface_tf.cli import main
 from lface_tf.heads.registry import HEADS, Head
 from lface_tf.models.record import BACKBONES
 from lface_tf.training import train as ending
 from lface_tf.training.callbacks import Supervisor
-from lface_tf.training.study import StudyConfig, read_methods, read_recipe
-from lface_tf.training.study_table import Table
+from lface_tf.training.study import share_gpus
+from lface_tf.training.study_plan import StudyConfig, read_methods, read_recipe
+from lface_tf.training.study_table import StudyTable
 
 PLUGIN = """
 import logging
+import os
 
 import lface_tf as lf
 
 class Squared(lf.MarginHead):
     def target_entries(self, batch):
-        logging.getLogger("lface_tf").warning("Traced.")
+        logging.getLogger("lface_tf").warning("Traced on %s.", os.environ["CUDA_VISIBLE_DEVICES"])
         return batch.target - self.margin * batch.target**2
 
 lf.register_head("squared_by_plugin", Squared)
@@ -109,12 +114,66 @@ def test_a_method_is_a_head_over_the_settings_of_the_recipe_that_it_takes(settin
         ("data", "absent", "`data`"),
         ("groups", "a,z", "'z'"),
         ("bootstrap", 5, "`bootstrap`"),
+        ("benchmarks", "absent.bin", "`benchmarks`: absent.bin"),
     ],
 )
 def test_a_mistake_is_refused_before_any_training(settings, name, value, said):
     with pytest.raises(lf.LfaceError, match=said):
         lf.study(**settings | {name: settings.get(value, value)})
     assert not settings["output"].exists()
+
+
+def test_a_benchmark_is_checked_before_any_training(settings, tmp_path):
+    alone = {name: settings[name] for name in ("recipe", "output")}
+    rfw = write_rfw(tmp_path / "rfw")
+    with pytest.raises(lf.LfaceError, match=r"`benchmarks` has people who are in the training set"):
+        lf.study(**alone, benchmarks=rfw, data=rfw / "data/Asian")
+    with pytest.raises(lf.LfaceError, match="`attributes` has no effect without `images`"):
+        lf.study(**alone, benchmarks=rfw, attributes=settings["attributes"])
+    (rfw / "data/Indian/m.35/m.35_0002.jpg").unlink()
+    with pytest.raises(lf.LfaceError, match=r"m\.35_0002\.jpg"):
+        lf.study(**alone, benchmarks=rfw)
+    assert not settings["output"].exists()
+
+
+def test_jobs_share_a_gpu_only_if_there_are_too_few():
+    assert share_gpus("01234", 2) == ["01", "23"]
+    assert share_gpus("01", 3) == ["0", "1", "0"]
+    assert share_gpus([], 2) == [[], []]
+
+
+def test_a_study_on_benchmarks_alone_scores_each_run_once(settings, trained, tmp_path):
+    alone = {name: settings[name] for name in ("recipe", "output", "seeds", "fmr")}
+    run = shutil.copytree(trained, settings["output"] / "runs/labellessface/seed-0")
+    paths = f"{write_bin(tmp_path / 'lfw.bin')},{write_rfw(tmp_path / 'rfw')}"
+    lf.study(**alone, methods="labellessface", benchmarks=paths)
+    scored = {file: file.stat().st_mtime_ns for file in run.glob("benchmark-*")}
+    paths += f",{write_ijb(tmp_path / 'IJBC')}"
+    table = lf.study(**alone, methods="labellessface", benchmarks=paths)
+    assert [file.stat().st_mtime_ns for file in scored] == [*scored.values()] and len(scored) == 2
+
+    embed = lf.load_model(run).embed_raw
+    rows = [row for own in read_benchmarks(paths) for row in own.score(embed, 32, fmr=0.1)]
+    (written,) = read_rows(settings["output"] / "table.csv")
+    expected = headline_figures(rows)
+    assert {name: float(written[name]) for name in expected} == expected
+    assert table["labellessface"].figures["IJBC_tar_at_1e-04"].value is not None
+    assert "| rfw Indian | rfw Accuracy | rfw STD of races |" in table.to_markdown()
+
+
+def test_a_benchmarks_change_has_welchs_interval_over_the_seeds():
+    accuracies = {"base": [0.9, 0.92, 0.91], "other": [0.93, 0.97], "lone": [0.8]}
+    benchmarks = {
+        method: [[BenchmarkRow("lfw", "", 5, 5, accuracy)] for accuracy in seeds]
+        for method, seeds in accuracies.items()
+    }
+    table = StudyTable({}, {}, benchmarks)
+    welch = stats.ttest_ind(accuracies["other"], accuracies["base"], equal_var=False)
+    assert table["other"].changes["lfw_accuracy"] == pytest.approx(
+        (0.04, *welch.confidence_interval())
+    )
+    assert table["lone"].changes["lfw_accuracy"] == (pytest.approx(-0.11), None, None)
+    assert "| other | 2 | 95.00% |" in table.to_markdown()
 
 
 def test_a_study_harms_no_input_and_no_table_of_the_users(settings, prepared):
@@ -176,7 +235,8 @@ def test_a_method_that_diverges_is_named_and_the_others_get_their_table(settings
 
 
 @pytest.mark.slow
-def test_jobs_take_a_head_from_a_plugin(settings, trained, tmp_path, caplog):
+def test_each_job_has_its_own_gpu_and_the_plugins(settings, trained, tmp_path, caplog, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-a,GPU-b")
     plugin = write(tmp_path / "heads/study_heads.py", PLUGIN)
     shutil.copytree(trained, settings["output"] / "runs/labellessface/seed-0")
     write(settings["recipe"], settings["recipe"].read_text().replace("epochs=2", "epochs=1"))
@@ -187,32 +247,31 @@ def test_jobs_take_a_head_from_a_plugin(settings, trained, tmp_path, caplog):
     finally:
         HEADS.pop("squared_by_plugin", None)
     assert table["squared_by_plugin"].auc > 0.5
-    assert "squared_by_plugin, seed 0: Traced." in caplog.messages
+    assert "squared_by_plugin, seed 0: Traced on GPU-b." in caplog.messages
     run = settings["output"] / "runs/squared_by_plugin/seed-0"
     assert not any("study_heads" in (run / n).read_text() for n in ("resolved.flags", "run.json"))
 
 
 @pytest.mark.slow
 def test_the_papers_config_on_folders_laid_out_as_bupt_and_rfw(quickly, lface, tmp_path):
-    races = ("African", "Asian", "Caucasian", "Indian")
-    for number, race in enumerate(races):
+    for number, race in enumerate(RACES):
         write_people(tmp_path / "race_per_7000" / race, people=2, images=4, first=10 * number)
-        first = 100 + 10 * number
-        write_people(tmp_path / "rfw/data" / race, people=2, first=first)
-        pairs = f"p{first}\t1\t2\np{first}\t1\tp{first + 1}\t2\n" * 10
-        write(tmp_path / f"rfw/txts/{race}/{race}_pairs.txt", pairs)
+    lfw, rfw = write_bin(tmp_path / "lfw.bin"), write_rfw(tmp_path / "rfw")
     lf.prepare(source=tmp_path / "race_per_7000", output=tmp_path / "bupt", image_size=16)
     shutil.copy(ROOT / "configs/paper_bupt_resnet34.flags", tmp_path / "paper.flags")
     smaller = "--backbone=tiny\n--image_size=16\n--epochs=1\n--batch_size=16\n--validation_people=0"
     recipe = write(tmp_path / "r.flags", f"--flagfile=paper.flags\n{smaller}\n--noxla")
     lface(
         "study", f"--flagfile={ROOT}/configs/paper_study.flags", f"--recipe={recipe}",
-        f"--data={tmp_path}/bupt", f"--pairs={tmp_path}/rfw", "--images=", "--attributes=",
+        f"--data={tmp_path}/bupt", f"--benchmarks={lfw},{rfw}", "--images=", "--attributes=",
+        f"--pairs={rfw}", f"--landmarks={rfw}",
         "--seeds=1", "--bootstrap=0", f"--output={tmp_path}/study",
     )  # fmt: skip
-    methods = [row["method"] for row in read_rows(tmp_path / "study/table.csv")]
+    rows = read_rows(tmp_path / "study/table.csv")
+    assert all(row["eer"] and row["lfw_accuracy"] and row["rfw_std"] for row in rows)
+    methods = [row["method"] for row in rows]
     assert methods == ["arcface", "magface", "cifp", "mixfairface", "labellessface"]
-    assert ", ".join(races) in (tmp_path / "study/table.md").read_text(encoding="utf-8")
+    assert ", ".join(RACES) in (tmp_path / "study/table.md").read_text(encoding="utf-8")
 
 
 @pytest.mark.slow
@@ -224,7 +283,7 @@ def test_the_table_has_the_audits_figures_and_keeps_names_as_text(tmp_path):
     audits = {"base": [tmp_path / "base"], name: [tmp_path / "other"]}
     for (folder,), level in zip(audits.values(), (0.6, 1), strict=True):
         lf.audit(faces + level * noise, people, groups=groups, fmr=0.1, bootstrap=20).save(folder)
-    table = Table(lf.compare(audits, output=tmp_path / "page").to_dict(), audits)
+    table = StudyTable(lf.compare(audits, output=tmp_path / "page").to_dict(), audits, {})
     files = table.files()
     base, other = read_metrics(tmp_path / "base"), read_metrics(tmp_path / "other")
     row = read_rows(write(tmp_path / "t.csv", files["table.csv"]))[1]
