@@ -19,9 +19,14 @@ from lface_tf.training.settings import PRECISIONS
 
 _SHOWN = ("tensorflow", "keras", "numpy", "onnxruntime")
 _INSTALL = "In the source folder, in a new virtual environment, run: pip install ."
+# Later builds need CUDA 13, and TensorFlow brings CUDA 12:
+# https://github.com/microsoft/onnxruntime/issues/29500
+_ONNX_ON_A_GPU = (
+    "pip uninstall -y onnxruntime onnxruntime-gpu && pip install 'onnxruntime-gpu>=1.21,<1.27'"
+)
 _ONNX_REMEDY = (
-    "Install the CUDA and cuDNN that this build of ONNX Runtime names, or go back to the CPU's: "
-    "pip uninstall onnxruntime-gpu, then pip install --force-reinstall onnxruntime"
+    f"For the CUDA that the gpu extra installs, run: {_ONNX_ON_A_GPU}. To go back to the CPU, run: "
+    "pip uninstall -y onnxruntime-gpu && pip install --force-reinstall onnxruntime"
 )
 
 
@@ -111,7 +116,7 @@ def _onnx_runtime() -> str:
     installed, working = gpu_provider(), working_provider()
     if installed and working != installed:
         raise LfaceError(f"{installed} is installed, but does not start")
-    advice = "; onnxruntime-gpu in place of onnxruntime would use an NVIDIA GPU" * (working == CPU)
+    advice = f". For an NVIDIA GPU, run: {_ONNX_ON_A_GPU}" if working == CPU else ""
     return f"imported models run on ONNX Runtime's {working}{advice}"
 
 

@@ -22,6 +22,8 @@ _log = logging.getLogger(__name__)
 # How far the unit embeddings of two engines, or of an export, may differ.
 TOLERANCE = 1e-4
 THREAD_VARIABLES = ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS")
+# Threads may share a model, and TF32 has one switch for the whole process.
+_tf32_lock, _tf32_found = threading.Lock(), list[bool]()
 
 
 def start_tensorflow(threads: int = 0, gpus: bool = True) -> None:
@@ -77,12 +79,14 @@ def exact_float32() -> Iterator[None]:
     """Turns TF32 off, because on a GPU it would move embeddings by more than `TOLERANCE`."""
     import tensorflow as tf
 
-    was = tf.config.experimental.tensor_float_32_execution_enabled()
-    tf.config.experimental.enable_tensor_float_32_execution(False)
+    with _tf32_lock:
+        _tf32_found.append(tf.config.experimental.tensor_float_32_execution_enabled())
+        tf.config.experimental.enable_tensor_float_32_execution(False)
     try:
         yield
     finally:
-        tf.config.experimental.enable_tensor_float_32_execution(was)
+        with _tf32_lock:  # The last thread to leave restores what the first one found.
+            tf.config.experimental.enable_tensor_float_32_execution(_tf32_found.pop())
 
 
 def at_least_two(images: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ from lface_tf.cli import main
 from lface_tf.runtime import start_tensorflow
 
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # For the workers, which have a core each.
 start_tensorflow()
