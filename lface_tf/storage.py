@@ -306,6 +306,7 @@ _FOLDERS: dict[str, dict[str, bytes]] = {
         "people.csv": rb"\Aperson,[^\n]*\bfalse_non_matches\b",
         "found_groups.csv": rb"\Apath,group",
         "replicates.npz": rb"keys\.npy",
+        "benchmarks.csv": rb"\Abenchmark,group,genuine,impostor,accuracy,fold_std,",
     },
     "monitoring": {"metrics.json": _stamped("monitoring"), "report.html": _PAGE},
     "comparison": {
@@ -369,6 +370,7 @@ def own_files(folder: Path, kind: str) -> list[str]:
     own = {n: sign for n in names for pattern, sign in patterns.items() if pattern.fullmatch(n)}
     # Where every file has a signature, two of them vouch for a folder whose marker was deleted.
     vouched = marker_of(kind) in own or (len(own) > 1 and all(_FOLDERS[kind].values()))
+    vouched |= "benchmarks.csv" in own  # An evaluation of benchmarks alone has no other file.
     for name, signature in own.items():
         path = folder / name
         if not vouched or path.is_symlink() or not _has_signature(path, signature):

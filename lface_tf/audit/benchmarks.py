@@ -19,6 +19,7 @@ import numpy as np
 from PIL import Image
 
 from lface_tf import text
+from lface_tf.audit.settings import DEFAULT_FMR
 from lface_tf.calibration.templates import unit
 from lface_tf.errors import LfaceError
 from lface_tf.faces.align import template_frame
@@ -37,8 +38,6 @@ from lface_tf.threads import map_ahead
 # Maps uint8 RGB crops, (images, size, size, 3), to embeddings that are not yet unit length.
 Embed = Callable[[np.ndarray], np.ndarray]
 
-# The FMR of all the races together, at which RFW's shared threshold is set.
-SHARED_FMR = 1e-3
 # The FMRs at which IJB's TAR is given, by the name of their column.
 TAR_FMRS = {f"tar_at_1e-{power:02d}": float(f"1e-{power}") for power in range(6, 0, -1)}
 TITLES = {
@@ -149,8 +148,11 @@ class Benchmark:
             crops[row] = crop
         return dataclasses.replace(self, crops=crops)
 
-    def score(self, embed: Embed, image_size: int, fmr: float = SHARED_FMR) -> list[BenchmarkRow]:
-        """Scores a model. An image's embedding is the sum of its own and its mirror image's."""
+    def score(self, embed: Embed, image_size: int, fmr: float = DEFAULT_FMR) -> list[BenchmarkRow]:
+        """Scores a model. An image's embedding is the sum of its own and its mirror image's.
+
+        RFW's shared threshold is the one at which all the races together have an FMR of `fmr`.
+        """
 
         def embeddings() -> Iterator[np.ndarray]:
             with progress_bar(self.name, len(self.images), "images") as bar:
@@ -161,7 +163,7 @@ class Benchmark:
 
         return self._rows(embeddings(), fmr)
 
-    def score_stored(self, stored: Embeddings, fmr: float = SHARED_FMR) -> list[BenchmarkRow]:
+    def score_stored(self, stored: Embeddings, fmr: float = DEFAULT_FMR) -> list[BenchmarkRow]:
         """Scores embeddings that were made elsewhere, as they are. Paths say whose each is."""
         if self.path.is_file():
             raise LfaceError(f"{self.path} holds images, so it needs `model`, not `embeddings`.")
@@ -198,6 +200,8 @@ class Benchmark:
 
 def read_benchmarks(paths: str) -> list[Benchmark]:
     """Reads the lists of the benchmarks at these paths, which commas separate."""
+    if paths and not benchmark_paths(paths):
+        raise LfaceError(f"`benchmarks` names no file or folder; got {paths!r}.")
     benchmarks: dict[str, Benchmark] = {}
     for path in benchmark_paths(paths):
         benchmark = _read(path)

@@ -11,6 +11,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
+from lface_tf.audit.benchmarks import (
+    Benchmark,
+    BenchmarkRow,
+    benchmark_paths,
+    benchmarks_csv,
+    benchmarks_text,
+    read_benchmarks,
+)
 from lface_tf.audit.dataset import REFUSED, AuditSet
 from lface_tf.audit.duplicates import read_thumbnails
 from lface_tf.audit.inputs import LabelFiles, read_arrays, refuse_failed_images
@@ -25,19 +33,20 @@ from lface_tf.audit.provenance import (
 )
 from lface_tf.audit.report import terminal_text
 from lface_tf.audit.result import Evaluation
-from lface_tf.audit.settings import Criteria, EvaluateConfig
-from lface_tf.audit.stored import METRICS, REPORT
+from lface_tf.audit.settings import DEFAULT_FMR, Criteria, EvaluateConfig
+from lface_tf.audit.stored import BENCHMARKS, METRICS, REPORT
 from lface_tf.audit.verdict import check_sample_size
 from lface_tf.calibration.calibration import Calibration
 from lface_tf.errors import STATUS, LfaceError
 from lface_tf.faces.crops import SourceImage
 from lface_tf.formats.archives import read_bin
-from lface_tf.formats.embeddings import Embeddings
+from lface_tf.formats.embeddings import Embeddings, read_embeddings
 from lface_tf.formats.folders import person_of
 from lface_tf.formats.images import BadImage
 from lface_tf.formats.protocols import PairList, read_pairs
 from lface_tf.models.record import ModelInfo
-from lface_tf.options import PathLike, command, running
+from lface_tf.options import PathLike, check_inputs, command, running
+from lface_tf.storage import replacing_files, write_text
 from lface_tf.text import printable
 
 if TYPE_CHECKING:
@@ -47,6 +56,11 @@ if TYPE_CHECKING:
 def evaluate_command(config: EvaluateConfig) -> int:
     """`lface evaluate`."""
     result = evaluate(**vars(config))
+    if rows := result if isinstance(result, list) else result.benchmarks:
+        print(benchmarks_text(rows))
+        print(printable(f"Table: {Path(config.output, BENCHMARKS)}"))
+    if isinstance(result, list):
+        return 0
     summary, warnings = terminal_text(result)
     print(summary)
     print(printable(f"Report: {Path(config.output, REPORT)}, with every figure in {METRICS}"))
@@ -56,15 +70,34 @@ def evaluate_command(config: EvaluateConfig) -> int:
 
 
 @command(EvaluateConfig)
-def evaluate(config: EvaluateConfig) -> Evaluation:
+def evaluate(config: EvaluateConfig) -> Evaluation | list[BenchmarkRow]:
     """Audits a model, its embeddings or its scores, and writes the report to `output`.
 
-    It takes `lface evaluate`'s flags. For arrays in memory there is `lf.audit`.
+    It takes `lface evaluate`'s flags. For arrays in memory there is `lf.audit`. With `benchmarks`
+    and no other test set, there is no audit, and it returns the rows of benchmarks.csv.
 
     >>> result = lf.evaluate(model="run", images="photos", fmr=0.05, bootstrap=0, output="audit")
     >>> result.name, result.people, result.genuine
     ('run', 16, 240)
     """
+    check_inputs(config, benchmark_paths(config.benchmarks), "`benchmarks`")
+    benchmarks = read_benchmarks(config.benchmarks)
+    for benchmark in benchmarks if config.model else ():
+        benchmark.check_images()
+    if not config.has_audit:
+        rows = _score_benchmarks(benchmarks, config)
+        with replacing_files(Path(config.output), "evaluation") as draft:
+            write_text(draft / BENCHMARKS, benchmarks_csv(rows))
+        return rows
+    result = audit_files(config)
+    if benchmarks:
+        result = dataclasses.replace(result, benchmarks=_score_benchmarks(benchmarks, config))
+    result.save(config.output)
+    return result
+
+
+def audit_files(config: EvaluateConfig) -> Evaluation:
+    """Audits the photos, embeddings or scores that the settings name. It writes nothing."""
     columns = [name.strip() for name in config.groups.split(",") if name.strip()]
     labels = LabelFiles(config.subset, config.attributes, columns, config.person_depth)
     photos = None
@@ -80,7 +113,6 @@ def evaluate(config: EvaluateConfig) -> Evaluation:
     result = measure(dataset, subject, config, provenance)
     if config.show_faces:
         result = dataclasses.replace(result, sheets=_draw_sheets(result, config))
-    result.save(config.output)
     return result
 
 
@@ -170,6 +202,19 @@ def evaluate_run(
     again = f"lface train --flagfile={shlex.quote(portable_path(run))}/resolved.flags"
     provenance = _provenance(again, criteria, dataset)
     return measure(dataset, Subject.of_model(run, info), criteria, provenance)
+
+
+def _score_benchmarks(benchmarks: list[Benchmark], config: EvaluateConfig) -> list[BenchmarkRow]:
+    """They are scored by plain cosines, as papers score them, even if the model is calibrated."""
+    from lface_tf.models.model import load_model
+
+    fmr = config.fmr or DEFAULT_FMR
+    if config.embeddings:
+        stored = read_embeddings(Path(config.embeddings))
+        return [row for own in benchmarks for row in own.score_stored(stored, fmr)]
+    model = load_model(config.model)
+    size = model.info.spec.image_size
+    return [row for own in benchmarks for row in own.score(model.embed_raw, size, fmr)]
 
 
 def _embed(

@@ -94,6 +94,18 @@ class Safe(SafeRates):
     groups: dict[str, SafeRates]
 
 
+@dataclasses.dataclass(frozen=True)
+class GroupAccuracy:
+    """The accuracy of each of a list's own groups, such as RFW's races, at thresholds of its own.
+
+    `std` is their standard deviation (n − 1), as RFW's papers report it.
+    """
+
+    groups: dict[str, Estimate]
+    mean: Estimate
+    std: Estimate
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Performance(GroupRates):
     """The figures that depend on how the pairs are scored. `fairness` summarises the groups."""
@@ -101,6 +113,7 @@ class Performance(GroupRates):
     threshold: Estimate
     auc: Estimate
     accuracy: Estimate
+    group_accuracy: GroupAccuracy | None = None
     tar_at_fmr: dict[str, Estimate]
     threshold_at_fmr: dict[str, float]
     safe: Safe
@@ -221,6 +234,7 @@ def measure_performance(
         threshold=Estimate.of_thresholds(thresholds[:, 0], everyone.size),
         auc=everyone.estimate("auc"),
         accuracy=_accuracy(dataset, everyone.estimate("eer"), bootstrap),
+        group_accuracy=_group_accuracy(dataset, bootstrap),
         tar_at_fmr={key: everyone.estimate(key) for key in TAR_FMRS},
         threshold_at_fmr=dict(zip(TAR_FMRS, for_tars, strict=True)),
         safe=_safe(everyone, groups, safe, thresholds[:, 1], fmr),
@@ -312,9 +326,34 @@ def _accuracy(dataset: AuditSet, eer: Estimate, bootstrap: Bootstrap) -> Estimat
     if not (isinstance(trials, ListedPairs) and len(np.unique(folds)) > 1 and eer.known):
         reason = eer.reason or "it needs a list of pairs with at least two folds"
         return Estimate(math.nan, reason=reason)
+    return Estimate.of_draws(_drawn_accuracies(trials, folds, bootstrap))
+
+
+def _group_accuracy(dataset: AuditSet, bootstrap: Bootstrap) -> GroupAccuracy | None:
+    """None unless the list has two groups or more, each with folds and both kinds of pair."""
+    trials, drawn = dataset.trials, {}
+    if not (dataset.pairs and isinstance(trials, ListedPairs)):
+        return None
+    for name, mask in dataset.pairs.groups.items():
+        own, folds = trials.within(mask[dataset.scored]), dataset.pairs.folds[mask & dataset.scored]
+        if len(np.unique(folds)) < 2 or own.same.all() or not own.same.any():
+            return None
+        drawn[name] = _drawn_accuracies(own, folds, bootstrap)
+    if len(drawn) < 2:
+        return None
+    table = np.array(list(drawn.values()))
+    return GroupAccuracy(
+        {name: Estimate.of_draws(own) for name, own in drawn.items()},
+        mean=Estimate.of_draws(table.mean(axis=0)),
+        std=Estimate.of_draws(table.std(axis=0, ddof=1)),
+    )
+
+
+def _drawn_accuracies(trials: ListedPairs, folds: np.ndarray, bootstrap: Bootstrap) -> list[float]:
+    """The cross-validated accuracy on the data, and then on each bootstrap resample."""
     right = cross_validate(trials.pairs.scores, trials.same, folds)
     weights = (pair_weights(trials.pairs, copies) for copies in bootstrap.draws())
-    return Estimate.of_draws([fold_mean(right, folds, own) for own in weights])
+    return [fold_mean(right, folds, own) for own in weights]
 
 
 def _count_people(own_pairs: np.ndarray) -> int:

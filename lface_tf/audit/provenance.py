@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from lface_tf import __version__
+from lface_tf.audit.benchmarks import benchmark_paths
 from lface_tf.calibration.calibration import Calibration
 from lface_tf.options import Options, PathLike
 
@@ -126,6 +127,8 @@ def _settings(config: Options) -> dict[str, Setting]:
         value = getattr(config, field.name)
         is_path = "role" in field.metadata and value not in field.metadata.get("names", ())
         settings[field.name] = portable_path(value) if value and is_path else value
+        if field.name == "benchmarks":
+            settings[field.name] = ",".join(map(portable_path, benchmark_paths(value)))
     return settings
 
 

@@ -155,6 +155,12 @@ def facts(result: "Evaluation") -> dict[str, str]:
     for rate, name in (("fmr", "Most often falsely matched"), ("fnmr", "Most often refused")):
         if result.by_group and result.threshold.known:
             found[name] = _worst(result, rate)
+    if accuracy := result.group_accuracy:
+        each = some_of([f"“{name}” {percent(own)}" for name, own in accuracy.groups.items()], 8)
+        found["Accuracy, each group at its own threshold"] = (
+            f"{each}. Their mean is {percent(accuracy.mean)}, and their standard deviation "
+            f"{100 * accuracy.std:.2f} points."
+        )
     unknown = [] if result.groups else ["how any demographic group fares, as there are no labels"]
     if not result.lookalikes.fmr.known:
         unknown.append(f"how look-alikes fare ({result.lookalikes.fmr.reason})")

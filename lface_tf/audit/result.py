@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lface_tf.audit import report
+from lface_tf.audit.benchmarks import BenchmarkRow, benchmarks_csv
 from lface_tf.audit.dataset import Roster
 from lface_tf.audit.figures import Key, as_json, estimates_in, put
 from lface_tf.audit.groups import Lookalikes
@@ -18,7 +19,7 @@ from lface_tf.audit.people import SearchAudit
 from lface_tf.audit.performance import Performance
 from lface_tf.audit.provenance import Provenance
 from lface_tf.audit.settings import Criteria
-from lface_tf.audit.stored import METRICS, REPLICATES, REPORT, StoredAudit
+from lface_tf.audit.stored import BENCHMARKS, METRICS, REPLICATES, REPORT, StoredAudit
 from lface_tf.audit.verdict import Requirement, Verdict
 from lface_tf.errors import LfaceError
 from lface_tf.formats.tables import csv_text
@@ -97,6 +98,7 @@ class Evaluation(Performance):
         uncalibrated: the plain cosines' figures at the same overall FMR. Its `change` says which
             way the calibration moved each.
         people_in_training: the test people who have the name of a training person.
+        benchmarks: the rows of benchmarks.csv, if any benchmarks were asked for.
     """
 
     name: str
@@ -121,6 +123,7 @@ class Evaluation(Performance):
     uncalibrated: SimpleNamespace | None = None
     duplicates: Duplicates | None = None
     people_in_training: list[str] | None = None
+    benchmarks: list[BenchmarkRow] | None = None
 
     # Which photos and pairs were scored. The counts of photos are None for scores without paths.
     resampled: str
@@ -204,6 +207,8 @@ class Evaluation(Performance):
                 groups = enumerate(self.lookalikes.groups, 1)
                 rows = [(path, number) for number, group in groups for path in group.paths]
                 write_text(draft / "found_groups.csv", csv_text([("path", "group"), *rows]))
+            if self.benchmarks:
+                write_text(draft / BENCHMARKS, benchmarks_csv(self.benchmarks))
             write_arrays(draft / REPLICATES, arrays)
             write_text(draft / REPORT, self._repr_html_())
             write_text(draft / METRICS, stamp("evaluation", self.to_dict()))

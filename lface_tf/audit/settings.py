@@ -9,6 +9,9 @@ from lface_tf.models.settings import CALIBRATION, FaceOptions
 from lface_tf.options import Options, PathLike, option, reads, writes
 
 DEFAULT_FMR = 1e-3
+_WITH_BENCHMARKS_ALONE = (
+    "model", "embeddings", "benchmarks", "fmr", "output", "name", "bootstrap", "seed",
+)  # fmt: skip
 _STATUS = "With any limit, the exit status is 0 for meets, 3 for fails and 4 for undecided."
 
 
@@ -117,6 +120,11 @@ class Criteria(Options):
 class EvaluateConfig(Criteria, FaceOptions):
     """Measure a model's accuracy and fairness, and judge them against a requirement."""
 
+    benchmarks: str = option(
+        "",
+        "Write benchmarks.csv for these: .bin files, and RFW's and IJB's folders, with commas "
+        "between. It needs no other test set.",
+    )
     scores: PathLike = reads(
         "A CSV of score and same; path_a, path_b and group are optional.",
         group="Scores from elsewhere",
@@ -156,6 +164,11 @@ class EvaluateConfig(Criteria, FaceOptions):
         "The folder for report.html and metrics.json.", default="runs/evaluation", kind="evaluation"
     )
 
+    @property
+    def has_audit(self) -> bool:
+        """False if the benchmarks are all that there is to test on."""
+        return bool(self.images or self.pairs or self.scores or not self.benchmarks)
+
     def _check_images(self) -> None:
         if not self.show_faces:
             super()._check_images()
@@ -167,6 +180,10 @@ class EvaluateConfig(Criteria, FaceOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._exactly_one("model", "embeddings", "scores")
+        if not self.has_audit:
+            # A limit or a calibration that was ignored would look as if it had been applied.
+            others = (name for name in vars(self) if name not in _WITH_BENCHMARKS_ALONE)
+            self._only_with("images", *others)
         self._only_with("scores", "score_column", "distances")
         self._only_with("enrolled", "fpir")
         for name in ("max_per_person", "enrolled"):
@@ -174,7 +191,7 @@ class EvaluateConfig(Criteria, FaceOptions):
                 raise LfaceError(f"`{name}` applies to all pairs; drop it, or `pairs`.")
         if self.enrolled and self.max_per_person:
             raise LfaceError("`max_per_person` could drop enrolled images; use `subset` instead.")
-        for name in ("pairs", "calibration", "max_per_person", "enrolled"):
+        for name in ("pairs", "calibration", "max_per_person", "enrolled", "benchmarks"):
             if self.scores and getattr(self, name):
                 raise LfaceError(f"`{name}` needs `model` or `embeddings`, not `scores`.")
         if self.max_group_ratio and not (self.attributes or self.pairs or self.scores):

@@ -24,6 +24,7 @@ from lface_tf.migrations import upgrade_evaluation
 from lface_tf.storage import open_arrays, read_stamped, recover_interrupted_write
 
 METRICS, REPORT, REPLICATES = "metrics.json", "report.html", "replicates.npz"
+BENCHMARKS = "benchmarks.csv"
 _REQUIRED = (
     "name", "method", "target_fmr", "threshold", "pairs_digest", "people", "genuine", "impostor",
     "groups", "tar_unsupported", "bootstrap",

@@ -29,7 +29,8 @@ from lface_tf.audit.benchmarks import (
     read_benchmarks,
 )
 from lface_tf.audit.compare import compare
-from lface_tf.audit.evaluate import evaluate
+from lface_tf.audit.evaluate import audit_files
+from lface_tf.audit.settings import EvaluateConfig
 from lface_tf.audit.stored import METRICS
 from lface_tf.calibration.calibrate import calibrate
 from lface_tf.data.prepare import DEMO
@@ -184,13 +185,15 @@ class StudyRun:
             write_text(file, stamp("study", {"rows": [*map(dataclasses.asdict, rows)]}))
         cautions = []
         for calibrated in self._missing_audits():
-            evaluation = evaluate(
+            settings = EvaluateConfig(
                 **self._faces(),
                 **self.config.protocol(),
                 calibration=self._calibration() if calibrated else "",
                 name=self.method.name,
                 output=self.audit(calibrated=calibrated),
             )
+            evaluation = audit_files(settings)
+            evaluation.save(settings.output)
             cautions += evaluation.cautions
         return cautions
 
@@ -205,7 +208,7 @@ class StudyRun:
         ]
 
     def _faces(self) -> dict[str, Any]:
-        """What `evaluate` is to audit. With a list of pairs, it embeds the photos that it needs."""
+        """What to audit. With a list of pairs, the audit embeds only the photos that it needs."""
         if self.config.pairs:
             return {"model": self.folder, **self.config.photos()}
         return {"embeddings": self._embedded(self.steps.embeddings, self.config.photos())}

@@ -214,6 +214,11 @@ class StudyTable:
         ]
         if groups := list(audit["groups"]):
             notes.append(f"STD, Gini and SER are over the EERs of: {some_of(groups, 30)}.")
+            if left_out := audit["safe"]["left_out"]:
+                notes.append(
+                    "The worst group and the safe FNMR leave out these groups, which have too few "
+                    f"impostor pairs: {some_of(left_out, 30)}."
+                )
         elif not self._benchmark_columns:
             notes.append("No groups were given, so there is no figure of fairness.")
         if len(self.rows) > 1:

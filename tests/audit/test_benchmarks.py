@@ -14,8 +14,9 @@ from benchmark_sets import (
     write_ijb,
     write_rfw,
 )
-from samples import write
+from samples import read_metrics, read_rows, save_embeddings, write
 
+import lface_tf as lf
 from lface_tf.audit import benchmarks
 from lface_tf.audit.benchmarks import TAR_FMRS, headline_figures, read_benchmarks
 from lface_tf.errors import LfaceError
@@ -188,3 +189,64 @@ def test_what_cannot_be_scored_is_refused_with_its_cause(sets, tmp_path):
         file.unlink()
     with pytest.raises(LfaceError, match="too large to be an aligned crop"):
         score(rfw)
+
+
+def test_evaluate_needs_no_other_test_set(sets, imported, lface, tmp_path):
+    flags = [f"--model={imported}", f"--output={tmp_path}/out"]
+    lface("evaluate", *flags, f"--benchmarks={sets[0]}")  # The next run replaces this one's table.
+    printed = lface("evaluate", *flags, f"--benchmarks={','.join(map(str, sets))}", "--fmr=0.15")
+    model = lf.load_model(imported)
+    expected = [
+        row
+        for own in read_benchmarks(",".join(map(str, sets)))
+        for row in own.score(model.embed_raw, model.info.spec.image_size, 0.15)
+    ]
+    lfw, *races, rfw, ijb = rows = read_rows(tmp_path / "out/benchmarks.csv")
+    assert [row["group"] for row in rows] == ["", *RACES, "", ""]
+    assert [float(row["accuracy"]) for row in rows[:-1]] == [own.accuracy for own in expected[:-1]]
+    assert float(rfw["worst_fmr"]) == max(float(race["fmr"]) for race in races) > 0
+    assert float(ijb["tar_at_1e-04"]) == expected[-1].tars["tar_at_1e-04"]
+    assert (lfw["tar_at_1e-04"], ijb["accuracy"]) == ("", "")
+    assert f"{expected[0].accuracy:.2%}" in printed and "cannot measure an FMR below" in printed
+
+
+def test_benchmarks_stand_beside_an_audit_of_aligned_crops(sets, imported, lface, tmp_path):
+    flags = [f"--model={imported}", f"--pairs={sets[0]}", "--bootstrap=0", f"--output={tmp_path}"]
+    assert "mean little" not in lface("evaluate", *flags, f"--benchmarks={sets[0]}")
+    metrics, (row,) = read_metrics(tmp_path), read_rows(tmp_path / "benchmarks.csv")
+    assert metrics["benchmarks"][0]["accuracy"] == float(row["accuracy"])
+    assert "--benchmarks=/" not in metrics["provenance"]["command"]
+    lface("evaluate", *flags)
+    assert not (tmp_path / "benchmarks.csv").exists()
+
+
+def test_a_setting_that_benchmarks_would_ignore_is_refused(sets, imported, tmp_path):
+    given = {"model": imported, "benchmarks": sets[1], "output": tmp_path}
+    for name, value in {"max_group_fmr": 0.1, "calibration": "c.npz", "threshold": 0.3}.items():
+        with pytest.raises(LfaceError, match=f"`{name}` has no effect"):
+            lf.evaluate(**given, **{name: value})
+    with pytest.raises(LfaceError, match="which is an input"):
+        lf.evaluate(**given | {"output": sets[1] / "out"})
+    write(tmp_path / "benchmarks.csv", "benchmark,mine\n")
+    with pytest.raises(LfaceError, match="did not write it"):
+        lf.evaluate(**given)
+
+
+def test_an_audit_of_rfws_pairs_gives_each_races_accuracy(sets, tmp_path):
+    """Each race separates perfectly, but only at a threshold of its own. One pair is wrong."""
+    paths, vectors = [], []
+    for number, race in enumerate(RACES):
+        for person, image in sorted({image for pair in race_pairs(race) for image in pair}):
+            paths.append(f"{race}/m.{person}/m.{person}_{image:04d}.jpg")
+            own = np.eye(40)[person] * ((person, image) != (35, 2))
+            vectors.append([*own, *np.eye(2)[image - 1] * 2**number, 3**number])
+    settings = {"embeddings": save_embeddings(tmp_path / "e.npz", paths, vectors), "fmr": 0.1}
+    result = lf.evaluate(**settings, pairs=sets[1], bootstrap=20, output=tmp_path / "audit")
+    found = read_metrics(tmp_path / "audit")["group_accuracy"]
+    assert list(found["groups"]) == list(RACES)
+    *others, indian = found["groups"].values()
+    assert others == [1, 1, 1] and 0.8 < indian < 1 and result.accuracy < 0.8
+    assert (found["mean"], found["std"]) == pytest.approx(((3 + indian) / 4, (1 - indian) / 2))
+    assert "“African” 100%" in result.summary()
+    rows = lf.evaluate(**settings, benchmarks=sets[1], output=tmp_path / "table")
+    assert [row.group for row in rows] == [*RACES, ""] and rows[0].accuracy == 1

@@ -44,6 +44,9 @@ def members(attributes):
         "My pairs\n1;1;;\nAnn_Lee;1;2;\nAnn_Lee;1;Bo;1\n",
         f"path_a,path_b,same\n{A1},{A2},1\n{A1},{B1},0\n",
         f"Title\n\nSame;Path A;PATH_B\nTRUE;{A1};./{A2}\n;;\nno;{A1};Bo\\Bo_0001.jpg\n",
+        f"1 {A1} {A2}\n0 {A1} {B1}\n",
+        f"img1 img2 label\r\n{A1} {A2} 1\r\n\r\n{A1}  {B1} -1",
+        f"2\n{A1},{A2},TRUE\n{A1},{B1},FALSE\n",
         f"path_a\tpath_b\n{A1}\t{A2}\n{A1}\t{B1}\n",
         f"fold,p1,p2,label,id1,id2,att1,att2\n1,{A1},{A2},1,0,0,x,x\n2,{A1},{B1},0,0,1,x,y\n",
     ],
@@ -60,6 +63,9 @@ def test_pairs_read_the_same_however_they_were_saved(file, text):
         ("Ann\t1\nAnn\t1\t2\n", "line 1: expected"),
         ("10\t300\nAnn\t1\t2\n", "promises 6,000 pairs"),
         ("", "no pairs"),
+        ("1 a.jpg b.jpg\n2 a.jpg c.jpg\n", "line 2: expected two images and 1 or 0"),
+        ("a.jpg b.jpg\n", "line 1: expected two images and 1 or 0"),
+        ("1 11065 1\n1 11066 0\n", "as IJB does.*`benchmarks`"),
         ("path_a,path_b,same\na,b,maybe\n", "line 2: 'same' must be"),
         ("path_a,path_b,same\n\na,b\n", "line 3: expected 3 fields"),
         ("path_a,path_b,same\na,,1\n", "line 2: 'path_b' is empty"),
@@ -179,6 +185,15 @@ def test_landmarks(file, separator, label):
     assert np.isnan(points[[0, 2, 3]]).all()
     with pytest.raises(LfaceError, match="line 2"):
         read_landmarks(file(f"{line}\n{B1} 1 2 3\n"), IMAGES)
+
+
+def test_ijbs_score_is_not_taken_for_a_coordinate(file):
+    points = [[40.5 + row + 5 * n for n in range(10)] for row in range(2)]
+    lines = [f"{row + 1}.jpg {' '.join(map(str, own))} 0.99\n" for row, own in enumerate(points)]
+    read = read_landmarks(file("".join(lines)), ["1.jpg", "2.jpg"])
+    assert read.reshape(2, 10).tolist() == points
+    with pytest.raises(LfaceError, match="like IJB's score"):
+        read_landmarks(file(lines[0].replace(" 40.5", "")), ["1.jpg"])
 
 
 @pytest.mark.parametrize(
