@@ -1,4 +1,4 @@
-"""Asks whether any method serves individuals more equally, and prints the tables of docs/study.md.
+"""Asks whether any method serves individuals more equally, and prints a table for each question.
 
 Run the same command again to resume.
 """

@@ -133,9 +133,9 @@ def read_landmarks(path: Path, known: Sequence[str]) -> np.ndarray:
 
 
 def _coordinate_columns(rows: list[np.ndarray]) -> slice:
-    """If every row ends in a number from 0 to 1, that is IJB's score: no mouth is so high up."""
-    has_scores = all(len(row) == 11 and 0 <= row[-1] <= 1 for row in rows)
-    return slice(0, 10) if has_scores else slice(-10, None)
+    """If most rows end in a number from 0 to 1, that is IJB's score: no mouth is so high up."""
+    scores = sum(len(row) == 11 and 0 <= row[-1] <= 1 for row in rows)
+    return slice(0, 10) if 2 * scores > len(rows) else slice(-10, None)
 
 
 def _refuse_lost_column(path: Path, lines: list[tuple[int, str, np.ndarray]]) -> None:

@@ -190,7 +190,8 @@ def test_landmarks(file, separator, label):
 def test_ijbs_score_is_not_taken_for_a_coordinate(file):
     points = [[40.5 + row + 5 * n for n in range(10)] for row in range(2)]
     lines = [f"{row + 1}.jpg {' '.join(map(str, own))} 0.99\n" for row, own in enumerate(points)]
-    read = read_landmarks(file("".join(lines)), ["1.jpg", "2.jpg"])
+    total = f"Total{' 99' * 10} 1.98"
+    read = read_landmarks(file("".join([*lines, total])), ["1.jpg", "2.jpg"])
     assert read.reshape(2, 10).tolist() == points
     with pytest.raises(LfaceError, match="like IJB's score"):
         read_landmarks(file(lines[0].replace(" 40.5", "")), ["1.jpg"])
