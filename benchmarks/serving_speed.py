@@ -18,13 +18,13 @@ from lface_tf.models.record import versions  # noqa: E402
 
 model = load_model(sys.argv[1])
 export = tf.saved_model.load(str(versions(Path(sys.argv[1], "export"))[-1]))
-size = model.info.spec.image_size
+size = model.info.image_size
 
 
 @tf.function
 def keras_call(pixels: tf.Tensor) -> tf.Tensor:
     embeddings = model.backbone(pixels, training=False)
-    if model.info.spec.mirror:
+    if model.info.mirror:
         embeddings += model.backbone(pixels[:, :, ::-1], training=False)
     return embeddings
 

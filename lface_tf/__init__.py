@@ -33,7 +33,7 @@ _MODULES = {
     "compare": "audit.compare",
     "embed": "models.embed",
     "evaluate": "audit.evaluate",
-    "export": "serving.command",
+    "export": "serving.export",
     "import_model": "models.import_model",
     "load_model": "models.model",
     "monitor": "calibration.monitor",
@@ -72,7 +72,7 @@ if TYPE_CHECKING:  # For editors and mypy. A test keeps it equal to the table.
     from lface_tf.models.import_model import import_model as import_model
     from lface_tf.models.model import LoadedModel as LoadedModel
     from lface_tf.models.model import load_model as load_model
-    from lface_tf.serving.command import export as export
+    from lface_tf.serving.export import export as export
     from lface_tf.training.command import train as train
     from lface_tf.training.study import study as study
 else:

@@ -50,7 +50,7 @@ COMMANDS = {
     "study": Command("training.study:study_command"),
     "calibrate": Command("calibration.calibrate:calibrate_command"),
     "monitor": Command("calibration.monitor:monitor_command"),
-    "export": Command("serving.command:export_command"),
+    "export": Command("serving.export:export_command"),
     "embed": Command("models.embed:embed_command"),
     "verify": Command("models.model:verify_command", "PHOTO PHOTO"),
     "enroll": Command("gallery.commands:enroll_command", "[PHOTO ...]"),

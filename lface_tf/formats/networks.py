@@ -1,4 +1,4 @@
-"""Reads an ONNX file as untrusted data."""
+"""Reads a network's file, ONNX or `.keras`, as data that cannot be trusted."""
 
 from __future__ import annotations
 
@@ -20,14 +20,30 @@ from lface_tf.errors import LfaceError, some_of
 if TYPE_CHECKING:
     import onnx
 
-
-# MERGED: ONNX's message classes, without the rest of the `onnx` package.
-#
-# That package imports ml_dtypes, whose 0.7.0 takes as long to start as all the rest of
-# `lface verify`. The classes are the very ones that it has.
+# IResNet-200, the largest public face network, takes 0.45 GiB. A graph cannot pass 2 GiB.
+MAX_BYTES = 1536 * 2**20
+_STANDARD = ("", "ai.onnx")
+# How the files start that users mistake for an ONNX model, and what each one is.
+_OTHER_FILES = {
+    b"version https://git-lfs": "a Git LFS pointer, not the model. Run `git lfs pull`",
+    b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint. Use torch.onnx.export on it",
+    b"\x80": "a pickle, such as a PyTorch checkpoint. Use torch.onnx.export on it",
+    b"\x89HDF": "an HDF5 file. If it holds a Keras model, load that and save it as .keras",
+    b"<": "a web page, not the model. Download the file itself",
+    b"{": "JSON, such as a server's error, and not the model",
+}
+# Gives the file that a model names, by a path that starts at the model's folder.
+Beside = Callable[[PurePosixPath], Path]
+MAX_KERAS_BYTES = 4 * 2**30
+_CONFIG, _MAX_CONFIG_BYTES = "config.json", 64 * 2**20
 
 
 def _schema() -> Any:
+    """ONNX's own message classes, loaded without the rest of the `onnx` package.
+
+    That package imports ml_dtypes, whose 0.7.0 takes as long to start as all the rest of
+    `lface verify`.
+    """
     package: Any = importlib.util.find_spec("onnx")
     spec: Any = importlib.machinery.PathFinder.find_spec(
         "onnx_ml_pb2", package.submodule_search_locations
@@ -40,24 +56,6 @@ def _schema() -> Any:
 proto = _schema()
 
 
-# MERGED: Reads an ONNX file as untrusted data.
-
-
-# IResNet-200, the largest public face network, takes 0.45 GiB. A graph cannot pass 2 GiB.
-MAX_BYTES = 1536 * 2**20
-_STANDARD = ("", "ai.onnx")
-_LOOKALIKES = {
-    b"version https://git-lfs": "a Git LFS pointer, not the model. Run `git lfs pull`",
-    b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint. Use torch.onnx.export on it",
-    b"\x80": "a pickle, such as a PyTorch checkpoint. Use torch.onnx.export on it",
-    b"\x89HDF": "an HDF5 file. If it holds a Keras model, load that and save it as .keras",
-    b"<": "a web page, not the model. Download the file itself",
-    b"{": "JSON, such as a server's error, and not the model",
-}
-# Gives the file that a model names, by a path that starts at the model's folder.
-Beside = Callable[[PurePosixPath], Path]
-
-
 def read_onnx(path: Path, beside: Beside | None = None) -> onnx.ModelProto:
     """The model with its weights inside it, and with no input but those that need feeding.
 
@@ -65,7 +63,7 @@ def read_onnx(path: Path, beside: Beside | None = None) -> onnx.ModelProto:
     """
     _check_size(path, path.stat().st_size)
     content = path.read_bytes()
-    for start, what in _LOOKALIKES.items():
+    for start, what in _OTHER_FILES.items():
         if content.removeprefix(codecs.BOM_UTF8).lstrip().startswith(start):
             raise LfaceError(f"{path} is {what}.")
     try:
@@ -155,21 +153,6 @@ def _load_external(path: Path, graphs: list[onnx.GraphProto], size: int, beside:
         del tensor.external_data[:]
 
 
-# MERGED: Looks inside a `.keras` file without loading it.
-
-
-MAX_KERAS_BYTES = 4 * 2**30
-_CONFIG, _MAX_CONFIG_BYTES = "config.json", 64 * 2**20
-
-
-class Needed(NamedTuple):
-    """A class or a function that a file names, and that Keras must find to load it."""
-
-    name: str
-    module: str
-    registered_name: str
-
-
 def is_keras_archive(path: Path) -> bool:
     try:
         with zipfile.ZipFile(path) as archive:
@@ -178,7 +161,7 @@ def is_keras_archive(path: Path) -> bool:
         return False
 
 
-def needed_objects(path: Path) -> set[Needed]:
+def needed_objects(path: Path) -> set[NeededObject]:
     """What the network is made of. Its optimiser, losses and metrics are left out."""
     waiting, found = [_config(path)], set()
     while waiting:
@@ -192,11 +175,19 @@ def needed_objects(path: Path) -> set[Needed]:
     return found
 
 
-def _needed(item: dict[str, Any]) -> Needed:
+class NeededObject(NamedTuple):
+    """A class or a function that a file names, and that Keras must find to load it."""
+
+    name: str
+    module: str
+    registered_name: str
+
+
+def _needed(item: dict[str, Any]) -> NeededObject:
     module = str(item.get("module") or "")
     if item["class_name"] == "function":  # Keras keeps a function's name where its settings go.
-        return Needed(str(item.get("config")), module, str(item.get("config")))
-    return Needed(str(item["class_name"]), module, str(item.get("registered_name") or ""))
+        return NeededObject(str(item.get("config")), module, str(item.get("config")))
+    return NeededObject(str(item["class_name"]), module, str(item.get("registered_name") or ""))
 
 
 def _config(path: Path) -> Any:

@@ -1,4 +1,4 @@
-"""`lf.embed`."""
+"""Embeds a folder of photos: for `lface embed`, and for the commands that work on many faces."""
 
 import contextlib
 import dataclasses
@@ -26,7 +26,11 @@ from lface_tf.models.settings import CALIBRATION, MODEL, PhotoOptions
 from lface_tf.options import PathLike, command, reads, writes
 from lface_tf.storage import clear_partials, open_arrays, write_arrays
 
-# MERGED: The settings of `embed`.
+_log = logging.getLogger(__name__)
+# A journal stores its progress after each of this many images.
+PART = 256
+# The side of a face on a sheet, the faces in a row, and the margin around a face's box.
+_SIDE, _COLUMNS, _MARGIN = 96, 8, 0.15
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,178 +44,6 @@ class EmbedConfig(PhotoOptions):
         f"{CALIBRATION} Its templates are written too, as vectors and offsets. "
         "Default: an export's own."
     )
-
-
-# MERGED: Keeps the finished parts of a long embedding, so that a command that was killed goes on.
-
-
-_log = logging.getLogger(__name__)
-PART = 256
-
-
-class Journal:
-    """A hidden folder beside `output`, with a file for each `PART` images that are done.
-
-    A file's name is the hash of all that it depends on: the model, its settings, and each image's
-    name, size and time. So what has changed is done again, and nothing stale is ever read.
-    """
-
-    def __init__(self, output: Path, model: LoadedModel) -> None:
-        self._folder = output.with_name(f".{output.name}.parts")
-        detector = hashlib.sha256(model.detector or b"").hexdigest()
-        self._settings = (__version__, model.info, model.features_model, detector)
-
-    def embed(self, embedder: PhotoEmbedder, images: Sequence[SourceImage]) -> Outcomes:
-        parts = [images[start : start + PART] for start in range(0, len(images), PART)]
-        files = [self._file(embedder.cropper.alignment, part) for part in parts]
-        done = [_read(file) for file in files]
-        left = [image for part, kept in zip(parts, done, strict=True) if not kept for image in part]
-        if len(left) < len(images):
-            already = len(images) - len(left)
-            _log.info("Resuming: %s of %s images are done.", f"{already:,}", f"{len(images):,}")
-        crops, outcomes = crop_images(embedder.cropper, left), []
-        for part, file, kept in zip(parts, files, done, strict=True):
-            outcomes.append(kept or embedder.embed_part(itertools.islice(crops, len(part))))
-            if not kept and len(parts) > 1:
-                _write(file, outcomes[-1])
-        next(crops, None)  # Its end closes the progress bar and the workers.
-        return embedder.joined(outcomes)
-
-    def discard(self) -> None:
-        if self._folder.is_dir():
-            clear_partials(self._folder)
-            for file in self._folder.glob(f"{'[0-9a-f]' * 32}.npz"):
-                file.unlink(missing_ok=True)
-            with contextlib.suppress(OSError):  # It holds something that is not ours.
-                self._folder.rmdir()
-
-    def _file(self, alignment: str, part: Sequence[SourceImage]) -> Path:
-        described = repr((self._settings, alignment, list(map(_state, part))))
-        return self._folder / f"{hashlib.sha256(described.encode()).hexdigest()[:32]}.npz"
-
-
-def _state(image: SourceImage) -> tuple[object, ...]:
-    landmarks = None if image.landmarks is None else image.landmarks.tolist()
-    try:
-        found = (image.origin / image.name).stat()
-    except OSError:
-        return image.name, landmarks
-    return image.name, landmarks, found.st_size, found.st_mtime_ns, found.st_mode
-
-
-def _write(file: Path, outcomes: Outcomes) -> None:
-    failures = [(why.status, why.reason) if why else ("", "") for why in outcomes.failures]
-    arrays = outcomes._asdict() | {"failures": np.array(failures, str)}
-    write_arrays(file, {name: array for name, array in arrays.items() if array is not None})
-
-
-def _read(file: Path) -> Outcomes | None:
-    """None for a part that is not done, or is damaged."""
-    try:
-        with open_arrays(file) as stored:
-            arrays = {name: stored[name] for name in stored.names}
-    except (OSError, LfaceError):
-        return None
-    failures = [Failure(*pair) if pair[0] else None for pair in arrays.pop("failures").tolist()]
-    return Outcomes(failures, features=arrays.pop("features", None), **arrays)
-
-
-# MERGED: The images that a command can draw on: photos with a model, or stored embeddings.
-
-
-@dataclasses.dataclass(frozen=True)
-class ImageSet:
-    """Sorted paths. Nothing is embedded until it is asked for, so other input is checked first."""
-
-    origin: Path
-    paths: list[str]
-    embed: Callable[[list[str]], Embeddings]
-
-    def subset(self, file: PathLike) -> list[str]:
-        """The paths that a `subset` file names, or all of them."""
-        if not file:
-            return self.paths
-        return [self.paths[row] for row in select_subset(Path(file), self.paths)]
-
-
-def stored_set(path: Path) -> ImageSet:
-    stored = read_embeddings(path)
-    return ImageSet(path, sorted({*stored.paths, *stored.failed}), stored.only)
-
-
-def photo_set(
-    model: LoadedModel, folder: Path, options: PhotoOptions, journal: Journal | None = None
-) -> ImageSet:
-    if is_prepared(folder):
-        raise LfaceError(f"`images`: {folder} is prepared data. Give the folder of photos.")
-    faces = [SourceImage(path, person_of(path), folder) for path in list_folder(folder).paths]
-    if options.landmarks:
-        faces = with_landmarks(faces, Path(options.landmarks))
-    return face_set(model, folder, faces, options.align, journal)
-
-
-def face_set(
-    model: LoadedModel,
-    origin: Path,
-    faces: Sequence[SourceImage],
-    align: str,
-    journal: Journal | None = None,
-) -> ImageSet:
-    named = {face.name: face for face in faces}
-    return ImageSet(
-        origin,
-        sorted(named),
-        lambda paths: embed_faces(model, [named[p] for p in paths], align, journal),
-    )
-
-
-def embed_faces(
-    model: LoadedModel,
-    faces: Sequence[SourceImage],
-    align: str = "auto",
-    journal: Journal | None = None,
-) -> Embeddings:
-    """`align` is "auto", "none" or "detect". Faces that carry landmarks are aligned by them."""
-    has_landmarks = any(face.landmarks is not None for face in faces)
-    alignment = "landmarks" if has_landmarks else model.alignment_for(align)
-    # A data set that comes aligned is taken whole, so that every model is judged on the same faces.
-    gated = model if alignment == "detect" else model.with_settings(quality_gate=False)
-    path = photo_embedder(gated, alignment)
-    outcomes = (
-        journal.embed(path, faces) if journal else path.embed(crop_images(path.cropper, faces))
-    )
-    names = [face.name for face in faces]
-    failures = {name: why for name, why in zip(names, outcomes.failures, strict=True) if why}
-    if not outcomes.ok.any():
-        reasons = [f"{name!r} ({failure.reason})" for name, failure in failures.items()]
-        raise LfaceError(f"No image could be embedded: {some_of(reasons, 3)}.")
-    return Embeddings(
-        paths=list(itertools.compress(names, outcomes.ok)),
-        vectors=outcomes.embeddings,
-        failures=failures,
-        model=model.info.fingerprint,
-        features=outcomes.features,
-        features_model="" if outcomes.features is None else model.features_model,
-        several_faces=frozenset(itertools.compress(names, outcomes.ok & outcomes.several_faces)),
-    )
-
-
-def open_photos(config: PhotoOptions) -> ImageSet:
-    if not config.images:
-        raise LfaceError("`model` needs `images`, a folder of <person>/<photo>.")
-    model = load_model(config.model).with_settings(**config.decisions())
-    return photo_set(model, Path(config.images), config)
-
-
-def embed_subset(gallery: ImageSet, subset: PathLike) -> Embeddings:
-    embedded = gallery.embed(gallery.subset(subset))
-    if embedded.failed:
-        reasons = some_of([f"{path!r} ({reason})" for path, reason in embedded.failed.items()])
-        _log.warning("No embedding for %d of the images: %s.", len(embedded.failed), reasons)
-    return embedded
-
-
-# MERGED: `lf.embed`.
 
 
 @command(EmbedConfig)
@@ -238,14 +70,179 @@ def embed(config: EmbedConfig) -> Embeddings:
     return embedded
 
 
-# MERGED: A sheet of faces, so that a person can see who is in a group.
+def embed_command(config: EmbedConfig) -> None:
+    print(f"Wrote {len(embed(**vars(config)).paths):,} embeddings to {config.output}.")
 
 
-_SIDE, _COLUMNS, _MARGIN = 96, 8, 0.15
+@dataclasses.dataclass(frozen=True)
+class ImageSet:
+    """The images that a command can draw on: photos with a model, or stored embeddings.
+
+    The paths are sorted. Nothing is embedded until it is asked for, so that a command can check
+    its other input first.
+    """
+
+    origin: Path
+    paths: list[str]
+    embed: Callable[[list[str]], Embeddings]
+
+    def subset(self, file: PathLike) -> list[str]:
+        """The paths that a `subset` file names, or all of them."""
+        if not file:
+            return self.paths
+        return [self.paths[row] for row in select_subset(Path(file), self.paths)]
+
+
+def open_photos(config: PhotoOptions) -> ImageSet:
+    if not config.images:
+        raise LfaceError("`model` needs `images`, a folder of <person>/<photo>.")
+    model = load_model(config.model).with_settings(**config.decisions())
+    return photo_set(model, Path(config.images), config)
+
+
+def stored_set(path: Path) -> ImageSet:
+    stored = read_embeddings(path)
+    return ImageSet(path, sorted({*stored.paths, *stored.failed}), stored.only)
+
+
+def photo_set(
+    model: LoadedModel, folder: Path, options: PhotoOptions, journal: "Journal | None" = None
+) -> ImageSet:
+    if is_prepared(folder):
+        raise LfaceError(f"`images`: {folder} is prepared data. Give the folder of photos.")
+    faces = [SourceImage(path, person_of(path), folder) for path in list_folder(folder).paths]
+    if options.landmarks:
+        faces = with_landmarks(faces, Path(options.landmarks))
+    return face_set(model, folder, faces, options.align, journal)
+
+
+def face_set(
+    model: LoadedModel,
+    origin: Path,
+    faces: Sequence[SourceImage],
+    align: str,
+    journal: "Journal | None" = None,
+) -> ImageSet:
+    named = {face.name: face for face in faces}
+    return ImageSet(
+        origin,
+        sorted(named),
+        lambda paths: embed_faces(model, [named[p] for p in paths], align, journal),
+    )
+
+
+def embed_subset(images: ImageSet, subset: PathLike) -> Embeddings:
+    embedded = images.embed(images.subset(subset))
+    if embedded.failed:
+        reasons = some_of([f"{path!r} ({reason})" for path, reason in embedded.failed.items()])
+        _log.warning("No embedding for %d of the images: %s.", len(embedded.failed), reasons)
+    return embedded
+
+
+def embed_faces(
+    model: LoadedModel,
+    faces: Sequence[SourceImage],
+    align: str = "auto",
+    journal: "Journal | None" = None,
+) -> Embeddings:
+    """Embeds these faces.
+
+    `align` is "auto", "none" or "detect". Faces that carry landmarks are aligned by them.
+    """
+    has_landmarks = any(face.landmarks is not None for face in faces)
+    alignment = "landmarks" if has_landmarks else model.alignment_for(align)
+    # A data set that comes aligned is taken whole, so that every model is judged on the same faces.
+    gated = model if alignment == "detect" else model.with_settings(quality_gate=False)
+    path = photo_embedder(gated, alignment)
+    outcomes = (
+        journal.embed(path, faces) if journal else path.embed(crop_images(path.cropper, faces))
+    )
+    names = [face.name for face in faces]
+    failures = {name: why for name, why in zip(names, outcomes.failures, strict=True) if why}
+    if not outcomes.ok.any():
+        reasons = [f"{name!r} ({failure.reason})" for name, failure in failures.items()]
+        raise LfaceError(f"No image could be embedded: {some_of(reasons, 3)}.")
+    return Embeddings(
+        paths=list(itertools.compress(names, outcomes.ok)),
+        vectors=outcomes.embeddings,
+        failures=failures,
+        model=model.info.fingerprint,
+        features=outcomes.features,
+        features_model="" if outcomes.features is None else model.features_model,
+        several_faces=frozenset(itertools.compress(names, outcomes.ok & outcomes.several_faces)),
+    )
+
+
+class Journal:
+    """Keeps the finished parts of a long embedding, so that a command that was killed goes on.
+
+    It is a hidden folder beside `output`, with a file for each `PART` images that are done.
+    A file's name is the hash of all that it depends on: the model, its settings, and each image's
+    name, size and time. So what has changed is done again, and nothing stale is ever read.
+    """
+
+    def __init__(self, output: Path, model: LoadedModel) -> None:
+        self._folder = output.with_name(f".{output.name}.parts")
+        detector = hashlib.sha256(model.detector or b"").hexdigest()
+        self._settings = (__version__, model.info, model.features_model, detector)
+
+    def embed(self, embedder: PhotoEmbedder, images: Sequence[SourceImage]) -> Outcomes:
+        parts = [images[start : start + PART] for start in range(0, len(images), PART)]
+        files = [self._file(embedder.cropper.alignment, part) for part in parts]
+        done = [_read_part(file) for file in files]
+        left = [image for part, kept in zip(parts, done, strict=True) if not kept for image in part]
+        if len(left) < len(images):
+            already = len(images) - len(left)
+            _log.info("Resuming: %s of %s images are done.", f"{already:,}", f"{len(images):,}")
+        crops, outcomes = crop_images(embedder.cropper, left), []
+        for part, file, kept in zip(parts, files, done, strict=True):
+            outcomes.append(kept or embedder.embed_part(itertools.islice(crops, len(part))))
+            if not kept and len(parts) > 1:
+                _write_part(file, outcomes[-1])
+        next(crops, None)  # Its end closes the progress bar and the workers.
+        return embedder.joined(outcomes)
+
+    def discard(self) -> None:
+        if self._folder.is_dir():
+            clear_partials(self._folder)
+            for file in self._folder.glob(f"{'[0-9a-f]' * 32}.npz"):
+                file.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):  # It holds something that is not ours.
+                self._folder.rmdir()
+
+    def _file(self, alignment: str, part: Sequence[SourceImage]) -> Path:
+        described = repr((self._settings, alignment, list(map(_file_state, part))))
+        return self._folder / f"{hashlib.sha256(described.encode()).hexdigest()[:32]}.npz"
+
+
+def _file_state(image: SourceImage) -> tuple[object, ...]:
+    landmarks = None if image.landmarks is None else image.landmarks.tolist()
+    try:
+        found = (image.origin / image.name).stat()
+    except OSError:
+        return image.name, landmarks
+    return image.name, landmarks, found.st_size, found.st_mtime_ns, found.st_mode
+
+
+def _write_part(file: Path, outcomes: Outcomes) -> None:
+    failures = [(why.status, why.reason) if why else ("", "") for why in outcomes.failures]
+    arrays = outcomes._asdict() | {"failures": np.array(failures, str)}
+    write_arrays(file, {name: array for name, array in arrays.items() if array is not None})
+
+
+def _read_part(file: Path) -> Outcomes | None:
+    """A stored part, or None if it is not done or is damaged."""
+    try:
+        with open_arrays(file) as stored:
+            arrays = {name: stored[name] for name in stored.names}
+    except (OSError, LfaceError):
+        return None
+    failures = [Failure(*pair) if pair[0] else None for pair in arrays.pop("failures").tolist()]
+    return Outcomes(failures, features=arrays.pop("features", None), **arrays)
 
 
 def draw_sheet(folder: Path, model: LoadedModel | None, align: str, paths: Sequence[str]) -> bytes:
-    """As a JPEG. Without a model to find the faces, it shows the whole photos."""
+    """A JPEG sheet of faces. Without a model to find the faces, it shows the whole photos."""
     files = [folder / path for path in paths]
     boxes = model.embed_photos(files, align).boxes if model else None
     rows = math.ceil(len(files) / _COLUMNS)
@@ -271,10 +268,3 @@ def _around(photo: Image.Image, x: float, y: float, width: float, height: float)
     left, top = max(0, x - margin), max(0, y - margin)
     right, bottom = min(photo.width, x + width + margin), min(photo.height, y + height + margin)
     return photo.crop((left, top, right, bottom))
-
-
-# MERGED: `lface embed`.
-
-
-def embed_command(config: EmbedConfig) -> None:
-    print(f"Wrote {len(embed(**vars(config)).paths):,} embeddings to {config.output}.")

@@ -1,5 +1,7 @@
 """Finds a model's file: by its name, on Hugging Face, or on disk."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import hashlib
@@ -8,7 +10,7 @@ import re
 import urllib.parse
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import PublishedModelTuple
 
 from lface_tf.errors import LfaceError
 
@@ -22,19 +24,9 @@ _ADDRESS = re.compile(
 )
 
 
-class DownloadError(LfaceError):
-    """The hub cannot be reached, or does not have the file."""
-
-
-class _Address(NamedTuple):
-    repository: str
-    revision: str
-    file: str
-
-
 @dataclasses.dataclass(frozen=True)
-class Named:
-    """A published file. `scaling` and `channels` are how its makers feed it."""
+class PublishedModel:
+    """A file that has a short name. `scaling` and `channels` are how its makers feed it."""
 
     repository: str
     revision: str
@@ -46,7 +38,7 @@ class Named:
 
 
 EMBEDDERS = {
-    "sface": Named(
+    "sface": PublishedModel(
         "opencv/face_recognition_sface",
         "3d7082438a6e4551e840c9b2bb60b71e8da4b524",
         "face_recognition_sface_2021dec_int8bq.onnx",
@@ -58,7 +50,7 @@ EMBEDDERS = {
     ),
 }
 DETECTORS = {
-    "yunet": Named(
+    "yunet": PublishedModel(
         "opencv/face_detection_yunet",
         "3cc26e7f1014a5ee5d74a42acee58bafc9d0a310",
         "face_detection_yunet_2023mar.onnx",
@@ -71,18 +63,8 @@ DETECTORS = {
 }
 
 
-def digest_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def recognised(digest: str) -> Named | None:
-    """The named model with this SHA-256, however it was come by."""
-    return next((n for n in (EMBEDDERS | DETECTORS).values() if n.sha256 == digest), None)
-
-
-def locate(source: str, names: dict[str, Named]) -> Path:
-    """`source` is one of `names`, hf://OWNER/REPO[@REVISION]/FILE, or a path."""
+def locate(source: str, names: dict[str, PublishedModel]) -> Path:
+    """The file on this machine. `source` is in `names`, an hf:// address, or a path."""
     if named := names.get(source.lower()):
         return _download_named(source, named)
     if source.startswith(_PREFIX):
@@ -95,8 +77,24 @@ def locate(source: str, names: dict[str, Named]) -> Path:
     return Path(source)
 
 
+def read_detector(source: str | Path) -> bytes | None:
+    """A detector as one checked, self-contained graph. None where `source` is empty."""
+    if not source:
+        return None
+    from lface_tf.faces.detect import check_detector
+
+    path = locate(str(source), DETECTORS)
+    content = check_detector(path)
+    if named := recognised(digest_of(path)):
+        _log.info(named.terms)
+    return content
+
+
 def beside(source: str, path: Path) -> Callable[[PurePosixPath], Path] | None:
-    """For an hf:// `source` that `locate` put at `path`: fetches its neighbours, of that commit."""
+    """A function that fetches the files beside an hf:// `source`, from the same commit.
+
+    `path` is where `locate` put the source.
+    """
     if not source.startswith(_PREFIX):
         return None
     address = _address(source)
@@ -110,6 +108,26 @@ def beside(source: str, path: Path) -> Callable[[PurePosixPath], Path] | None:
     return fetch
 
 
+def recognised(digest: str) -> PublishedModel | None:
+    """The named model with this SHA-256, wherever its file came from."""
+    return next((n for n in (EMBEDDERS | DETECTORS).values() if n.sha256 == digest), None)
+
+
+def digest_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class DownloadError(LfaceError):
+    """The hub cannot be reached, or does not have the file."""
+
+
+class _Address(PublishedModelTuple):
+    repository: str
+    revision: str
+    file: str
+
+
 def _address(source: str) -> _Address:
     found = _ADDRESS.fullmatch(source)
     if not found or (found["before"] and found["after"]):
@@ -121,7 +139,7 @@ def _address(source: str) -> _Address:
     return _Address(found["repository"], revision, found["file"])
 
 
-def _download_named(source: str, named: Named) -> Path:
+def _download_named(source: str, named: PublishedModel) -> Path:
     try:
         path = _download(source, _Address(named.repository, named.revision, named.file))
     except DownloadError:  # A mirror, or a cache with no network, may have only the main branch.
@@ -146,16 +164,3 @@ def _download(source: str, address: _Address) -> Path:
             f"Face repository {repository}, put it in this folder, and give {Path(file).name} in "
             f"place of {source}."
         ) from None
-
-
-def read_detector(source: str | Path) -> bytes | None:
-    """A detector as one checked, self-contained graph. None where `source` is empty."""
-    if not source:
-        return None
-    from lface_tf.faces.detect import check_detector
-
-    path = locate(str(source), DETECTORS)
-    content = check_detector(path)
-    if named := recognised(digest_of(path)):
-        _log.info(named.terms)
-    return content

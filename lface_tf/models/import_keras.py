@@ -1,4 +1,9 @@
-"""Takes a Keras model apart along its graph: its head comes off, and its last map is laid bare."""
+"""Turns a user's Keras model into the embedder that a model's or a run's folder stores.
+
+The head comes off, the scaling of the pixels goes in, and no code from the file is run.
+"""
+
+from __future__ import annotations
 
 import contextlib
 import hashlib
@@ -14,7 +19,7 @@ import numpy as np
 
 from lface_tf.calibration.templates import unit
 from lface_tf.errors import LfaceError, some_of
-from lface_tf.formats.networks import Needed, needed_objects
+from lface_tf.formats.networks import NeededObject, needed_objects
 from lface_tf.heads.feature_maps import Call, calls_of, is_map
 from lface_tf.models import hub, scaling
 from lface_tf.models.embedder import load_safely
@@ -22,195 +27,15 @@ from lface_tf.models.record import NETWORK_FILES, ModelInfo
 from lface_tf.models.scaling import RAW, SIDES, Convention, Scaling
 from lface_tf.runtime import TOLERANCE, exact_float32, nested_layers
 
-# MERGED: Takes a Keras model apart along its graph: its head comes off, and its last map is laid bare.
-
-
+_log = logging.getLogger(__name__)
+_BATCH = 32
 # Scaled pixels lie well within this, whatever the convention, and 0 to 255 does not.
 _SCALED = 16
-
-
-class Halves(NamedTuple):
-    """From an input to the last feature map, and from that map to the output."""
-
-    trunk: keras.Model
-    neck: keras.Model
-
-
-def has_graph(layer: Any) -> bool:
-    """False for a plain layer, and for a subclassed model, whose `call` cannot be looked into."""
-    return isinstance(layer, keras.Model) and bool(getattr(layer, "inputs", None))
-
-
-def without_head(model: keras.Model) -> keras.Model:
-    """A `FaceModel`'s embedder, what a model of images and labels gives its head, or `model`."""
-    if isinstance(embedder := getattr(model, "embedder", None), keras.Model):
-        return embedder
-    if not has_graph(model) or len(model.inputs) == 1:
-        return model
-    inputs, _, calls = calls_of(model)
-    images = [tensor for tensor in inputs if len(tensor.shape) == 4]
-    if len(images) == 1:
-        from_images = {id(images[0])}
-        for call in calls:
-            own = [tensor for tensor in call.inputs if id(tensor) in from_images]
-            if len(own) == len(call.inputs):
-                from_images.update(map(id, call.outputs))
-            elif vectors := [tensor for tensor in own if len(tensor.shape) == 2]:
-                return keras.Model(images[0], vectors[0])
-    raise LfaceError(
-        "The model must take images, or images and the labels for its head. It takes "
-        f"{some_of([tensor.shape for tensor in inputs])}. Give the part that makes the embeddings."
-    )
-
-
-def halves(model: keras.Model) -> Halves | None:
-    """Cut at the last learned map that the rest depends on alone, even inside a nested model."""
-    if not has_graph(model) or len(model.inputs) != 1 or len(model.outputs) != 1:
-        return None
-    (start,), (end,), calls = calls_of(model)
-    for call in reversed(calls):
-        with contextlib.suppress(ValueError):  # Something after it reads something before it.
-            if found := _cut_at(call, start, end):
-                return found if found.trunk.weights else None
-    return None
-
-
-def _cut_at(call: Call, start: Any, end: Any) -> Halves | None:
-    for maps in filter(is_map, reversed(call.outputs)):
-        with contextlib.suppress(ValueError):
-            return Halves(keras.Model(start, maps), _between(maps, end))
-    inner = halves(call.layer)
-    if not inner:
-        return None
-    rest = _between(call.outputs[0], end)
-    # The flag is kept, since `backbone(x, training=False)` is how its BatchNorms stay frozen.
-    flag = {"training": False} if call.keywords.get("training") is False else {}
-    trunk = keras.Model(start, inner.trunk(call.inputs[0], **flag))
-    maps = keras.Input(trunk.outputs[0].shape[1:])
-    return Halves(trunk, keras.Model(maps, rest(inner.neck(maps, **flag))))
-
-
-def _between(start: Any, end: Any) -> keras.Model:
-    return keras.Model(start, keras.layers.Identity()(end))
-
-
-def scales_itself(model: keras.Model, side: int) -> bool:
-    """Whether pixels from 0 to 255 are shrunk or centred before they meet its first weights."""
-    black_and_white = np.ones((2, side, side, 3), np.float32) * [[[[0]]], [[[255]]]]
-    seen = _at_first_weights(model, black_and_white.astype(np.float32))
-    return bool(seen.max() < _SCALED or seen.min() < -_SCALED)
-
-
-def _at_first_weights(model: keras.Model, values: np.ndarray) -> np.ndarray:
-    if not has_graph(model) or len(model.inputs) != 1:
-        return values
-    (start,), _, calls = calls_of(model)
-    for call in calls:
-        learns = getattr(call.layer, "weights", None)
-        if learns and not isinstance(call.layer, keras.layers.Normalization):
-            reached = keras.ops.convert_to_numpy(_between(start, call.inputs[0])(values))
-            return _at_first_weights(call.layer, reached)
-    return values
-
-
-# MERGED: Opens a user's `.keras` file, without its head, and runs no code from it.
-
-
 # Safe mode lets some of these through, and a program may have switched it off for everyone.
 _HOLD_CODE = ("Lambda", "TFSMLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer", "__lambda__")
 # Keras imports the classes of these packages by itself.
 _KERAS = {"keras", "keras_cv", "keras_hub", "keras_nlp"}
 _OURS, _FACE_MODEL = "lface_tf>", "lface_tf>FaceModel"
-
-
-class _Unknown(keras.layers.Layer):
-    """Stands in for a class that this program lacks. That does no harm if it is the head's."""
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "_Unknown":
-        return cls(name=config.get("name"))
-
-    def compute_output_spec(self, *_: Any, **__: Any) -> keras.KerasTensor:
-        return keras.KerasTensor((None, None))
-
-    def call(self, *_: Any, **__: Any) -> Any:
-        raise NotImplementedError
-
-    def load_own_variables(self, store: Any) -> None:
-        """It has none."""
-
-
-class _EmbedderAlone(keras.Model):
-    """Stands in for a `FaceModel`, so that its head is never made."""
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "_EmbedderAlone":
-        model = cls()
-        model.embedder = keras.saving.deserialize_keras_object(config["embedder"])
-        return model
-
-    def build_from_config(self, config: dict[str, Any]) -> None:
-        self.built = True
-
-
-def open_embedder(path: Path) -> keras.Model:
-    """The part of the file's model that makes embeddings, computing in float32."""
-    needed = needed_objects(path)
-    if holding := [name for name in _HOLD_CODE if any(item.name == name for item in needed)]:
-        raise LfaceError(
-            f"The model has a {holding[0]} layer, which is code, and no code is run from a "
-            "model's file. Write that step with keras.ops, as in keras.ops.normalize(x), or with "
-            "a layer such as Rescaling or UnitNormalization. set_weights copies the weights over."
-        )
-    importlib.import_module("lface_tf.models.backbones")  # It registers our own networks' layers.
-    missing = [
-        item
-        for item in needed
-        if _is_custom(item) and not keras.saving.get_registered_object(item.registered_name)
-    ]
-    stand_ins: dict[str, Any] = {item.registered_name: _Unknown for item in missing}
-    users = sorted(item.name for item in missing if not item.registered_name.startswith(_OURS))
-    unknown = LfaceError(
-        f"The model needs {some_of(users or list(stand_ins))}, which Keras does not know. Decorate "
-        "each with @keras.saving.register_keras_serializable(), save the model again, and call "
-        "lf.import_model in a program that defines them."
-    )
-    try:
-        embedder = without_head(_load(path, stand_ins | {_FACE_MODEL: _EmbedderAlone}))
-    except LfaceError as error:
-        raise (unknown if users else error) from None
-    if missing and _Unknown.__name__ in embedder.to_json():
-        raise unknown
-    for layer in nested_layers(embedder):
-        if layer.dtype_policy.name.startswith("mixed_"):
-            layer.dtype_policy = "float32"
-    return embedder
-
-
-def users_classes(path: Path) -> list[str]:
-    """The names of what the file needs, and only a program of the user's can supply."""
-    custom = filter(_is_custom, needed_objects(path))
-    return sorted(item.name for item in custom if not item.registered_name.startswith(_OURS))
-
-
-def _is_custom(item: Needed) -> bool:
-    if item.module == "builtins":  # Any function: Keras's own by its name, a user's with a package.
-        return ">" in item.registered_name
-    return bool(item.registered_name) and item.module.partition(".")[0] not in _KERAS
-
-
-def _load(path: Path, stand_ins: dict[str, Any]) -> keras.Model:
-    with tempfile.TemporaryDirectory() as scratch, keras.saving.custom_object_scope(stand_ins):
-        if path.suffix != ".keras":  # Keras goes by the extension.
-            path = Path(shutil.copy(path, Path(scratch, "model.keras")))
-        return load_safely(path, "The model")
-
-
-# MERGED: Turns a user's Keras model into the embedder that a model's or a run's folder stores.
-
-
-_log = logging.getLogger(__name__)
-_BATCH = 32
 
 
 def convert_keras(
@@ -333,7 +158,7 @@ def _find_scaling(trial: scaling.Trial, scales_itself: bool, assume_raw: bool) -
         return RAW
     try:
         return scaling.choose(trial)
-    except scaling.Unclear as unclear:
+    except scaling.UnclearScaling as unclear:
         if not assume_raw:
             raise
         _log.warning(
@@ -368,3 +193,179 @@ def _taking_pixels(model: keras.Model, side: int, how: Scaling, channels: str) -
     trunk = keras.Model(pixels, (parts.trunk if parts else model)(x), name="trunk")
     maps = trunk(pixels)
     return keras.Model(pixels, parts.neck(maps) if parts else maps)
+
+
+# Opening a `.keras` file whose head may be of a class that this program lacks.
+
+
+def open_embedder(path: Path) -> keras.Model:
+    """The part of the file's model that makes embeddings, computing in float32."""
+    needed = needed_objects(path)
+    if holding := [name for name in _HOLD_CODE if any(item.name == name for item in needed)]:
+        raise LfaceError(
+            f"The model has a {holding[0]} layer, which is code, and no code is run from a "
+            "model's file. Write that step with keras.ops, as in keras.ops.normalize(x), or with "
+            "a layer such as Rescaling or UnitNormalization. set_weights copies the weights over."
+        )
+    importlib.import_module("lface_tf.models.backbones")  # It registers our own networks' layers.
+    missing = [
+        item
+        for item in needed
+        if _is_custom(item) and not keras.saving.get_registered_object(item.registered_name)
+    ]
+    stand_ins: dict[str, Any] = {item.registered_name: _Unknown for item in missing}
+    users = sorted(item.name for item in missing if not item.registered_name.startswith(_OURS))
+    unknown = LfaceError(
+        f"The model needs {some_of(users or list(stand_ins))}, which Keras does not know. Decorate "
+        "each with @keras.saving.register_keras_serializable(), save the model again, and call "
+        "lf.import_model in a program that defines them."
+    )
+    try:
+        embedder = without_head(_load(path, stand_ins | {_FACE_MODEL: _EmbedderAlone}))
+    except LfaceError as error:
+        raise (unknown if users else error) from None
+    if missing and _Unknown.__name__ in embedder.to_json():
+        raise unknown
+    for layer in nested_layers(embedder):
+        if layer.dtype_policy.name.startswith("mixed_"):
+            layer.dtype_policy = "float32"
+    return embedder
+
+
+def users_classes(path: Path) -> list[str]:
+    """The names of what the file needs, and only a program of the user's can supply."""
+    custom = filter(_is_custom, needed_objects(path))
+    return sorted(item.name for item in custom if not item.registered_name.startswith(_OURS))
+
+
+def _is_custom(item: NeededObject) -> bool:
+    if item.module == "builtins":  # It is a function. Only a user's has a package in its name.
+        return ">" in item.registered_name
+    return bool(item.registered_name) and item.module.partition(".")[0] not in _KERAS
+
+
+def _load(path: Path, stand_ins: dict[str, Any]) -> keras.Model:
+    with tempfile.TemporaryDirectory() as scratch, keras.saving.custom_object_scope(stand_ins):
+        if path.suffix != ".keras":  # Keras goes by the extension.
+            path = Path(shutil.copy(path, Path(scratch, "model.keras")))
+        return load_safely(path, "The model")
+
+
+class _Unknown(keras.layers.Layer):
+    """Stands in for a class that this program lacks. That does no harm if it is the head's."""
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> _Unknown:
+        return cls(name=config.get("name"))
+
+    def compute_output_spec(self, *_: Any, **__: Any) -> keras.KerasTensor:
+        return keras.KerasTensor((None, None))
+
+    def call(self, *_: Any, **__: Any) -> Any:
+        raise NotImplementedError
+
+    def load_own_variables(self, store: Any) -> None:
+        """A stand-in has no variables to load."""
+
+
+class _EmbedderAlone(keras.Model):
+    """Stands in for a `FaceModel`, so that its head is never made."""
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> _EmbedderAlone:
+        model = cls()
+        model.embedder = keras.saving.deserialize_keras_object(config["embedder"])
+        return model
+
+    def build_from_config(self, config: dict[str, Any]) -> None:
+        self.built = True
+
+
+# Taking a model apart along its graph.
+
+
+def without_head(model: keras.Model) -> keras.Model:
+    """A `FaceModel`'s embedder, what a model of images and labels gives its head, or `model`."""
+    if isinstance(embedder := getattr(model, "embedder", None), keras.Model):
+        return embedder
+    if not has_graph(model) or len(model.inputs) == 1:
+        return model
+    inputs, _, calls = calls_of(model)
+    images = [tensor for tensor in inputs if len(tensor.shape) == 4]
+    if len(images) == 1:
+        from_images = {id(images[0])}
+        for call in calls:
+            own = [tensor for tensor in call.inputs if id(tensor) in from_images]
+            if len(own) == len(call.inputs):
+                from_images.update(map(id, call.outputs))
+            elif vectors := [tensor for tensor in own if len(tensor.shape) == 2]:
+                return keras.Model(images[0], vectors[0])
+    raise LfaceError(
+        "The model must take images, or images and the labels for its head. It takes "
+        f"{some_of([tensor.shape for tensor in inputs])}. Give the part that makes the embeddings."
+    )
+
+
+def has_graph(layer: Any) -> bool:
+    """False for a plain layer, and for a subclassed model, whose `call` cannot be looked into."""
+    return isinstance(layer, keras.Model) and bool(getattr(layer, "inputs", None))
+
+
+class Halves(NamedTuple):
+    """A model cut in two: the trunk gives the last feature map, and the neck embeds that map."""
+
+    trunk: keras.Model
+    neck: keras.Model
+
+
+def halves(model: keras.Model) -> Halves | None:
+    """Cuts a model at the last learned feature map through which all of its output flows.
+
+    That map may be inside a nested model. It gives None if there is no such map.
+    """
+    if not has_graph(model) or len(model.inputs) != 1 or len(model.outputs) != 1:
+        return None
+    (start,), (end,), calls = calls_of(model)
+    for call in reversed(calls):
+        with contextlib.suppress(ValueError):  # A later layer reads an earlier tensor.
+            if found := _cut_at(call, start, end):
+                return found if found.trunk.weights else None
+    return None
+
+
+def _cut_at(call: Call, start: Any, end: Any) -> Halves | None:
+    for maps in filter(is_map, reversed(call.outputs)):
+        with contextlib.suppress(ValueError):
+            return Halves(keras.Model(start, maps), _between(maps, end))
+    inner = halves(call.layer)
+    if not inner:
+        return None
+    rest = _between(call.outputs[0], end)
+    # The flag is kept, since `backbone(x, training=False)` is how its BatchNorms stay frozen.
+    flag = {"training": False} if call.keywords.get("training") is False else {}
+    trunk = keras.Model(start, inner.trunk(call.inputs[0], **flag))
+    maps = keras.Input(trunk.outputs[0].shape[1:])
+    return Halves(trunk, keras.Model(maps, rest(inner.neck(maps, **flag))))
+
+
+def _between(start: Any, end: Any) -> keras.Model:
+    return keras.Model(start, keras.layers.Identity()(end))
+
+
+def scales_itself(model: keras.Model, side: int) -> bool:
+    """Whether pixels from 0 to 255 are shrunk or centred before they meet its first weights."""
+    black_and_white = np.ones((2, side, side, 3), np.float32) * [[[[0]]], [[[255]]]]
+    seen = _at_first_weights(model, black_and_white.astype(np.float32))
+    return bool(seen.max() < _SCALED or seen.min() < -_SCALED)
+
+
+def _at_first_weights(model: keras.Model, values: np.ndarray) -> np.ndarray:
+    if not has_graph(model) or len(model.inputs) != 1:
+        return values
+    (start,), _, calls = calls_of(model)
+    for call in calls:
+        learns = getattr(call.layer, "weights", None)
+        if learns and not isinstance(call.layer, keras.layers.Normalization):
+            reached = keras.ops.convert_to_numpy(_between(start, call.inputs[0])(values))
+            return _at_first_weights(call.layer, reached)
+    return values

@@ -1,4 +1,4 @@
-"""`lf.import_model`."""
+"""`lface import`: turns an ONNX or Keras face model into a folder that every command takes."""
 
 import dataclasses
 import functools
@@ -30,10 +30,9 @@ from lface_tf.options import Options, PathLike, command, option, reads, writes
 from lface_tf.runtime import start_tensorflow
 from lface_tf.storage import replacing_files
 
-# MERGED: The settings of `import`.
-
-
+_log = logging.getLogger(__name__)
 SOURCE = "sface, which is downloaded; hf://OWNER/REPO[@REVISION]/FILE; or an .onnx or .keras file."
+_INPUT = "The network's input and output"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,20 +47,31 @@ class ImportConfig(Options):
         "The pixels that it takes: 0 to 255, 0 to 1, −1 to 1, or by ImageNet's mean and deviation. "
         "auto tries each on the bundled faces.",
         choices=("auto", "raw", "unit", "centered", "imagenet"),
+        group=_INPUT,
     )
     mean: str = option(
         "",
         "For another scaling, (pixels − mean) / std: one number, or three in the order of "
         "`channels`. Pixels are 0 to 255, or 0 to 1 if the mean is a fraction.",
+        group=_INPUT,
     )
-    std: str = option("", "The divisor that goes with `mean`. Default: 1.")
+    std: str = option("", "The divisor that goes with `mean`. Default: 1.", group=_INPUT)
     channels: str | None = option(
-        None, "The order of the colours that it takes. Default: rgb.", choices=("rgb", "bgr")
+        None,
+        "The order of the colours that it takes. Default: rgb.",
+        choices=("rgb", "bgr"),
+        group=_INPUT,
     )
     image_size: int | None = option(
-        None, "The side for a network that takes any. Default: 112.", at_least=16, at_most=512
+        None,
+        "The side for a network that takes any. Default: 112.",
+        at_least=16,
+        at_most=512,
+        group=_INPUT,
     )
-    output_name: str = option("", "The embedding, where the network gives several vectors.")
+    output_name: str = option(
+        "", "The embedding, where the network gives several vectors.", group=_INPUT
+    )
     detector: PathLike = reads(
         "What finds its faces: yunet, which is downloaded; YuNet's .onnx file; mtcnn; or none, for "
         "images that are already framed as it was trained. Default: yunet.",
@@ -78,7 +88,7 @@ class ImportConfig(Options):
             raise LfaceError("Give `scaling`, or `mean` and `std`, but not both.")
 
     def mean_and_std(self) -> tuple[list[float], list[float]] | None:
-        """In grey levels and in RGB order, if either is given."""
+        """The two in grey levels and in RGB order, or None if neither is given."""
         if not (self.mean or self.std):
             return None
         mean, std = _numbers("mean", self.mean or "0"), _numbers("std", self.std or "1")
@@ -95,7 +105,7 @@ class ImportConfig(Options):
 
 
 def _numbers(name: str, text: str) -> list[float]:
-    """As they are pasted from code: with commas or spaces between, and perhaps in brackets."""
+    """Reads numbers as they are pasted from code: with commas or spaces, perhaps in brackets."""
     try:
         values = [float(part) for part in re.split(r"\s*,\s*|\s+", text.strip("[]() "))]
     except ValueError:
@@ -103,12 +113,6 @@ def _numbers(name: str, text: str) -> list[float]:
     if len(values) not in (1, 3) or not all(map(math.isfinite, values)):
         raise LfaceError(f"`{name}` must be one number or three, as in 127.5; got {text!r:.80}.")
     return values
-
-
-# MERGED: `lf.import_model`.
-
-
-_log = logging.getLogger(__name__)
 
 
 def _from_memory_too(from_file: Callable[..., LoadedModel]) -> Callable[..., LoadedModel]:
@@ -140,7 +144,7 @@ def import_model(config: ImportConfig) -> LoadedModel:
 
     >>> file = lf.export(model="run", format="onnx", output="face.onnx")
     >>> model = lf.import_model(file, output="models/face")
-    >>> model.info.spec.image_size, model.backbone.name
+    >>> model.info.info.image_size, model.backbone.name
     (32, 'imported')
     """
     source, output = str(config.source), Path(config.output)
@@ -167,6 +171,23 @@ def import_model(config: ImportConfig) -> LoadedModel:
             some_of(record.obstacles, 12),
         )
     return load_model(output)
+
+
+def import_command(config: ImportConfig, *sources: str) -> None:
+    if len(sources) + bool(config.source) > 1:
+        raise LfaceError("Give one model to import. Write each flag as --name=value.")
+    config = dataclasses.replace(config, source="".join(sources) or config.source)
+    model = import_model(**vars(config))
+    info = model.info
+    if info.alignment == "none":
+        faces = "It has no detector, so it takes only images that are framed as it was trained."
+    elif model.detector:
+        faces = "Faces are found by YuNet."
+    else:
+        faces = "Faces are found by MTCNN (--detector=yunet is faster, and can be served)."
+    sizes = f"{info.image_size} px faces to {info.embedding_size} dimensions"
+    print(f"Wrote {config.output}: {sizes}. {faces}")
+    print(f"Next: lface evaluate --model={config.output} --images=PHOTOS")
 
 
 def _read_detector(source: str) -> bytes:
@@ -206,23 +227,3 @@ def _convert(
     from lface_tf.models.import_onnx import convert_onnx
 
     return convert_onnx(read_onnx(path, hub.beside(source, path)), path, convention, aligns)
-
-
-# MERGED: `lface import`.
-
-
-def import_command(config: ImportConfig, *sources: str) -> None:
-    if len(sources) + bool(config.source) > 1:
-        raise LfaceError("Give one model to import. Write each flag as --name=value.")
-    config = dataclasses.replace(config, source="".join(sources) or config.source)
-    model = import_model(**vars(config))
-    spec = model.info.spec
-    if spec.alignment == "none":
-        faces = "It has no detector, so it takes only images that are framed as it was trained."
-    elif model.detector:
-        faces = "Faces are found by YuNet."
-    else:
-        faces = "Faces are found by MTCNN (--detector=yunet is faster, and can be served)."
-    sizes = f"{spec.image_size} px faces to {spec.embedding_size} dimensions"
-    print(f"Wrote {config.output}: {sizes}. {faces}")
-    print(f"Next: lface evaluate --model={config.output} --images=PHOTOS")

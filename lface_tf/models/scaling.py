@@ -1,4 +1,10 @@
-"""Finds out how a network wants its pixels scaled, by trying each way on the bundled faces."""
+"""How a network wants its pixels scaled: as the user says, or as a trial on faces shows.
+
+A wrong scaling ruins a model silently. The trial embeds the bundled faces under each usual scaling,
+and takes the one that best separates pairs of one person from pairs of two.
+"""
+
+from __future__ import annotations
 
 import dataclasses
 import functools
@@ -15,9 +21,7 @@ from lface_tf.errors import LfaceError, some_of
 from lface_tf.faces.align import align
 from lface_tf.formats import images
 
-# MERGED: How a network wants its pixels, and where it gives its embedding.
-
-
+_log = logging.getLogger(__name__)
 DEFAULT_SIDE, SIDES = 112, range(16, 513)
 
 
@@ -29,8 +33,10 @@ class Scaling(NamedTuple):
     shift: Any
 
     @classmethod
-    def of(cls, mean: Sequence[float], std: Sequence[float]) -> "Scaling":
-        """From one value or three of each, in grey levels and in RGB order."""
+    def of(cls, mean: Sequence[float], std: Sequence[float]) -> Scaling:
+        """The scaling (pixels − mean) / std. Each has one value or three,
+        in grey levels and in RGB order.
+        """
         means, deviations = (",".join(f"{value:g}" for value in row) for row in (mean, std))
         factor = 1 / np.array(std, float)
         return cls(f"mean={means} std={deviations}", factor, -np.array(mean) * factor)
@@ -44,6 +50,22 @@ SCALINGS = {
     "centered": Scaling("centered", 1 / 127.5, -1),
     "imagenet": Scaling("imagenet", 1 / 255 / _IMAGENET_STD, -_IMAGENET_MEAN / _IMAGENET_STD),
 }
+# ORL's photos are all framed alike, so one set of landmarks serves.
+_LANDMARKS = np.array([(27.5, 52), (63.5, 52), (45.5, 72), (31, 90), (60, 90)])
+# Gains and lifts: plain, dark, bright and washed out. A wrong scaling looks like a change of
+# lighting, which a good model shrugs off until it comes on top of a real one.
+_LIGHTINGS = ((1, 0), (0.25, 0), (1.5, 0), (0.25, 150))
+_PEOPLE = 24
+# The best separation must reach `GOOD`, and be `_CLEAR` times the next.
+GOOD, _CLEAR = 2.0, 1.2
+# These rarer scalings lie too near the usual ones to be told from them, so they only warn.
+_NEAR = {
+    "`mean=127.5` and `std=1`": Scaling.of([127.5], [1]),
+    "`mean=127.5` and `std=255`": Scaling.of([127.5], [255]),
+}
+_CURE = "See how the model's makers prepare its input, and give `scaling`, or `mean` and `std`."
+# How well a network tells the trial faces apart, when they are scaled in some way.
+Trial = Callable[[Scaling], float]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,13 +78,13 @@ class Convention:
     output_name: str = ""
 
     def side(self, declared: int | None) -> int:
-        """The height of the input, of which the network has `declared` one or none."""
+        """The height of the input. `declared` is the network's own, or None if it takes any."""
         if declared and self.image_size not in (None, declared):
             raise LfaceError(f"`image_size={self.image_size}`, but the model takes {declared} px.")
         return declared or self.image_size or DEFAULT_SIDE
 
     def output(self, vectors: Sequence[str]) -> str:
-        """The embedding, among the names of the outputs that are vectors."""
+        """The name of the embedding, given the names of the outputs that are vectors."""
         if self.output_name and self.output_name not in vectors:
             raise LfaceError(
                 f"`output_name` must be one of {some_of(vectors, 12)}; got {self.output_name!r}."
@@ -78,33 +100,52 @@ class Convention:
         return likely[0]
 
 
-# MERGED: Finds out how a network wants its pixels scaled, by trying each way on the bundled faces.
+def choose(trial: Trial) -> Scaling:
+    """The best of the usual scalings, if it is good and clearly the best."""
+    separations = {name: trial(scaling) for name, scaling in SCALINGS.items()}
+    best, second, *_ = sorted(separations, key=separations.__getitem__, reverse=True)
+    listed = ", ".join(f"{name} {value:.2f}" for name, value in separations.items())
+    if separations[best] < GOOD:
+        problem = f"No scaling tells the test faces apart well ({GOOD:g} or more)"
+        raise UnclearScaling(f"{problem}. Their separations are: {listed}.")
+    if separations[best] < _CLEAR * separations[second]:
+        problem = f"The scaling is unclear, as {best} and {second} do about as well"
+        raise UnclearScaling(f"{problem}. Their separations are: {listed}.")
+    _log.info("Separation of the test faces by scaling: %s. Chose %s.", listed, best)
+    for settings, scaling in _NEAR.items():
+        if separations[best] < _CLEAR * (found := trial(scaling)):
+            _log.warning(
+                "With %s the separation is %.2f, against %.2f with %s, so the model may want "
+                "those. %s",
+                *(settings, found, separations[best], best, _CURE),
+            )
+    return SCALINGS[best]
 
 
-_log = logging.getLogger(__name__)
-# ORL's photos are all framed alike, so one set of landmarks serves.
-_LANDMARKS = np.array([(27.5, 52), (63.5, 52), (45.5, 72), (31, 90), (60, 90)])
-# Gains and lifts: plain, dark, bright and washed out. A wrong scaling looks like a change of
-# lighting, which a good model shrugs off until it comes on top of a real one.
-_LIGHTINGS = ((1, 0), (0.25, 0), (1.5, 0), (0.25, 150))
-_PEOPLE = 24
-GOOD, _CLEAR = 2.0, 1.2
-# Rarer conventions. They lie too near the usual ones to be told from them, so they only warn.
-_NEAR = {
-    "`mean=127.5` and `std=1`": Scaling.of([127.5], [1]),
-    "`mean=127.5` and `std=255`": Scaling.of([127.5], [255]),
-}
-_CURE = "See how the model's makers prepare its input, and give `scaling`, or `mean` and `std`."
-# How well a network tells the trial faces apart, when they are scaled in some way.
-Trial = Callable[[Scaling], float]
+def warn_if_poor(trial: Trial, given: Scaling) -> None:
+    if (found := trial(given)) < GOOD:
+        _log.warning(
+            "With the scaling %s the separation of the test faces is %.2f, where a good model has "
+            "%g or more. The scaling may be wrong.",
+            *(given.name, found, GOOD),
+        )
 
 
-class Unclear(LfaceError):
+class UnclearScaling(LfaceError):
     """No scaling is good and clearly the best. `finding` says so, without the cure."""
 
     def __init__(self, finding: str) -> None:
         super().__init__(f"{finding} {_CURE}")
         self.finding = finding
+
+
+def separation(embeddings: np.ndarray) -> float:
+    """On `trial_faces`, how many standard deviations genuine pairs score above impostors."""
+    first, second = np.triu_indices(len(embeddings), 1)
+    scores = (embeddings @ embeddings.T)[first, second]
+    same = first // len(_LIGHTINGS) == second // len(_LIGHTINGS)
+    spread = np.sqrt((scores[same].var() + scores[~same].var()) / 2)
+    return float(np.nan_to_num((scores[same].mean() - scores[~same].mean()) / (spread + 1e-6)))
 
 
 @functools.lru_cache(maxsize=2)
@@ -124,43 +165,3 @@ def trial_faces(size: int) -> np.ndarray:
 def probes(faces: np.ndarray) -> np.ndarray:
     """A few of the trial faces, tinted, so that a mistake in the order of the colours shows."""
     return (faces[::17] * np.array([1.0, 0.8, 0.6])).astype(np.uint8)
-
-
-def separation(embeddings: np.ndarray) -> float:
-    """On `trial_faces`, how many standard deviations genuine pairs score above impostors."""
-    first, second = np.triu_indices(len(embeddings), 1)
-    scores = (embeddings @ embeddings.T)[first, second]
-    same = first // len(_LIGHTINGS) == second // len(_LIGHTINGS)
-    spread = np.sqrt((scores[same].var() + scores[~same].var()) / 2)
-    return float(np.nan_to_num((scores[same].mean() - scores[~same].mean()) / (spread + 1e-6)))
-
-
-def choose(trial: Trial) -> Scaling:
-    """The best of the usual scalings, if it is good and clearly the best."""
-    separations = {name: trial(scaling) for name, scaling in SCALINGS.items()}
-    best, second, *_ = sorted(separations, key=separations.__getitem__, reverse=True)
-    listed = ", ".join(f"{name} {value:.2f}" for name, value in separations.items())
-    if separations[best] < GOOD:
-        problem = f"No scaling tells the test faces apart well ({GOOD:g} or more)"
-        raise Unclear(f"{problem}. Their separations are: {listed}.")
-    if separations[best] < _CLEAR * separations[second]:
-        problem = f"The scaling is unclear, as {best} and {second} do about as well"
-        raise Unclear(f"{problem}. Their separations are: {listed}.")
-    _log.info("Separation of the test faces by scaling: %s. Chose %s.", listed, best)
-    for settings, scaling in _NEAR.items():
-        if separations[best] < _CLEAR * (found := trial(scaling)):
-            _log.warning(
-                "With %s the separation is %.2f, against %.2f with %s, so the model may want "
-                "those. %s",
-                *(settings, found, separations[best], best, _CURE),
-            )
-    return SCALINGS[best]
-
-
-def warn_if_poor(trial: Trial, given: Scaling) -> None:
-    if (found := trial(given)) < GOOD:
-        _log.warning(
-            "With the scaling %s the separation of the test faces is %.2f, where a good model has "
-            "%g or more. The scaling may be wrong.",
-            *(given.name, found, GOOD),
-        )

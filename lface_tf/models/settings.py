@@ -6,6 +6,7 @@ from typing import Any
 from lface_tf.errors import LfaceError
 from lface_tf.options import Options, PathLike, option, reads
 
+FACES = "Finding and embedding faces"
 SUBSET = "Use only these images: a list of paths, or an LFW people file."
 LANDMARKS = "Align by this file: a path and five points on each line."
 MODEL = "An imported model, a run folder or an export."
@@ -22,10 +23,12 @@ PERSON_DEPTH = (
     "that is ambiguous."
 )
 CALIBRATION = "A file from `lface calibrate`."
-QUALITY_GATE = "Turn away a face that is too poor to recognise. Default: as the model has it."
+QUALITY_GATE = "Refuse a face that is too poor to recognise. Default: as the model has it."
 
 
-class _Deciding(Options):
+class _ModelChoices(Options):
+    """The base of the settings that change what a model does with a photo."""
+
     def decisions(self) -> dict[str, Any]:
         """The arguments of `LoadedModel.with_settings`."""
         names = ("calibration", "threshold", "detector", "appearance_from", "quality_gate")
@@ -33,16 +36,16 @@ class _Deciding(Options):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class PhotoOptions(_Deciding):
+class PhotoOptions(_ModelChoices):
     """A model, and a folder of photos for it to embed."""
 
     model: PathLike = reads(MODEL)
     images: PathLike = reads("A folder of <person>/<photo>, for `model`.")
-    align: str = option("auto", ALIGN, choices=ALIGNS)
-    landmarks: PathLike = reads(LANDMARKS)
-    detector: PathLike = reads(OTHER_DETECTOR, names=("yunet",))
-    appearance_from: PathLike = reads(APPEARANCE)
-    quality_gate: bool | None = option(None, QUALITY_GATE)
+    align: str = option("auto", ALIGN, choices=ALIGNS, group=FACES)
+    landmarks: PathLike = reads(LANDMARKS, group=FACES)
+    detector: PathLike = reads(OTHER_DETECTOR, names=("yunet",), group=FACES)
+    appearance_from: PathLike = reads(APPEARANCE, group=FACES)
+    quality_gate: bool | None = option(None, QUALITY_GATE, group=FACES)
     subset: PathLike = reads(SUBSET)
 
     def __post_init__(self) -> None:
@@ -69,14 +72,14 @@ class FaceOptions(PhotoOptions):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ModelOptions(_Deciding):
+class ModelOptions(_ModelChoices):
     """A model, and how it makes templates of photos."""
 
     model: PathLike = reads(MODEL, required=True)
     calibration: PathLike = reads(CALIBRATION)
-    detector: PathLike = reads(OTHER_DETECTOR, names=("yunet",))
-    appearance_from: PathLike = reads(APPEARANCE)
-    quality_gate: bool | None = option(None, QUALITY_GATE)
+    detector: PathLike = reads(OTHER_DETECTOR, names=("yunet",), group=FACES)
+    appearance_from: PathLike = reads(APPEARANCE, group=FACES)
+    quality_gate: bool | None = option(None, QUALITY_GATE, group=FACES)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -92,4 +95,4 @@ class DecisionOptions(ModelOptions):
 class VerifyConfig(DecisionOptions):
     """Say whether two photos show one person: status 0 if so, 3 if not, 4 for no decision."""
 
-    align: str = option("auto", ALIGN, choices=ALIGNS)
+    align: str = option("auto", ALIGN, choices=ALIGNS, group=FACES)

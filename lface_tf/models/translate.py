@@ -1,4 +1,10 @@
-"""Turns an ONNX graph into channels-last Keras layers, with its weights."""
+"""Translates an ONNX graph into channels-last Keras layers, with its weights.
+
+`Translation` walks the graph. It works out the nodes whose inputs are all constant, and hands each
+other node to its function in `OPERATORS`, which makes up the second half of this file.
+"""
+
+from __future__ import annotations
 
 import dataclasses
 import functools
@@ -17,13 +23,171 @@ from onnx.reference import ReferenceEvaluator
 from lface_tf.errors import LfaceError, some_of
 from lface_tf.models.backbones import Norm, Slope, joined
 
-# MERGED: What flows between the nodes of a graph while it is translated, and the table of operators.
-
-
 CHANNELS_LAST = (0, 2, 3, 1)
+# These operators, and all of `OPERATORS`, are worked out once if their inputs are all constant.
+_ONLY_ON_CONSTANTS = {
+    "CastLike", "Constant", "ConstantOfShape", "DequantizeLinear", "Equal", "Floor",
+    "QuantizeLinear", "Range", "ReduceProd", "Size",
+}  # fmt: skip
 
 
-class Unsupported(Exception):
+def translate_embedder(model: onnx.ModelProto, image_size: int) -> Translated:
+    """`model` takes channels-last pixels and scales them itself. Its first output is used."""
+    pixels, output = keras.Input((image_size, image_size, 3)), model.graph.output[0].name
+    translation = Translation(model, Value.plain(keras.layers.Identity(name="start")(pixels)))
+    output = translation.halved or output
+    embeddings, cut = translation.value(output).tensor, translation.last_map(output)
+    features = translation.value(cut)
+    backbone = joined(
+        "imported",
+        keras.layers.Identity(name="scaling", dtype="float32"),
+        keras.Model(pixels, features.tensor, name="trunk"),
+        keras.Model(
+            features.tensor,
+            keras.layers.Identity(name="embedding", dtype="float32")(embeddings),
+            name="neck",
+        ),
+    )
+    return Translated(backbone, cut, features.axes == CHANNELS_LAST, bool(translation.halved))
+
+
+class Translated(NamedTuple):
+    """A backbone, the graph's name for its trunk's output, and whether it adds a mirror."""
+
+    backbone: keras.Model
+    last_map: str
+    channels_first: bool
+    mirrors: bool
+
+
+def translate_detector(model: onnx.ModelProto) -> keras.Model:
+    """From channels-last images of any size to the outputs, by name, of a channels-first graph."""
+    images = keras.Input((None, None, 3), dtype="float32")
+    translation = Translation(model, Value(images, CHANNELS_LAST))
+    names = [output.name for output in model.graph.output]
+    return keras.Model(images, {name: translation.value(name).laid_out() for name in names})
+
+
+class Untranslatable(LfaceError):
+    """A graph that cannot become Keras layers. `obstacles` names what is in the way."""
+
+    def __init__(self, obstacles: list[str]) -> None:
+        super().__init__(f"These have no translation to Keras: {some_of(obstacles, 12)}.")
+        self.obstacles = obstacles
+
+
+class Translation:
+    """The graph applied to `image`.
+
+    A layer is named after its node's operator and place. Checkpoints store weights by those
+    names, so they must not change.
+
+    Attributes:
+        halved: the tensor whose halves are added, if the graph stacks a second view under the
+            batch as an export with `mirror` does. Only the first view is translated.
+    """
+
+    def __init__(self, model: onnx.ModelProto, image: Value) -> None:
+        graph, self.halved = model.graph, ""
+        self._input = graph.input[0].name
+        self._opsets = {entry.domain: entry.version for entry in model.opset_import}
+        # A name holds an array, a Value, or the set of obstacles that it depends on.
+        self._values: dict[str, Any] = {t.name: numpy_helper.to_array(t) for t in graph.initializer}
+        self._values |= {"": None, self._input: image}
+        self._parents: dict[str, list[str]] = {}
+        self._readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
+        for node in graph.node:
+            for name in node.input:
+                self._readers[name].append(node)
+        for place, node in enumerate(graph.node):
+            if node.output[0] not in self._values:
+                self._visit(place, node)
+
+    def value(self, name: str) -> Value:
+        found = self._values[name]
+        if not isinstance(found, Value):
+            raise Untranslatable(sorted(found) if isinstance(found, set) else ["a constant output"])
+        return found
+
+    def last_map(self, output: str) -> str:
+        """The last tensor with several positions that all of `output` is computed from."""
+        for name in reversed(self._parents):
+            value = self._values[name]
+            if len(value.axes) == 4 and value.tensor.shape[1] > 1 and self._divides(name, output):
+                return name
+        return self._input
+
+    def _divides(self, cut: str, output: str) -> bool:
+        waiting, seen = [output], {output}
+        while waiting and self._input not in seen:
+            if (name := waiting.pop()) != cut:
+                new = set(self._parents[name]) - seen
+                seen |= new
+                waiting += new
+        return self._input not in seen
+
+    def _visit(self, place: int, node: onnx.NodeProto) -> None:
+        kind, names, outputs = node.op_type, list(node.input), list(node.output)
+        attributes = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
+        first = self._values.get(names[0]) if names else None
+        if isinstance(first, Value) and kind in ("Concat", "Split") and not attributes.get("axis"):
+            self.halved = names[0]
+            self._keep(outputs, [first] * len(outputs), names[:1])
+            return
+        inputs = [self._values.get(name, {"a node out of order"}) for name in names]
+        obstacles = set().union(*(value for value in inputs if isinstance(value, set)))
+        is_constant = not obstacles and not any(isinstance(value, Value) for value in inputs)
+        may_be_constant = (is_constant or obstacles) and kind in _ONLY_ON_CONSTANTS
+        if kind not in OPERATORS and not may_be_constant:
+            obstacles.add(kind)
+        try:
+            if obstacles:
+                results: list[Any] = [obstacles] * len(outputs)
+            elif is_constant:
+                feeds = {name: self._values[name] for name in names if name}
+                found = ReferenceEvaluator(_alone(node, feeds), opsets=self._opsets).run(
+                    None, feeds
+                )
+                results = [np.asarray(result) for result in found]
+            else:
+                slope = self._fused_slope(node, outputs) if kind == "BatchNormalization" else None
+                described = Node(f"{kind.lower()}_{place}", attributes, len(outputs), slope)
+                found = OPERATORS[kind](described, *inputs)
+                results = found if isinstance(found, list) else [found]
+        except UnsupportedUse as use:
+            results = [{f"{kind} {use}"}] * len(outputs)
+        except (ValueError, TypeError, IndexError, RuntimeError):  # Keras or NumPy refused it.
+            results = [{f"{kind} as node {place} uses it"}] * len(outputs)
+        self._keep(outputs, results, names)
+
+    def _keep(self, outputs: list[str], results: list[Any], inputs: list[str]) -> None:
+        parents = [name for name in inputs if isinstance(self._values.get(name), Value)]
+        for name, result in zip(outputs, results, strict=False):
+            self._values[name] = result
+            if isinstance(result, Value):
+                self._parents[name] = parents
+
+    def _fused_slope(self, node: onnx.NodeProto, outputs: list[str]) -> np.ndarray | None:
+        """Takes over a PRelu that alone reads this node, and its output with it."""
+        readers = self._readers[node.output[0]]
+        if [reader.op_type for reader in readers] != ["PRelu"]:
+            return None
+        x, slope = self._values[node.input[0]], self._values.get(readers[0].input[1])
+        slopes = channel_slopes(x, slope) if isinstance(slope, np.ndarray) else None
+        if slopes is not None:
+            outputs[0] = readers[0].output[0]
+        return slopes
+
+
+def _alone(node: onnx.NodeProto, feeds: dict[str, np.ndarray]) -> onnx.GraphProto:
+    inputs, outputs = (
+        [onnx.helper.make_empty_tensor_value_info(name) for name in names]
+        for names in (feeds, node.output)
+    )
+    return onnx.helper.make_graph([node], "constant", inputs, outputs)
+
+
+class UnsupportedUse(Exception):
     """A use of an operator that has no translation. The message says which use."""
 
 
@@ -38,7 +202,7 @@ class Value:
     axes: tuple[int, ...]
 
     @classmethod
-    def plain(cls, tensor: Any) -> "Value":
+    def plain(cls, tensor: Any) -> Value:
         return cls(tensor, tuple(range(len(tensor.shape))))
 
     @property
@@ -49,21 +213,21 @@ class Value:
     def place(self, axis: int) -> int:
         """The tensor's axis for one of the graph's, which must not be the batch."""
         if axis % len(self.axes) == 0:
-            raise Unsupported("along the batch")
+            raise UnsupportedUse("along the batch")
         return self.axes.index(axis % len(self.axes))
 
     def laid_out(self, axes: tuple[int, ...] | None = None) -> Any:
         """The tensor in another order of axes. By default, the graph's own."""
         axes = axes or tuple(range(len(self.axes)))
         if len(axes) != len(self.axes):
-            raise Unsupported(f"on {len(self.axes)} dimensions")
+            raise UnsupportedUse(f"on {len(self.axes)} dimensions")
         order = [self.axes.index(axis) for axis in axes]
         return self.tensor if axes == self.axes else ops.transpose(self.tensor, order)
 
-    def like(self, tensor: Any) -> "Value":
+    def like(self, tensor: Any) -> Value:
         return Value(tensor, self.axes)
 
-    def beside(self, other: "Value | np.ndarray") -> Any:
+    def beside(self, other: Value | np.ndarray) -> Any:
         """Another operand, laid out to broadcast against this tensor."""
         if isinstance(other, Value):
             return other.laid_out(self.axes)
@@ -71,7 +235,7 @@ class Value:
             return float(other.item())
         full = other.reshape((1,) * (len(self.axes) - other.ndim) + other.shape)
         if full.ndim != len(self.axes) or len(full) != 1:
-            raise Unsupported("with a constant larger than its input")
+            raise UnsupportedUse("with a constant larger than its input")
         return full.transpose(self.axes).astype(np.float32)
 
 
@@ -96,13 +260,13 @@ class Node:
 
 def constant(value: Any) -> np.ndarray:
     if not isinstance(value, np.ndarray):
-        raise Unsupported("with a computed operand where a constant is needed")
+        raise UnsupportedUse("with a computed operand where a constant is needed")
     return value
 
 
 def computed(value: Any) -> Value:
     if not isinstance(value, Value):
-        raise Unsupported("with a constant as its main operand")
+        raise UnsupportedUse("with a constant as its main operand")
     return value
 
 
@@ -120,7 +284,7 @@ def operator(*kinds: str) -> Callable[[Translator], Translator]:
     return register
 
 
-# MERGED: The operators that work on each element, and the reductions.
+# The operators that work on each element, and the reductions.
 
 
 _ELEMENTWISE = {
@@ -216,7 +380,7 @@ def _cast(node: Node, x: Value) -> Value:
     return x.like(ops.cast(x.tensor, dtype))
 
 
-# MERGED: The operators that rearrange a tensor.
+# The operators that rearrange a tensor.
 
 
 @operator("Identity", "Dropout")
@@ -226,7 +390,7 @@ def _same(node: Node, x: Value, *_: Any) -> Value:
 
 @operator("Shape")
 def _shape(node: Node, x: Value) -> np.ndarray:
-    """A free side is -1, as `Reshape` takes it. Sums made of one fail the check at import."""
+    """A free side is -1, as `Reshape` takes it. If a graph computes with it, its check fails."""
     sides = [-1 if side is None else side for side in x.shape]
     return np.array(sides[node.get("start", 0) : node.get("end")], np.int64)
 
@@ -235,7 +399,7 @@ def _shape(node: Node, x: Value) -> np.ndarray:
 def _transpose(node: Node, x: Value) -> Value:
     order = node.get("perm", [-1])
     if order[0]:
-        raise Unsupported("along the batch")
+        raise UnsupportedUse("along the batch")
     return Value(x.tensor, tuple(order.index(axis) for axis in x.axes))
 
 
@@ -244,7 +408,7 @@ def _reshaped(node: Node, x: Value, shape: list[int]) -> Value:
     if None not in x.shape:
         shape = list(np.broadcast_to(0, math.prod(x.shape)).reshape(shape).shape)
     if shape[0] != 1:
-        raise Unsupported("along the batch")
+        raise UnsupportedUse("along the batch")
     long_axes = [axis for axis in x.axes[1:] if x.shape[axis] != 1]
     tensor = x.tensor if long_axes == sorted(long_axes) else x.laid_out()
     return Value.plain(layers.Reshape(shape[1:], name=node.name)(tensor))
@@ -314,7 +478,7 @@ def _slice(
 @operator("Gather")
 def _gather(node: Node, x: Value, indices: np.ndarray) -> Value:
     if constant(indices).ndim != 1:
-        raise Unsupported("of anything but a list of places")
+        raise UnsupportedUse("of anything but a list of places")
     axis = node.get("axis", 0)
     return x.like(ops.take(x.tensor, (indices % x.shape[axis]).astype("i4"), axis=x.place(axis)))
 
@@ -323,7 +487,7 @@ def _gather(node: Node, x: Value, indices: np.ndarray) -> Value:
 def _pad(node: Node, x: Value, pads: Any = None, value: Any = None, axes: Any = None) -> Value:
     before, after = np.reshape(node.get("pads", None, pads), (2, -1)).tolist()
     if node.get("mode", "constant") != "constant" or axes is not None or min(before + after) < 0:
-        raise Unsupported("with anything but a constant border")
+        raise UnsupportedUse("with anything but a constant border")
     ends, filling = [(before[axis], after[axis]) for axis in x.axes], node.get("value", 0.0, value)
     return x.like(ops.pad(x.tensor, ends, constant_values=float(np.ravel(filling)[0])))
 
@@ -334,12 +498,12 @@ def _resize(node: Node, x: Value, region: Any = None, scales: Any = None, *_: An
     whole = len(factors) == 4 and factors[:2] == [1, 1] and all(f == int(f) for f in factors)
     placing = node.get("coordinate_transformation_mode"), node.get("nearest_mode")
     if not whole or node.get("mode", "nearest") != "nearest" or placing != ("asymmetric", "floor"):
-        raise Unsupported("other than by repeating pixels")
+        raise UnsupportedUse("other than by repeating pixels")
     layer = layers.UpSampling2D([int(factor) for factor in factors[2:]], name=node.name)
     return Value(layer(x.laid_out(CHANNELS_LAST)), CHANNELS_LAST)
 
 
-# MERGED: The operators that become layers with weights, and pooling, which pads as they do.
+# The operators that become layers with weights, and pooling, which pads as they do.
 
 
 def _applied(layer: layers.Layer, tensor: Any, **weights: Any) -> Any:
@@ -358,7 +522,7 @@ def _padding(node: Node, maps: Any, window: list[int]) -> tuple[str, Any]:
     """
     mode, pads = node.get("auto_pad", "NOTSET"), node.get("pads", [0] * 4)
     if mode == "SAME_LOWER":
-        raise Unsupported("with auto_pad=SAME_LOWER")
+        raise UnsupportedUse("with auto_pad=SAME_LOWER")
     if mode == "SAME_UPPER" or not any(pads):
         return "same" if mode == "SAME_UPPER" else "valid", None
     ends, same = list(zip(pads[:2], pads[2:], strict=True)), []
@@ -381,7 +545,7 @@ def _conv(node: Node, x: Value, kernel: np.ndarray, bias: np.ndarray | None = No
         maps = layers.ZeroPadding2D(ends, name=f"{node.name}_padding")(maps)
     strides = node.get("strides", [1, 1])
     if size == [1, 1] != strides and depth % 16:
-        # The same sums. Left to stride over so few channels, oneDNN crashes in the gradient.
+        # If oneDNN strides over so few channels itself, it crashes in the gradient.
         maps, strides = maps[:, :: strides[0], :: strides[1]], [1, 1]
     settings = {
         "kernel_size": size,
@@ -426,9 +590,9 @@ def _pool(node: Node, x: Value, kind: Any, filling: float) -> Value:
     if node.get("count_include_pad") and any(pads := node.get("pads", [0])):
         padding, ends = "valid", list(zip(pads[:2], pads[2:], strict=True))
     elif ends and not filling:
-        raise Unsupported("with uneven padding that it does not count")
+        raise UnsupportedUse("with uneven padding that it does not count")
     if node.get("ceil_mode") or max(node.get("dilations", [1])) > 1:
-        raise Unsupported("with ceil_mode or dilations")
+        raise UnsupportedUse("with ceil_mode or dilations")
     if ends:
         maps = ops.pad(maps, [(0, 0), *ends, (0, 0)], constant_values=filling)
     return Value(kind(window, node.get("strides", 1), padding, name=node.name)(maps), CHANNELS_LAST)
@@ -441,7 +605,7 @@ def _channels_last(x: Value) -> tuple[int, ...]:
 @operator("BatchNormalization")
 def _batch_norm(node: Node, x: Value, gamma: Any, beta: Any, mean: Any, variance: Any) -> Value:
     if node.get("training_mode"):
-        raise Unsupported("in training mode")
+        raise UnsupportedUse("in training mode")
     axes = _channels_last(computed(x))
     layer = Norm(node.slope is not None, epsilon=node.get("epsilon", 1e-5), name=node.name)
     weights = {"gamma": gamma, "beta": beta, "moving_mean": mean, "moving_variance": variance}
@@ -466,7 +630,7 @@ def _prelu(node: Node, x: Value, slope: np.ndarray) -> Value:
 @operator("Gemm", "MatMul")
 def _dense(node: Node, x: Value, matrix: np.ndarray, bias: np.ndarray | None = None) -> Value:
     if node.get("transA") or constant(matrix).ndim != 2:
-        raise Unsupported("with a transposed input or a stack of matrices")
+        raise UnsupportedUse("with a transposed input or a stack of matrices")
     kernel = node.get("alpha", 1.0) * (matrix.T if node.get("transB") else matrix)
     if bias is not None:
         bias = node.get("beta", 1.0) * np.broadcast_to(constant(bias).ravel(), kernel.shape[1])
@@ -474,171 +638,3 @@ def _dense(node: Node, x: Value, matrix: np.ndarray, bias: np.ndarray | None = N
         kernel.shape[1], use_bias=bias is not None, kernel_initializer="zeros", name=node.name
     )
     return Value.plain(_applied(layer, computed(x).laid_out(), kernel=kernel, bias=bias))
-
-
-# MERGED: Walks an ONNX graph, working out its constants and translating the rest.
-
-
-# Worked out once where every input is known: weights and the arithmetic of shapes.
-_CONSTANT = {
-    *OPERATORS, "CastLike", "Constant", "ConstantOfShape", "DequantizeLinear", "Equal", "Floor",
-    "QuantizeLinear", "Range", "ReduceProd", "Size",
-}  # fmt: skip
-
-
-class Untranslatable(LfaceError):
-    """A graph that cannot become Keras layers. `obstacles` names what is in the way."""
-
-    def __init__(self, obstacles: list[str]) -> None:
-        super().__init__(f"These have no translation to Keras: {some_of(obstacles, 12)}.")
-        self.obstacles = obstacles
-
-
-class Translation:
-    """The graph applied to `image`.
-
-    A layer is named after its node's operator and place. Checkpoints store weights by those
-    names, so they must not change.
-
-    Attributes:
-        halved: the tensor whose halves are added, if the graph stacks a second view under the
-            batch as an export with `mirror` does. Only the first view is translated.
-    """
-
-    def __init__(self, model: onnx.ModelProto, image: Value) -> None:
-        graph, self.halved = model.graph, ""
-        self._input = graph.input[0].name
-        self._opsets = {entry.domain: entry.version for entry in model.opset_import}
-        # A name holds an array, a Value, or the set of obstacles that it depends on.
-        self._values: dict[str, Any] = {t.name: numpy_helper.to_array(t) for t in graph.initializer}
-        self._values |= {"": None, self._input: image}
-        self._parents: dict[str, list[str]] = {}
-        self._readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
-        for node in graph.node:
-            for name in node.input:
-                self._readers[name].append(node)
-        for place, node in enumerate(graph.node):
-            if node.output[0] not in self._values:
-                self._visit(place, node)
-
-    def value(self, name: str) -> Value:
-        found = self._values[name]
-        if not isinstance(found, Value):
-            raise Untranslatable(sorted(found) if isinstance(found, set) else ["a constant output"])
-        return found
-
-    def last_map(self, output: str) -> str:
-        """The last tensor with several positions that all of `output` is computed from."""
-        for name in reversed(self._parents):
-            value = self._values[name]
-            if len(value.axes) == 4 and value.tensor.shape[1] > 1 and self._divides(name, output):
-                return name
-        return self._input
-
-    def _divides(self, cut: str, output: str) -> bool:
-        waiting, seen = [output], {output}
-        while waiting and self._input not in seen:
-            if (name := waiting.pop()) != cut:
-                new = set(self._parents[name]) - seen
-                seen |= new
-                waiting += new
-        return self._input not in seen
-
-    def _visit(self, place: int, node: onnx.NodeProto) -> None:
-        kind, names, outputs = node.op_type, list(node.input), list(node.output)
-        attributes = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
-        first = self._values.get(names[0]) if names else None
-        if isinstance(first, Value) and kind in ("Concat", "Split") and not attributes.get("axis"):
-            self.halved = names[0]
-            self._keep(outputs, [first] * len(outputs), names[:1])
-            return
-        inputs = [self._values.get(name, {"a node out of order"}) for name in names]
-        obstacles = set().union(*(value for value in inputs if isinstance(value, set)))
-        is_constant = not obstacles and not any(isinstance(value, Value) for value in inputs)
-        if kind not in (_CONSTANT if is_constant or obstacles else OPERATORS):
-            obstacles.add(kind)
-        try:
-            if obstacles:
-                results: list[Any] = [obstacles] * len(outputs)
-            elif is_constant:
-                feeds = {name: self._values[name] for name in names if name}
-                found = ReferenceEvaluator(_alone(node, feeds), opsets=self._opsets).run(
-                    None, feeds
-                )
-                results = [np.asarray(result) for result in found]
-            else:
-                slope = self._fused_slope(node, outputs) if kind == "BatchNormalization" else None
-                described = Node(f"{kind.lower()}_{place}", attributes, len(outputs), slope)
-                found = OPERATORS[kind](described, *inputs)
-                results = found if isinstance(found, list) else [found]
-        except Unsupported as use:
-            results = [{f"{kind} {use}"}] * len(outputs)
-        except (ValueError, TypeError, IndexError, RuntimeError):  # Keras or NumPy refused it.
-            results = [{f"{kind} as node {place} uses it"}] * len(outputs)
-        self._keep(outputs, results, names)
-
-    def _keep(self, outputs: list[str], results: list[Any], inputs: list[str]) -> None:
-        parents = [name for name in inputs if isinstance(self._values.get(name), Value)]
-        for name, result in zip(outputs, results, strict=False):
-            self._values[name] = result
-            if isinstance(result, Value):
-                self._parents[name] = parents
-
-    def _fused_slope(self, node: onnx.NodeProto, outputs: list[str]) -> np.ndarray | None:
-        """Takes over a PRelu that alone reads this node, and its output with it."""
-        readers = self._readers[node.output[0]]
-        if [reader.op_type for reader in readers] != ["PRelu"]:
-            return None
-        x, slope = self._values[node.input[0]], self._values.get(readers[0].input[1])
-        slopes = channel_slopes(x, slope) if isinstance(slope, np.ndarray) else None
-        if slopes is not None:
-            outputs[0] = readers[0].output[0]
-        return slopes
-
-
-def _alone(node: onnx.NodeProto, feeds: dict[str, np.ndarray]) -> onnx.GraphProto:
-    inputs, outputs = (
-        [onnx.helper.make_empty_tensor_value_info(name) for name in names]
-        for names in (feeds, node.output)
-    )
-    return onnx.helper.make_graph([node], "constant", inputs, outputs)
-
-
-# MERGED: Turns an ONNX graph into channels-last Keras layers, with its weights.
-
-
-class Translated(NamedTuple):
-    """A backbone, the graph's name for its trunk's output, and whether it adds a mirror."""
-
-    backbone: keras.Model
-    last_map: str
-    channels_first: bool
-    mirrors: bool
-
-
-def translate_embedder(model: onnx.ModelProto, image_size: int) -> Translated:
-    """`model` takes channels-last pixels and scales them itself. Its first output is used."""
-    pixels, output = keras.Input((image_size, image_size, 3)), model.graph.output[0].name
-    translation = Translation(model, Value.plain(keras.layers.Identity(name="start")(pixels)))
-    output = translation.halved or output
-    embeddings, cut = translation.value(output).tensor, translation.last_map(output)
-    features = translation.value(cut)
-    backbone = joined(
-        "imported",
-        keras.layers.Identity(name="scaling", dtype="float32"),
-        keras.Model(pixels, features.tensor, name="trunk"),
-        keras.Model(
-            features.tensor,
-            keras.layers.Identity(name="embedding", dtype="float32")(embeddings),
-            name="neck",
-        ),
-    )
-    return Translated(backbone, cut, features.axes == CHANNELS_LAST, bool(translation.halved))
-
-
-def translate_detector(model: onnx.ModelProto) -> keras.Model:
-    """From channels-last images of any size to the outputs, by name, of a channels-first graph."""
-    images = keras.Input((None, None, 3), dtype="float32")
-    translation = Translation(model, Value(images, CHANNELS_LAST))
-    names = [output.name for output in model.graph.output]
-    return keras.Model(images, {name: translation.value(name).laid_out() for name in names})

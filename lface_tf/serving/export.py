@@ -1,41 +1,272 @@
-"""Publishes a SavedModel in TF Serving's layout."""
+"""`lface export`: publishes a model, once the result agrees with the offline model.
+
+The graph is in `signatures.py`, and its conversion to ONNX and LiteRT in `portable.py`.
+"""
 
 import dataclasses
+import importlib.util
 import io
-from collections.abc import Iterator, Mapping
+import logging
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 from PIL import Image, ImageDraw
-from tensorflow.core.protobuf import config_pb2, saved_model_pb2
 
 from lface_tf.calibration.calibration import Calibration
-from lface_tf.errors import LfaceError
+from lface_tf.errors import LfaceError, missing_extra
 from lface_tf.faces.ruins import bundled_faces
 from lface_tf.formats import images
-from lface_tf.formats.archives import field, framed, map_entry
 from lface_tf.formats.images import NO_MATCH
-from lface_tf.models.model import LoadedModel
-from lface_tf.models.record import (
-    CALIBRATION,
-    DETECTOR,
-    GATE,
-    ModelInfo,
-    read_info,
-    versions,
-    write_info,
-)
-from lface_tf.runtime import TOLERANCE, exact_float32
-from lface_tf.serving.signatures import serving_module
+from lface_tf.models import record
+from lface_tf.models.model import LoadedModel, load_model
+from lface_tf.models.settings import DecisionOptions
+from lface_tf.options import PathLike, command, option, writes
+from lface_tf.runtime import TOLERANCE, exact_float32, native_log_hidden, start_tensorflow
 from lface_tf.storage import atomic_file, next_version
 
-# MERGED: The images on which every export must agree with the offline model.
-
-
+_log = logging.getLogger(__name__)
 # Two engines find a raw photo's face, and round its crop's pixels a little differently.
 PHOTO_COSINE = 0.999
+_CONVERTERS = {"onnx": "tf2onnx", "litert": "ai_edge_litert"}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ExportConfig(DecisionOptions):
+    """Publish a model for TF Serving, ONNX Runtime or LiteRT."""
+
+    output: PathLike = writes(
+        "The folder of numbered versions, or the .onnx or .tflite file.",
+        required=True,
+        kind="export",
+    )
+    format: str = option("savedmodel", "What to write.", choices=("savedmodel", "onnx", "litert"))
+    replace: bool = option(
+        False, "Publish the next version even if the last is another model or calibration."
+    )
+    channels_first: bool = option(
+        False, "For ONNX: take (images, 3, size, size), as InsightFace and OpenCV feed a model."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.format != "savedmodel" and (self.detector or self.threshold is not None):
+            raise LfaceError(
+                f"`format={self.format}` takes aligned crops, and makes no decision. "
+                "`detector` and `threshold` need `format=savedmodel`."
+            )
+        if self.format != "savedmodel" and self.replace:
+            raise LfaceError("`replace` needs `format=savedmodel`. A file is never overwritten.")
+        if self.format != "onnx" and self.channels_first:
+            raise LfaceError("`channels_first` needs `format=onnx`.")
+
+
+@command(ExportConfig)
+def export(config: ExportConfig) -> Path:
+    """Publishes a model, and returns the new version's folder or the file.
+
+    It takes `lface export`'s flags.
+
+    >>> lf.export(model="run", threshold=0.5, output="models/lface").as_posix()
+    'models/lface/1'
+    """
+    model = load_model(config.model).with_settings(**config.decisions())
+    start_tensorflow()
+    if config.format != "savedmodel":
+        return _export_file(model, config)
+    version = export_saved_model(model, Path(config.output), replace=config.replace)
+    if model.info.threshold is None:
+        _log.warning(
+            "The model has no threshold, so `verify` gives a score and no decision. "
+            "Pass `calibration` or `threshold`."
+        )
+    if model.info.alignment != "none" and not model.detector:
+        _log.info("It takes aligned crops alone. With `detector=yunet` it would take photos.")
+    return version
+
+
+def export_command(config: ExportConfig) -> None:
+    print(f"{'Published' if config.format == 'savedmodel' else 'Wrote'} {export(**vars(config))}.")
+
+
+def export_saved_model(model: LoadedModel, base: Path, *, replace: bool = True) -> Path:
+    """Adds the next version under `base`, in TF Serving's layout. It appears only once checked.
+
+    Without `replace`, it refuses to follow a version of another model or calibration.
+    """
+    import tensorflow as tf
+
+    from lface_tf.serving import signatures
+
+    if base.is_file() or (base / "saved_model.pb").exists():
+        raise LfaceError(f"{base} is not a folder of numbered versions. Choose another `output`.")
+    with next_version(base) as (draft, version):
+        if not replace:
+            _refuse_to_replace(model, base)
+        try:
+            signatures.save(model, draft)
+        except tf.errors.OpError as error:
+            raise LfaceError(f"Cannot write {version}: {error.message}") from None
+        signatures.write_warmup(draft, _warmup_requests(model))
+        record.write_info(draft, _exported_info(model))
+        model.gate.save(draft / record.GATE, model.info.fingerprint)
+        if model.calibration:
+            model.calibration.without_names().save(draft / record.CALIBRATION)
+        if model.detector:
+            (draft / record.DETECTOR).write_bytes(model.detector)
+        with exact_float32():
+            _check_saved_model(tf.saved_model.load(str(draft)), model)
+    return version
+
+
+def _refuse_to_replace(model: LoadedModel, base: Path) -> None:
+    """A server takes up the highest version at once, while its clients keep their templates."""
+    served = [version for version in record.versions(base) if (version / "saved_model.pb").exists()]
+    if served and (difference := _difference(model, served[-1])):
+        raise LfaceError(
+            f"{served[-1]} is the version that is served, and it {difference}. Templates and "
+            "thresholds of one are wrong for the other. Export the same model with the same "
+            "`calibration`, choose another `output`, or pass `replace` to publish over it."
+        )
+
+
+def _difference(model: LoadedModel, version: Path) -> str:
+    """How `version` differs from the model in its weights or its calibration, or ""."""
+    try:
+        info = record.read_info(version)
+        calibration = Calibration.load(version / record.CALIBRATION) if info.calibration else None
+    except (LfaceError, OSError, LookupError, TypeError):
+        return "is damaged or was not written by lface"
+    if info.fingerprint != model.info.fingerprint:
+        return "holds another model"
+    if not (calibration and model.calibration):
+        if calibration:
+            return "has a calibration, which this export lacks"
+        return "has no calibration" if model.calibration else ""
+    same_templates = calibration.fingerprint == model.calibration.fingerprint
+    same = same_templates and calibration.threshold == model.calibration.threshold
+    return "" if same else "has another calibration"
+
+
+def _warmup_requests(model: LoadedModel) -> dict[str, dict[str, Any]]:
+    size = model.info.image_size
+    crops, photos = [probe_face((size, size))], [probe_face()]
+    requests: dict[str, dict[str, Any]] = {
+        "serving_default": {"image_bytes": crops},
+        "embed_pixels": {"pixels": np.zeros((1, size, size, 3), np.uint8)},
+        "template": {"image_bytes": crops},
+        "verify": {"image_a": crops, "image_b": crops},
+    }
+    if model.detector:
+        requests["embed_photos"] = {"image_bytes": photos}
+        requests["verify_photos"] = {"image_a": photos, "image_b": photos}
+    return requests
+
+
+def _exported_info(model: LoadedModel) -> record.ModelInfo:
+    calibration = model.calibration.without_names().summary() if model.calibration else None
+    appearance = None
+    if second := model.appearance:
+        size = second.info.image_size
+        appearance = {"image_size": size, "fingerprint": second.info.fingerprint}
+    return dataclasses.replace(model.info, calibration=calibration, appearance=appearance)
+
+
+def _export_file(model: LoadedModel, config: ExportConfig) -> Path:
+    """Writes an ONNX or LiteRT file, once it agrees with the offline model in its own runtime."""
+    from lface_tf.serving import portable
+
+    path = Path(config.output)
+    _check_portable(model, config)
+    pixels = probe_images(model.info.image_size)[1]
+    with native_log_hidden(), exact_float32():
+        if config.format == "onnx":
+            content, outputs = portable.to_onnx(model, pixels, config.channels_first)
+        else:
+            content, outputs = portable.to_litert(model, pixels)
+    embeddings, features = model.embed_with_features(pixels)
+    vectors, offsets = model.templates(embeddings, features)
+    offline = {"embedding": embeddings, "vector": vectors, "offset": offsets}
+    for name, values in outputs.items():
+        check_agreement(name, values, offline[name])
+    with atomic_file(path, replace=False, shared=True) as file:
+        file.write(content)
+    _log.info("The fingerprint of its templates is %s.", model.template_fingerprint)
+    if model.calibration:
+        _log.info(
+            "Two templates match when vector_a · vector_b − (offset_a + offset_b) / 2 is above "
+            "%.6f. The file holds the cohort's embeddings, which are biometric data.",
+            model.info.threshold,
+        )
+    return path
+
+
+def _check_portable(model: LoadedModel, config: ExportConfig) -> None:
+    if not importlib.util.find_spec(_CONVERTERS[config.format]):
+        raise missing_extra(f"`format={config.format}`", config.format)
+    if Path(config.output).exists():
+        raise LfaceError(f"{config.output} already exists. Remove it, or choose another `output`.")
+    if config.channels_first and model.calibration:
+        raise LfaceError(
+            "`channels_first` is for InsightFace and OpenCV, which take one output and cannot "
+            "apply a calibration. Export the model without its calibration."
+        )
+    resizes = (model.appearance or model).info.image_size != model.info.image_size
+    if config.format == "litert" and model.calibration and resizes:
+        # LiteRT's converter fails on the loop that resizes crops for a second model.
+        raise LfaceError(
+            "LiteRT cannot hold a calibration whose second model takes another size of image. "
+            "Use `format=onnx`."
+        )
+
+
+def _check_saved_model(loaded: Any, model: LoadedModel) -> None:
+    import tensorflow as tf
+
+    def ask(signature: str, output: str, **inputs: Any) -> np.ndarray:
+        tensors = {name: tf.constant(value) for name, value in inputs.items()}
+        return np.asarray(loaded.signatures[signature](**tensors)[output])
+
+    files, pixels = probe_images(model.info.image_size, stretched=model.info.alignment == "none")
+    embeddings, features = model.embed_with_features(pixels)
+    # The network is checked alone first, since the gate may refuse every one of these faces.
+    check_agreement("embedding", loaded.embedder.embed(pixels).numpy(), embeddings)
+
+    ok = np.ones(len(files), bool)
+    if model.info.quality_gate:
+        ok = np.array([not faults for faults in model.gate.faults(embeddings, [()] * len(files))])
+    served = ask("embed_pixels", "embedding", pixels=pixels)
+    check_agreement("embedding from embed_pixels", served, embeddings * ok[:, None])
+    served = ask("serving_default", "embedding", image_bytes=files)
+    check_agreement("embedding from serving_default", served, embeddings * ok[:, None])
+    rows = np.arange(len(files))
+    scores = model.templates(embeddings, features).pair_scores(rows, rows[::-1])
+    served = ask("verify", "score", image_a=files, image_b=files[::-1])
+    check_agreement("score from verify", served, np.where(ok & ok[::-1], scores, -NO_MATCH))
+
+    if model.detector:
+        photos = [real_face(), b"not a photo"]
+        served = ask("embed_photos", "embedding", image_bytes=photos)
+        check_photos(served, model.embed_photos(photos).embeddings)
+
+
+def check_agreement(what: str, exported: np.ndarray, offline: np.ndarray) -> None:
+    difference = float(np.abs(exported - offline).max())
+    if not difference <= TOLERANCE:
+        raise LfaceError(
+            f"The export was not published: its {what} differs from the offline result by "
+            f"{difference:.2g}, and {TOLERANCE:g} is allowed."
+        )
+
+
+def check_photos(exported: np.ndarray, offline: np.ndarray) -> None:
+    """Compares unit embeddings of raw photos. A photo that is not ok has a row of zeros."""
+    cosine = 1 - float(np.square(exported - offline).sum(axis=1).max()) / 2
+    if not cosine >= PHOTO_COSINE:
+        raise LfaceError(
+            f"The export was not published: its embedding of a photo has a cosine of {cosine:.4f} "
+            f"with the offline one, and {PHOTO_COSINE:g} is needed."
+        )
 
 
 def probe_images(size: int, stretched: bool = False) -> tuple[list[bytes], np.ndarray]:
@@ -52,6 +283,13 @@ def probe_images(size: int, stretched: bool = False) -> tuple[list[bytes], np.nd
         Image.fromarray(face).resize(shape, Image.Resampling.BICUBIC).save(file, kind)
         files.append(file.getvalue())
     return files, np.array([images.resize(images.decode(file).image, size) for file in files])
+
+
+def real_face() -> bytes:
+    """A bundled face for the check, since the gate refuses a drawing. No export holds it."""
+    file, padded = io.BytesIO(), np.pad(bundled_faces()[0, 0], ((24, 24), (24, 24), (0, 0)), "edge")
+    Image.fromarray(padded).save(file, "PNG")
+    return file.getvalue()
 
 
 def probe_face(shape: tuple[int, int] = (200, 240)) -> bytes:
@@ -74,196 +312,3 @@ def probe_face(shape: tuple[int, int] = (200, 240)) -> bytes:
     file = io.BytesIO()
     image.resize(shape).save(file, "JPEG")
     return file.getvalue()
-
-
-def real_face() -> bytes:
-    """A bundled face for the check, since the gate refuses a drawing. No export holds it."""
-    file, padded = io.BytesIO(), np.pad(bundled_faces()[0, 0], ((24, 24), (24, 24), (0, 0)), "edge")
-    Image.fromarray(padded).save(file, "PNG")
-    return file.getvalue()
-
-
-def check_agreement(what: str, exported: np.ndarray, offline: np.ndarray) -> None:
-    difference = float(np.abs(exported - offline).max())
-    if not difference <= TOLERANCE:
-        raise LfaceError(
-            f"The export was not published: its {what} differs from the offline result by "
-            f"{difference:.2g}, and {TOLERANCE:g} is allowed."
-        )
-
-
-def check_photos(exported: np.ndarray, offline: np.ndarray) -> None:
-    """The rows are unit embeddings, or zeros for a photo that is not ok."""
-    cosine = 1 - float(np.square(exported - offline).sum(axis=1).max()) / 2
-    if not cosine >= PHOTO_COSINE:
-        raise LfaceError(
-            f"The export was not published: its embedding of a photo has a cosine of {cosine:.4f} "
-            f"with the offline one, and {PHOTO_COSINE:g} is needed."
-        )
-
-
-# MERGED: Keeps a server's optimiser, Grappler, out of the functions that decode photos and find faces.
-#
-# It would go through each of them twice for every signature, which takes longer than all the rest of
-# a start, and makes them no faster. The mark is the private one by which Grappler knows tf.data's
-# functions, and leaves them alone.
-
-
-_KEPT_WHOLE, _SKIPPED_IN_THE_LIBRARY = "_noinline", "_tf_data_function"
-
-
-def spare_whole_functions(version: Path) -> None:
-    """Marks the SavedModel's functions that are `kept_whole`, and all that they call."""
-    file = version / "saved_model.pb"
-    saved = saved_model_pb2.SavedModel.FromString(file.read_bytes())
-    library = {f.signature.name: f for f in saved.meta_graphs[0].graph_def.library.function}
-    whole = {name for name, function in library.items() if _KEPT_WHOLE in function.attr}
-    waiting = list(whole)
-    while waiting:
-        function = library[waiting.pop()]
-        if _SKIPPED_IN_THE_LIBRARY not in function.attr:
-            function.attr[_SKIPPED_IN_THE_LIBRARY].b = True
-            waiting += [name for node in function.node_def for name in _called_by(node)]
-    for node in (node for function in library.values() for node in function.node_def):
-        if "config_proto" in node.attr and whole.intersection(_called_by(node)):
-            config = config_pb2.ConfigProto.FromString(node.attr["config_proto"].s)
-            config.graph_options.rewrite_options.disable_meta_optimizer = True
-            node.attr["config_proto"].s = config.SerializeToString()
-    file.write_bytes(saved.SerializeToString())
-    (version / "fingerprint.pb").unlink(missing_ok=True)  # It is optional, and no longer true.
-
-
-def _called_by(node: Any) -> Iterator[str]:
-    for value in node.attr.values():
-        yield from (function.name for function in (value.func, *value.list.func) if function.name)
-
-
-# MERGED: The requests that TF Serving replays before it takes traffic.
-#
-# They are `PredictionLog` messages. Writing their four fields here spares every user the
-# tensorflow-serving-api package, which ties the TensorFlow version; a test parses them with it.
-
-
-WARMUP = Path("assets.extra/tf_serving_warmup_requests")
-
-
-def write_warmup(version: Path, requests: Mapping[str, Mapping[str, Any]]) -> None:
-    """`requests` holds the inputs for each signature."""
-    with atomic_file(version / WARMUP) as file:
-        for signature, inputs in requests.items():
-            request = field(1, field(3, signature.encode()))  # model_spec.signature_name
-            for name, value in inputs.items():
-                tensor = tf.make_tensor_proto(value)
-                request += map_entry(2, name, tensor.SerializeToString())
-            file.write(framed(field(6, field(1, request))))  # predict_log.request
-
-
-# MERGED: Publishes a SavedModel in TF Serving's layout.
-
-
-def export_saved_model(model: LoadedModel, base: Path, *, replace: bool = True) -> Path:
-    """Adds the next version under `base`. It appears only once it has been checked.
-
-    Without `replace`, it refuses to follow a version of another model or calibration.
-    """
-    if base.is_file() or (base / "saved_model.pb").exists():
-        raise LfaceError(f"{base} is not a folder of numbered versions. Choose another `output`.")
-    with next_version(base) as (draft, version):
-        if not replace:
-            _refuse_to_replace(model, base)
-        module, signatures = serving_module(model)
-        try:
-            tf.saved_model.save(module, str(draft), signatures)
-        except tf.errors.OpError as error:
-            raise LfaceError(f"Cannot write {version}: {error.message}") from None
-        spare_whole_functions(draft)
-        write_warmup(draft, _warmup_requests(model))
-        write_info(draft, _described(model))
-        model.gate.save(draft / GATE, model.info.fingerprint)
-        if model.calibration:
-            model.calibration.without_names().save(draft / CALIBRATION)
-        if model.detector:
-            (draft / DETECTOR).write_bytes(model.detector)
-        with exact_float32():
-            _check(tf.saved_model.load(str(draft)), model)
-    return version
-
-
-def _refuse_to_replace(model: LoadedModel, base: Path) -> None:
-    """A server takes up the highest version at once, while its clients keep their templates."""
-    served = [version for version in versions(base) if (version / "saved_model.pb").exists()]
-    if served and (difference := _difference(model, served[-1])):
-        raise LfaceError(
-            f"{served[-1]} is the version that is served, and it {difference}. Templates and "
-            "thresholds of one are wrong for the other. Export the same model with the same "
-            "`calibration`, choose another `output`, or pass `replace` to publish over it."
-        )
-
-
-def _difference(model: LoadedModel, version: Path) -> str:
-    """How `version` differs from the model in its weights or its calibration, or ""."""
-    try:
-        info = read_info(version)
-        calibration = Calibration.load(version / CALIBRATION) if info.calibration else None
-    except (LfaceError, OSError, LookupError, TypeError):
-        return "is damaged or was not written by lface"
-    if info.fingerprint != model.info.fingerprint:
-        return "holds another model"
-    if not (calibration and model.calibration):
-        if calibration:
-            return "has a calibration, which this export lacks"
-        return "has no calibration" if model.calibration else ""
-    same_templates = calibration.fingerprint == model.calibration.fingerprint
-    same = same_templates and calibration.threshold == model.calibration.threshold
-    return "" if same else "has another calibration"
-
-
-def _warmup_requests(model: LoadedModel) -> dict[str, dict[str, Any]]:
-    size = model.info.spec.image_size
-    crops, photos = [probe_face((size, size))], [probe_face()]
-    requests: dict[str, dict[str, Any]] = {
-        "serving_default": {"image_bytes": crops},
-        "embed_pixels": {"pixels": np.zeros((1, size, size, 3), np.uint8)},
-        "template": {"image_bytes": crops},
-        "verify": {"image_a": crops, "image_b": crops},
-    }
-    if model.detector:
-        requests["embed_photos"] = {"image_bytes": photos}
-        requests["verify_photos"] = {"image_a": photos, "image_b": photos}
-    return requests
-
-
-def _described(model: LoadedModel) -> ModelInfo:
-    calibration = model.calibration.without_names().summary() if model.calibration else None
-    appearance = None
-    if second := model.appearance:
-        size = second.info.spec.image_size
-        appearance = {"image_size": size, "fingerprint": second.info.fingerprint}
-    return dataclasses.replace(model.info, calibration=calibration, appearance=appearance)
-
-
-def _check(loaded: Any, model: LoadedModel) -> None:
-    def ask(signature: str, output: str, **inputs: Any) -> np.ndarray:
-        tensors = {name: tf.constant(value) for name, value in inputs.items()}
-        return np.asarray(loaded.signatures[signature](**tensors)[output])
-
-    spec = model.info.spec
-    files, pixels = probe_images(spec.image_size, stretched=spec.alignment == "none")
-    served = ask("embed_pixels", "embedding", pixels=pixels)
-    embeddings, features = model.embed_with_features(pixels)
-    check_agreement("embedding from embed_pixels", served, embeddings)
-
-    ok = np.ones(len(files), bool)
-    if model.info.quality_gate:
-        ok = np.array([not faults for faults in model.gate.faults(embeddings, [()] * len(files))])
-    served = ask("serving_default", "embedding", image_bytes=files)
-    check_agreement("embedding from serving_default", served, embeddings * ok[:, None])
-    rows = np.arange(len(files))
-    scores = model.templates(embeddings, features).pair_scores(rows, rows[::-1])
-    served = ask("verify", "score", image_a=files, image_b=files[::-1])
-    check_agreement("score from verify", served, np.where(ok & ok[::-1], scores, -NO_MATCH))
-
-    if model.detector:
-        photos = [real_face(), b"not a photo"]
-        served = ask("embed_photos", "embedding", image_bytes=photos)
-        check_photos(served, model.embed_photos(photos).embeddings)

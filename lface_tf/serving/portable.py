@@ -1,60 +1,77 @@
-"""The model as ONNX or LiteRT: float32 RGB `pixels`, 0 to 255, to an `embedding` and a template."""
+"""Converts a model to ONNX or LiteRT.
 
-import importlib.util
-from pathlib import Path
+Either file takes aligned float32 RGB `pixels` from 0 to 255, and gives their `embedding`. With a
+calibration it gives a template's `vector` and `offset` too. Neither finds faces or has a gate.
+"""
+
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np
+import onnx
 import tensorflow as tf
 
-from lface_tf.errors import LfaceError, missing_extra
 from lface_tf.models.model import LoadedModel
 from lface_tf.models.record import ONNX_ALIGNMENT_KEY
 from lface_tf.onnx_session import Session
-from lface_tf.runtime import exact_float32, native_log_hidden
-from lface_tf.serving.export import check_agreement, probe_images
 from lface_tf.serving.signatures import Tensors, templates_of
-from lface_tf.storage import atomic_file
 
-_PACKAGES = {"onnx": ("tf2onnx",), "litert": ("ai_edge_litert",)}
-THRESHOLD, FINGERPRINT = "lface_threshold", "lface_fingerprint"
-# A file's bytes, and its outputs for the probes.
+THRESHOLD_KEY, FINGERPRINT_KEY = "lface_threshold", "lface_fingerprint"
+# A file's bytes, and what the file gives for some crops in its own runtime.
 Converted = tuple[bytes, dict[str, np.ndarray]]
 
 
-def export_portable(model: LoadedModel, kind: str, path: Path) -> Path:
-    """Writes the file once it agrees with the offline model in its own runtime."""
-    if not all(map(importlib.util.find_spec, _PACKAGES[kind])):
-        raise missing_extra(f"`format={kind}`", kind)
-    if path.exists():
-        raise LfaceError(f"{path} already exists. Remove it, or choose another `output`.")
-    size = model.info.spec.image_size
-    # LiteRT's converter fails on the loop that resizes crops for a second model.
-    if (
-        kind == "litert"
-        and model.calibration
-        and (model.appearance or model).info.spec.image_size != size
-    ):
-        raise LfaceError(
-            "LiteRT cannot hold a calibration whose second model takes another size of image. "
-            "Use `format=onnx`."
-        )
-    _, pixels = probe_images(size)
-    convert = _to_onnx if kind == "onnx" else _to_litert
-    with native_log_hidden(), exact_float32():
-        content, outputs = convert(_function(model), model, pixels.astype(np.float32))
-        embeddings, features = model.embed_with_features(pixels)
-    vectors, offsets = model.templates(embeddings, features)
-    offline = {"embedding": embeddings, "vector": vectors, "offset": offsets}
-    for name, values in outputs.items():
-        check_agreement(name, values, offline[name])
-    with atomic_file(path, replace=False, shared=True) as file:
-        file.write(content)
-    return path
+def to_onnx(model: LoadedModel, crops: np.ndarray, channels_first: bool) -> Converted:
+    import tf2onnx
+
+    function, pixels = _function(model), crops.astype(np.float32)
+    transposed = ["pixels"] if channels_first else None
+    graph, _ = tf2onnx.convert.from_function(
+        function, function.input_signature, opset=17, inputs_as_nchw=transposed
+    )
+    if channels_first:
+        _ask_for_raw_pixels(graph.graph)
+        pixels = pixels.transpose(0, 3, 1, 2)
+    graph.metadata_props.add(key=ONNX_ALIGNMENT_KEY, value=model.info.alignment)
+    graph.metadata_props.add(key=FINGERPRINT_KEY, value=model.template_fingerprint)
+    if model.info.threshold is not None:
+        graph.metadata_props.add(key=THRESHOLD_KEY, value=str(model.info.threshold))
+    content = graph.SerializeToString()
+    names = list(function.get_concrete_function().structured_outputs)
+    return content, dict(zip(names, Session(content).run(pixels, names), strict=True))
+
+
+def _ask_for_raw_pixels(graph: onnx.GraphProto) -> None:
+    """Starts the graph by subtracting 0 and multiplying by 1.
+
+    InsightFace scales the pixels itself, unless the names of a graph's first nodes start with
+    "Sub" and "Mul". Ours would then be scaled twice. See `ArcFaceONNX` in
+    https://github.com/deepinsight/insightface/tree/master/python-package/insightface/model_zoo
+    """
+    for node in graph.node:
+        node.input[:] = ["lface/scaled" if name == "pixels" else name for name in node.input]
+    for name, value in (("lface/zero", 0), ("lface/one", 1)):
+        graph.initializer.append(onnx.numpy_helper.from_array(np.array(value, np.float32), name))
+    subtract = onnx.helper.make_node("Sub", ["pixels", "lface/zero"], ["lface/shifted"], "Sub_0")
+    scale = onnx.helper.make_node("Mul", ["lface/shifted", "lface/one"], ["lface/scaled"], "Mul_1")
+    graph.node.insert(0, subtract)
+    graph.node.insert(1, scale)
+
+
+def to_litert(model: LoadedModel, crops: np.ndarray) -> Converted:
+    from ai_edge_litert.interpreter import Interpreter
+
+    networks = tf.Module()
+    networks.graphs = [part.graph for part in (model, model.appearance) if part]
+    graph = _function(model).get_concrete_function()
+    content = tf.lite.TFLiteConverter.from_concrete_functions([graph], networks).convert()
+    run = Interpreter(model_content=content).get_signature_runner()
+    return content, run(pixels=crops.astype(np.float32))
 
 
 def _function(model: LoadedModel) -> Any:
-    embedder, size = model.graph, model.info.spec.image_size
+    embedder, size = model.graph, model.info.image_size
     appearance = model.appearance.graph if model.appearance else None
 
     def outputs(pixels: tf.Tensor) -> Tensors:
@@ -66,26 +83,3 @@ def _function(model: LoadedModel) -> Any:
 
     signature = [tf.TensorSpec((None, size, size, 3), tf.float32, "pixels")]
     return tf.function(outputs, signature, autograph=False)
-
-
-def _to_onnx(function: Any, model: LoadedModel, pixels: np.ndarray) -> Converted:
-    import tf2onnx
-
-    graph, _ = tf2onnx.convert.from_function(function, function.input_signature, opset=17)
-    graph.metadata_props.add(key=ONNX_ALIGNMENT_KEY, value=model.info.spec.alignment)
-    graph.metadata_props.add(key=FINGERPRINT, value=model.template_fingerprint)
-    if model.info.threshold is not None:
-        graph.metadata_props.add(key=THRESHOLD, value=str(model.info.threshold))
-    content = graph.SerializeToString()
-    names = list(function.get_concrete_function().structured_outputs)
-    return content, dict(zip(names, Session(content).run(pixels, names), strict=True))
-
-
-def _to_litert(function: Any, model: LoadedModel, pixels: np.ndarray) -> Converted:
-    from ai_edge_litert.interpreter import Interpreter
-
-    networks = tf.Module()
-    networks.graphs = [part.graph for part in (model, model.appearance) if part]
-    graph = function.get_concrete_function()
-    content = tf.lite.TFLiteConverter.from_concrete_functions([graph], networks).convert()
-    return content, Interpreter(model_content=content).get_signature_runner()(pixels=pixels)

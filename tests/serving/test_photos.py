@@ -78,7 +78,8 @@ def served(export):
     loaded = tf.saved_model.load(str(export))
 
     def call(signature, **inputs):
-        given = {name: tf.constant(files, tf.string) for name, files in inputs.items()}
+        kind = tf.uint8 if signature == "embed_pixels" else tf.string
+        given = {name: tf.constant(values, kind) for name, values in inputs.items()}
         return {name: out.numpy() for name, out in loaded.signatures[signature](**given).items()}
 
     return call
@@ -133,6 +134,9 @@ def test_a_crop_keeps_its_embedding_unless_it_shows_nothing(served, export):
     found = served("serving_default", image_bytes=files)
     assert found.keys() == {"embedding"}  # A second output would change the form of REST's answer.
     np.testing.assert_allclose(found["embedding"], expected, atol=1e-5)
+    np.testing.assert_allclose(
+        served("embed_pixels", pixels=crops)["embedding"], expected, atol=1e-5
+    )
     np.testing.assert_allclose(model.embed_photos(files, "none").embeddings, expected, atol=1e-5)
     assert served("verify", image_a=files, image_b=files)["match"].tolist() == [1, 0, 0, 0]
 
