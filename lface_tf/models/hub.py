@@ -10,7 +10,7 @@ import re
 import urllib.parse
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
-from typing import PublishedModelTuple
+from typing import NamedTuple
 
 from lface_tf.errors import LfaceError
 
@@ -122,7 +122,7 @@ class DownloadError(LfaceError):
     """The hub cannot be reached, or does not have the file."""
 
 
-class _Address(PublishedModelTuple):
+class _Address(NamedTuple):
     repository: str
     revision: str
     file: str

@@ -27,6 +27,7 @@ def test_with_a_calibration_it_writes_the_templates(imported, photos, tmp_path):
     found = model.verify(*(photos / path for path in stored["paths"][[3, 40]]), align="none")
     score = stored["vectors"][3] @ stored["vectors"][40] - stored["offsets"][[3, 40]].mean()
     assert score == pytest.approx(found.score, abs=1e-5) and stored["offsets"].any()
+    assert stored["fingerprint"] == model.template_fingerprint != model.info.fingerprint
 
 
 def test_the_template_of_a_photo_with_several_faces_matches_nothing(

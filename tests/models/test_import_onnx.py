@@ -52,6 +52,7 @@ def test_it_exports_to_the_portable_formats(imported, tmp_path, kind):
     assert lf.export(model=imported, format=kind, output=tmp_path / "m").stat().st_size > 60_000
 
 
+@pytest.mark.slow
 def test_our_own_mirrored_export_comes_back_as_layers(trained_copy, tmp_path, lface):
     record = json.loads((trained_copy / "run.json").read_text())
     record["spec"]["mirror"] = True

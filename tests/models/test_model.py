@@ -2,11 +2,13 @@
 
 import dataclasses
 import io
+import types
 import warnings
 
 import numpy as np
 import onnxruntime
 import pytest
+import tensorflow as tf
 from graphs import Graph, embedder
 from samples import ROOT, encoded, pattern, python, write
 
@@ -15,6 +17,7 @@ from lface_tf.faces.crops import Cropper
 from lface_tf.formats import images
 from lface_tf.formats.embeddings import read_embeddings
 from lface_tf.formats.images import read_photo
+from lface_tf.models.embedder import TensorFlowEngine, fingerprint, named_variables, new_backbone
 from lface_tf.models.record import ModelInfo
 from lface_tf.onnx_session import OnnxEmbedder, Session, without_prelu
 
@@ -97,6 +100,56 @@ def test_every_face_has_its_box_status_and_template(imported):
     with pytest.raises(lf.LfaceError) as raised:
         model.find_faces(b"not a photo")
     assert raised.value.status == "unreadable"
+
+
+def test_a_tensorflow_engine_embeds_without_tf32_and_restores_it():
+    enabled, seen = tf.config.experimental.tensor_float_32_execution_enabled, []
+
+    def describe(pixels):
+        seen.append(enabled())
+        return tf.ones((len(pixels), 2))
+
+    TensorFlowEngine(types.SimpleNamespace(describe=describe)).describe(np.ones((2, 8, 8, 3)))
+    assert seen == [False] and enabled()
+
+
+def test_raw_embeddings_keep_their_length(imported):
+    model = lf.load_model(imported)
+    pixels = np.array([pattern(seed) for seed in range(3)])
+    expected = model.backbone(pixels.astype("f4")).numpy()
+    assert np.abs(np.linalg.norm(expected, axis=1) - 1).min() > 0.1
+    for engine in (model, TensorFlowEngine(model.graph)):
+        np.testing.assert_allclose(engine.embed_raw(pixels), expected, rtol=1e-3, atol=1e-3)
+    with pytest.raises(lf.LfaceError, match="older release"):
+        TensorFlowEngine(tf.Module()).embed_raw(pixels)
+
+
+def test_dropout_changes_training_and_neither_the_weights_nor_the_fingerprint():
+    info, pixels = (
+        ModelInfo("small", 16, 4),
+        np.array([pattern(s, (16, 16)) for s in range(4)], "f4"),
+    )
+    plain, dropping, another = (new_backbone(info, dropout=share) for share in (0, 0.5, 0.5))
+    dropping.set_weights(plain.get_weights())
+    assert fingerprint(dropping, info) == fingerprint(plain, info)
+    names = [set(named_variables("", network)) for network in (plain, dropping, another)]
+    assert names[0] < names[1] == names[2]
+    np.testing.assert_array_equal(dropping(pixels), plain(pixels))
+    assert not np.allclose(dropping(pixels, training=True), plain(pixels, training=True))
+
+
+def test_onnx_runtimes_telemetry_is_off_before_it_is_imported():
+    program = """
+import os, sys
+os.environ.pop("ORT_DISABLE_TELEMETRY", None)
+def stop_at_onnxruntime(event, details):
+    if event == "import" and details[0] == "onnxruntime":
+        print("disabled:", os.environ.get("ORT_DISABLE_TELEMETRY"), flush=True)
+        os._exit(0)
+sys.addaudithook(stop_at_onnxruntime)
+import lface_tf.onnx_session
+"""
+    assert "disabled: 1" in python("-c", program)
 
 
 def test_prelu_is_rewritten_to_the_same_function():

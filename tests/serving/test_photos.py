@@ -141,6 +141,7 @@ def test_a_crop_keeps_its_embedding_unless_it_shows_nothing(served, export):
     assert served("verify", image_a=files, image_b=files)["match"].tolist() == [1, 0, 0, 0]
 
 
+@pytest.mark.slow
 def test_a_photo_with_a_larger_face_at_the_side_matches_nothing(
     imported, tmp_path, monkeypatch, capsys
 ):
@@ -197,6 +198,7 @@ def test_requests_of_any_size_up_to_the_limit(served):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the library's name is Linux's")
+@pytest.mark.slow
 def test_bad_photos_fail_nothing_in_tf_servings_own_loader(export, served, tmp_path):
     saved = saved_model_pb2.SavedModel.FromString((export / "saved_model.pb").read_bytes())
     signature = saved.meta_graphs[0].signature_def["embed_photos"]

@@ -20,12 +20,13 @@ from samples import ROOT, encoded, pattern, python, read_metrics, write, write_p
 from tensorflow.core.protobuf import saved_model_pb2
 from tensorflow_serving.apis import prediction_log_pb2
 
+import lface_tf as lf
 from lface_tf import Calibration, load_model
 from lface_tf.cli import main
 from lface_tf.data.pipeline import Batches
 from lface_tf.data.prepare import open_data
 from lface_tf.faces.crops import Cropper, SourceImage
-from lface_tf.models import model as parts
+from lface_tf.models import model as loading
 from lface_tf.models.embed import embed_faces
 from lface_tf.models.embedder import TensorFlowEngine
 from lface_tf.models.model import LoadedModel
@@ -118,6 +119,7 @@ def test_served_and_offline_results_agree(served, export, trained, mixed, lface,
         f"--model={export}",
         f"--images={tmp_path}/in",
         f"--pairs={pairs}",
+        "--fmr=0.001",
         f"--output={tmp_path}/out",
     )
     verdict = served("verify", image_a=files[1:2] * 2, image_b=files[:0:-1])
@@ -154,6 +156,7 @@ def test_a_model_of_aligned_faces_with_no_detector_refuses_photos(imported):
         template(tf.constant([encoded(pattern(0, (64, 64)))]))
 
 
+@pytest.mark.slow
 def test_another_model_or_calibration_is_published_only_on_request(
     export, trained, imported, lface, refused, tmp_path
 ):
@@ -171,13 +174,13 @@ def test_another_model_or_calibration_is_published_only_on_request(
 
 
 def test_a_loose_threshold_of_an_older_run_decides_nothing(trained_copy, export, monkeypatch):
-    file, progress = trained_copy / "export/1/assets.extra/lface.json", parts.read_progress
+    file, progress = trained_copy / "export/1/assets.extra/lface.json", loading.read_progress
     for fmr, people, threshold in ((0.1, 500, None), (0.001, 60, None), (0.001, 500, 0.25)):
         held = {"threshold": 0.25, "fmr": fmr, "threshold_people": people}
         write(file, json.dumps(json.loads(file.read_text()) | held))
         stored = progress(max((trained_copy / "checkpoints").glob("step-*")))
         stored.history[-1].update(val_threshold=0.25, val_fmr=fmr, val_people=people)
-        monkeypatch.setattr(parts, "read_progress", lambda _, stored=stored: stored)
+        monkeypatch.setattr(loading, "read_progress", lambda _, stored=stored: stored)
         for source in (trained_copy, trained_copy / "export"):
             assert load_model(source).info.threshold == threshold
     calibrated = load_model(export)
@@ -224,6 +227,7 @@ def test_metadata_and_warm_up_requests(export, served):
     assert signatures == ["serving_default", "embed_pixels", "template", "verify"]
 
 
+@pytest.mark.slow
 def test_a_version_appears_only_when_it_agrees(trained, lface, refused, tmp_path, monkeypatch):
     (tmp_path / "9").mkdir()
     with monkeypatch.context() as patched:
@@ -235,6 +239,7 @@ def test_a_version_appears_only_when_it_agrees(trained, lface, refused, tmp_path
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the library's name is Linux's")
+@pytest.mark.slow
 def test_tf_servings_own_loader_runs_the_export(export, served, mixed, tmp_path):
     saved = saved_model_pb2.SavedModel.FromString((export / "saved_model.pb").read_bytes())
     library = Path(tf.__file__).with_name("libtensorflow_cc.so.2")
@@ -310,6 +315,21 @@ def test_portable_exports_agree_in_their_own_runtime(
     assert found.keys() == expected.keys()
     for name, values in expected.items():
         np.testing.assert_allclose(found[name], values, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_channels_first_file_is_what_insightface_and_opencv_feed(
+    trained, export, refused, tmp_path
+):
+    """Both give raw RGB, channels first. InsightFace does so only if it finds these two names."""
+    file = lf.export(model=trained, format="onnx", channels_first=True, output=tmp_path / "m.onnx")
+    graph, pixels = onnx.load(file).graph, np.array([pattern(seed) for seed in range(3)])
+    assert {"Sub", "Mul"} <= {node.name[:3] for node in graph.node[:8]}
+    (found,) = run_onnx(file, pixels.transpose(0, 3, 1, 2).astype("f4")).values()
+    np.testing.assert_allclose(found, load_model(trained).embed(pixels), atol=1e-4)
+    publish = ("export", "--channels_first", f"--model={export}", f"--output={tmp_path}/other")
+    assert "format=onnx" in refused(*publish)
+    assert "without its calibration" in refused(*publish, "--format=onnx")
 
 
 def test_mistakes_with_a_model(trained, trained_copy, export, mixed, refused, tmp_path):
