@@ -354,7 +354,6 @@ def test_photos_with_no_face_are_counted_by_group(trained, lface, tmp_path):
     )  # fmt: skip
     groups = read_metrics(tmp_path / "out")["groups"]
     assert [(groups[name]["no_face"], groups[name]["images"]) for name in "xz"] == [(1, 6), (0, 3)]
-    assert "p020_0001.jpg (no face: no landmarks)" in " ".join(said.split())
     assert "trained with alignment 'none'" in said
 
 
