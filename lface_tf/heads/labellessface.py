@@ -68,6 +68,8 @@ class FairClassMargin(MarginHead):
             margin m for every class, so that d_c cannot feed back into its own measurement.
         gamma: γ, how strongly favoritism moves a margin. At 0 the head stays ArcFace.
         h: how much of γ applies to favoured classes. At 0 no margin shrinks.
+        straight_through: applies the margin as InsightFace's arcface_torch does. The gradient
+            passes through as if there were no margin, and there is no guard near θ = π.
 
     Attributes:
         f_c: how far each class's confidence was above the mean. It starts at 0.
@@ -90,6 +92,7 @@ class FairClassMargin(MarginHead):
         *,
         gamma: float = GAMMA,
         h: float = H,
+        straight_through: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(num_classes, scale, margin, **kwargs)
@@ -97,6 +100,7 @@ class FairClassMargin(MarginHead):
             raise ValueError(f"Expected one of {CONFIDENCES}. Received: {confidence=}")
         check_response(gamma, h)
         self.confidence, self.gamma, self.h = confidence, float(gamma), float(h)
+        self.straight_through = bool(straight_through)
 
     def build_state(self) -> None:
         self.add_class_state("d_c", start=1.0)
@@ -106,16 +110,22 @@ class FairClassMargin(MarginHead):
         self.add_label_check()
 
     def target_entries(self, batch: Batch) -> Any:
-        entries = add_margin(batch.target, batch.of_class(self.d_c) * self.margin)
+        entries = self._with_margin(batch.target, batch.of_class(self.d_c) * self.margin)
         self.accumulate(batch, confidence_sum=self._probability(batch, entries), images_seen=1.0)
         return entries
+
+    def _with_margin(self, cosine: Any, margin: Any) -> Any:
+        if self.straight_through:
+            margined = add_angle(cosine, ops.convert_to_tensor(margin, "float32"))
+            return cosine + ops.stop_gradient(margined - cosine)
+        return add_margin(cosine, margin)
 
     def _probability(self, batch: Batch, entries: Any) -> Any:
         """The softmax probability of each row's true class, for equation (2)."""
         if self.confidence == "plain":
             entries = batch.target
         elif self.confidence == "base":
-            entries = add_margin(batch.target, self.margin)
+            entries = self._with_margin(batch.target, self.margin)
         return ops.sigmoid(self.scale * entries - batch.negative_logsumexp)
 
     def next_state(self, epoch: Epoch) -> dict[str, np.ndarray]:
@@ -157,6 +167,8 @@ class FairClassMargin(MarginHead):
         config = {**super().get_config(), "confidence": self.confidence}
         if (self.gamma, self.h) != (GAMMA, H) or config.keys() & {"gamma", "h"}:
             config |= {"gamma": self.gamma, "h": self.h}
+        if self.straight_through:
+            config["straight_through"] = True
         return config
 
 

@@ -80,9 +80,9 @@ def register_head(
 
 _OWN = "lface_tf.heads."
 _FAIR = f"{_OWN}labellessface:FairClassMargin"
-register_head("labellessface", _FAIR, DECLARABLE, shardable=True)
+register_head("labellessface", _FAIR, (*DECLARABLE, "straight_through"), shardable=True)
 # LabellessFace with γ = 0, so that it logs the same favoritism.
-register_head("arcface", _FAIR, ("margin", "confidence"), shardable=True)
+register_head("arcface", _FAIR, ("margin", "confidence", "straight_through"), shardable=True)
 register_head("cosface", f"{_OWN}baselines:CosFace", shardable=True)
 register_head("magface", f"{_OWN}baselines:MagFace", (), shardable=True)
 register_head("adaface", f"{_OWN}baselines:AdaFace", shardable=True)

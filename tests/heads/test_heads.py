@@ -77,6 +77,28 @@ def test_loss_and_gradients_match_the_naive_head(kind, seed, path):
     np.testing.assert_allclose(dw, naive.gradient(lambda v: expected(x, v), w), 1e-3, 1e-4)
 
 
+def test_a_straight_through_margin_has_no_guard_and_no_gradient_of_its_own():
+    x, w, labels = problem(0)
+    head = built("FairClassMargin", w, margin=0.5, straight_through=True)
+    assert head.from_config(head.get_config()).straight_through
+    inputs = tf.Variable(x, dtype="float32")
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_mean(head.training_loss(inputs, labels)[0])
+
+    def targets(live_x):
+        return naive.cosines(live_x, w)[np.arange(len(x)), labels]
+
+    angles = np.arccos(targets(x)) + 0.5
+    assert angles.max() > np.pi
+    shifts = np.cos(angles) - targets(x)
+
+    def expected(live_x):
+        return naive.mean_loss(live_x, w, labels, targets(live_x) + shifts, SCALE)
+
+    assert float(loss) == pytest.approx(expected(x), rel=1e-5)
+    np.testing.assert_allclose(tape.gradient(loss, inputs), naive.gradient(expected, x), 1e-3, 1e-5)
+
+
 @pytest.mark.parametrize("kind", HEADS)
 def test_aligned_opposite_and_zero_embeddings_stay_finite(kind):
     w = np.eye(3, dtype="f4")
