@@ -1,9 +1,13 @@
 """How the commands grow with their input, and how fast records are read.
 
     data_speed.py [prepare] [calibrate] [evaluate] [rec] [pipeline]
+    data_speed.py stored MODEL PHOTOS
 
 Growth is in CPU time, less that of a tiny input, so that starting up flatters nothing. The images
 are hard links to the ORL faces, and the embeddings are random.
+
+`pipeline` reads crops that `prepare` has aligned, as the paper's recipe does. `stored` aligns real
+photos with the model's detector, and compares storing them as JPEG and as PNG.
 """
 
 import struct
@@ -21,6 +25,9 @@ from timing import peak_gb
 import lface_tf as lf
 from lface_tf.data.prepare import unpack_demo
 from lface_tf.data.prepared import PreparedData
+from lface_tf.faces.align import TEMPLATE
+from lface_tf.faces.ruins import bundled_faces
+from lface_tf.formats.folders import list_folder
 from lface_tf.runtime import start_tensorflow
 
 IMAGES_EACH = 46  # As in BUPT-Balancedface.
@@ -94,25 +101,55 @@ def rec(root: Path) -> None:
 
 
 def pipeline(root: Path) -> None:
-    lf.prepare(source=make_folder(root, 5_200), output=(records := root / "records"))
+    faces, lines = bundled_faces().reshape(-1, 112, 112, 3), []
+    for number in range(2_560):
+        name = f"p{number % len(faces)}/{number}.jpg"
+        (root / "faces" / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(faces[number % len(faces)]).save(root / "faces" / name, quality=95)
+        lines.append(" ".join([name, *map(str, TEMPLATE.ravel())]))
+    (root / "landmarks.txt").write_text("\n".join(lines))
+    lf.prepare(source=root / "faces", landmarks=root / "landmarks.txt", output=root / "records")
+    time_epochs(PreparedData(root / "records"))
+
+
+def stored(root: Path, model_folder: str, photos: str) -> None:
+    """Takes the first 1,280 photos."""
+    (root / "subset.txt").write_text("\n".join(list_folder(Path(photos)).paths[:1_280]))
+    given = {"subset": root / "subset.txt", "detector": f"{model_folder}/detector.onnx"}
+    start_tensorflow()
+    from lface_tf.data.pipeline import read_pixels
+
+    model, embeddings = lf.load_model(model_folder), []
+    for kind in ("JPEG", "PNG"):
+        lf.prepare(source=photos, output=root / kind, lossless=kind == "PNG", **given)
+        data = PreparedData(root / kind)
+        print(f"{kind}: {data.index['length'].mean() / 1000:.1f} kB an image")
+        time_epochs(data)
+        embeddings.append(model.embed(read_pixels(data, np.arange(256), 112)))
+    cosines = np.sum(embeddings[0] * embeddings[1], axis=1)
+    print(f"Cosine of the two embeddings: mean {cosines.mean():.4f}, least {cosines.min():.4f}")
+
+
+def time_epochs(data: PreparedData) -> None:
+    """The rows are repeated to about 7,000, so that starting an epoch counts for little."""
     start_tensorflow()
     from lface_tf.data.pipeline import Batches
 
-    data = PreparedData(records)
-    batches = Batches(data, np.arange(len(data.index)), 112, 256, augment="light")
-    for epoch in range(4):
-        start, cpu_start = time.perf_counter(), time.process_time()
-        images = sum(len(labels) for _, labels in batches.epoch(epoch))
-        speed = images / (time.perf_counter() - start)
-        each_core = images / (time.process_time() - cpu_start)
-        print(
-            f"pipeline, epoch {epoch + 1}: {speed:,.0f}/s, {each_core:,.0f} a second of CPU, "
-            f"peak {peak_gb():.2f} GB"
-        )
+    rows = np.resize(np.arange(len(data.index)), 28 * 256)
+    for augment in ("flip", "light", "strong"):
+        batches = iter(Batches(data, rows, 112, 256, augment=augment).epoch(0))
+        start = time.process_time()
+        images = sum(len(labels) for _, labels in batches)
+        speed = images / (time.process_time() - start)
+        print(f"pipeline, {augment}: {speed:,.0f} images a CPU-second, peak {peak_gb():.2f} GB")
 
 
 if __name__ == "__main__":
     jobs = {job.__name__: job for job in (prepare, calibrate, evaluate, rec, pipeline)}
-    for name in sys.argv[1:] or jobs:
+    if sys.argv[1:2] == ["stored"]:
         with tempfile.TemporaryDirectory() as scratch:
-            jobs[name](Path(scratch))
+            stored(Path(scratch), *sys.argv[2:])
+    else:
+        for name in sys.argv[1:] or jobs:
+            with tempfile.TemporaryDirectory() as scratch:
+                jobs[name](Path(scratch))

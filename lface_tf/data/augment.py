@@ -32,9 +32,13 @@ def augment(images: tf.Tensor, draws: tf.Tensor, kind: str) -> tf.Tensor:
     if kind == "none":
         return tf.cast(images, tf.float32)
     light = draws[:, 0]
+    chosen = tf.where(light[:, 0] < 0)
+    mirrored = tf.tensor_scatter_nd_update(
+        images, chosen, tf.reverse(tf.gather_nd(images, chosen), [2])
+    )
     if kind == "flip":
-        return tf.cast(_mirror_and_shift(images, light, 0.0), tf.float32)
-    pixels = _contrast_and_brightness(_mirror_and_shift(images, light, _MAX_SHIFT), light)
+        return tf.cast(mirrored, tf.float32)
+    pixels = _contrast_and_brightness(_shift(mirrored, light), light)
     if kind == "light":
         return pixels
     chances = {_recolour: 0.2, _grey: 0.1, _lower_resolution: 0.2, _crop: 0.2, _erase: 0.1}
@@ -46,11 +50,10 @@ def augment(images: tf.Tensor, draws: tf.Tensor, kind: str) -> tf.Tensor:
     return pixels
 
 
-def _mirror_and_shift(images: tf.Tensor, draws: tf.Tensor, max_shift: float) -> tf.Tensor:
+def _shift(images: tf.Tensor, draws: tf.Tensor) -> tf.Tensor:
     size = images.shape[1]
-    shifts = tf.cast(tf.round(draws[:, 1:3, None] * (max_shift * size)), tf.int32)
+    shifts = tf.cast(tf.round(draws[:, 1:3, None] * (_MAX_SHIFT * size)), tf.int32)
     rows, columns = tf.unstack(tf.clip_by_value(tf.range(size) + shifts, 0, size - 1), axis=1)
-    columns = tf.where(draws[:, :1] < 0, size - 1 - columns, columns)
     return tf.gather(tf.gather(images, rows, batch_dims=1), columns, axis=2, batch_dims=1)
 
 

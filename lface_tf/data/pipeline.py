@@ -1,4 +1,8 @@
-"""Training batches. Their content and augmentation are fixed by the seed and the epoch."""
+"""Reads TFRecords with TensorFlow, and makes training batches of them.
+
+A batch's images and their augmentation depend only on the seed, the epoch and the step. So a run
+resumes exactly, and gives the same batches on any number of workers.
+"""
 
 import contextlib
 import dataclasses
@@ -14,62 +18,15 @@ from lface_tf.data.augment import DRAWS_SHAPE, augment, draw
 from lface_tf.data.prepared import PreparedData
 from lface_tf.errors import LfaceError
 from lface_tf.faces.served import decode_pixels, resize
-from lface_tf.formats.archives import AFTER, BEFORE, IMAGE, LABEL, Spans
-
-# MERGED: Reads TFRecords of faces, ours or arcface-tf2's.
-
-
-def scan_tfrecords(path: Path) -> Iterator[tuple[int, Spans]]:
-    """Each label, and where its image lies in an uncompressed TFRecord file."""
-    position = 0
-    try:
-        for records in untuned(tf.data.TFRecordDataset(str(path)).batch(256)).as_numpy_iterator():
-            images, labels = parse(records)
-            for record, image, label in zip(records, images.numpy(), labels.numpy(), strict=True):
-                start = position + BEFORE + record.find(image)
-                yield int(label), ((start, len(image)),)
-                position += BEFORE + len(record) + AFTER
-    except tf.errors.InvalidArgumentError:
-        raise LfaceError(f"{path}: a record lacks '{IMAGE}' or '{LABEL}'.") from None
-    except tf.errors.DataLossError:
-        raise LfaceError(f"{path} is truncated, compressed or not a TFRecord file.") from None
-    if position != path.stat().st_size:
-        raise LfaceError(f"{path} is truncated after byte {position:,}.")
-
-
-def parse(records: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """Encoded images and labels."""
-    layout = {IMAGE: tf.string, LABEL: tf.int64}
-    parsed = tf.io.parse_example(
-        records, {name: tf.io.FixedLenFeature((), dtype) for name, dtype in layout.items()}
-    )
-    return parsed[IMAGE], parsed[LABEL]
-
-
-def untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:
-    """Without the autotuner, which can take a minute to stop: see `training.autotuner`."""
-    options = tf.data.Options()
-    options.autotune.enabled = False
-    return dataset.with_options(options)
-
-
-# MERGED: Training batches. Their content and augmentation are fixed by the seed and the epoch.
-
+from lface_tf.formats.archives import AFTER, BEFORE, IMAGE, LABEL
+from lface_tf.formats.images import Spans
 
 _MAX_BATCHES_AT_ONCE = 16
 
 
-def read_pixels(data: PreparedData, rows: np.ndarray, size: int) -> np.ndarray:
-    """The images at `rows` as they are stored, uint8 (rows, size, size, 3)."""
-    with tf.device("CPU"):
-        images = map(decode_pixels, parse(data.read(rows))[0].numpy())
-        fits = size == data.manifest.image_size
-        return np.stack([image if fits else resize(image, size) for image in images])
-
-
 @dataclasses.dataclass(frozen=True)
 class Batches:
-    """The epochs of `rows` of prepared data. A last, partial batch is dropped.
+    """Makes the batches of each epoch from `rows` of prepared data. It drops a last, partial batch.
 
     The people of `rows` are labelled from 0, in the order of their stored labels.
     """
@@ -84,13 +41,13 @@ class Batches:
 
     @functools.cached_property
     def _labels(self) -> np.ndarray:
-        """The label to train on, for each stored label."""
+        """Maps each stored label to the label that is trained on."""
         present = np.bincount(self.data.index["label"][self.rows]) > 0
         return np.cumsum(present, dtype=np.int32) - 1
 
     @contextlib.contextmanager
     def reporting_damage(self) -> Iterator[None]:
-        """Raises a failed read as itself, and not as the graph error that it causes."""
+        """Raises the error of a failed read, in place of the graph error that it causes."""
         try:
             yield
         except tf.errors.OpError:
@@ -103,7 +60,7 @@ class Batches:
         return len(self.rows) // self.batch_size
 
     def order(self, epoch: int, sampling_weights: np.ndarray | None = None) -> np.ndarray:
-        """The epoch's rows: each once, or as many draws in proportion to their classes' weights."""
+        """Returns the epoch's rows: each one once, or as many drawn by their classes' weights."""
         generator = np.random.default_rng([self.seed, epoch])
         if sampling_weights is None:
             return generator.permutation(self.rows)
@@ -118,7 +75,7 @@ class Batches:
         context: tf.distribute.InputContext | None = None,
         sampling_weights: np.ndarray | None = None,
     ) -> tf.data.Dataset:
-        """(pixels, labels) for one replica at a time. A worker reads only its own share."""
+        """Returns (pixels, labels) for one replica at a time. A worker reads only its share."""
         context = context or tf.distribute.InputContext()
         order = self.order(epoch, sampling_weights)
         share = self.batch_size // context.num_input_pipelines
@@ -126,7 +83,7 @@ class Batches:
 
         def read(step: np.int64) -> tuple[np.ndarray, np.ndarray]:
             rows = order[step * self.batch_size :][own]
-            # Drawn for the global batch, so that the number of workers changes nothing.
+            # The numbers are drawn for all workers, so that their count changes nothing.
             generator = np.random.default_rng([self.seed, epoch, int(step) + 1])
             draws = draw(generator, self.batch_size)
             try:
@@ -155,3 +112,45 @@ class Batches:
         if size != self.data.manifest.image_size:
             image = resize(image, size)
         return tf.ensure_shape(image, (size, size, 3))
+
+
+def read_pixels(data: PreparedData, rows: np.ndarray, size: int) -> np.ndarray:
+    """Returns the images at `rows`, with no augmentation, as uint8 (rows, size, size, 3)."""
+    with tf.device("CPU"):
+        images = map(decode_pixels, parse(data.read(rows))[0].numpy())
+        fits = size == data.manifest.image_size
+        return np.stack([image if fits else resize(image, size) for image in images])
+
+
+def parse(records: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns the encoded images and the labels of serialised examples."""
+    layout = {IMAGE: tf.string, LABEL: tf.int64}
+    parsed = tf.io.parse_example(
+        records, {name: tf.io.FixedLenFeature((), dtype) for name, dtype in layout.items()}
+    )
+    return parsed[IMAGE], parsed[LABEL]
+
+
+def untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Turns off tf.data's autotuner, which can take a minute to stop."""
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return dataset.with_options(options)
+
+
+def scan_tfrecords(path: Path) -> Iterator[tuple[int, Spans]]:
+    """Yields the label and the place of each image in an uncompressed TFRecord file."""
+    position = 0
+    try:
+        for records in untuned(tf.data.TFRecordDataset(str(path)).batch(256)).as_numpy_iterator():
+            images, labels = parse(records)
+            for record, image, label in zip(records, images.numpy(), labels.numpy(), strict=True):
+                start = position + BEFORE + record.find(image)
+                yield int(label), ((start, len(image)),)
+                position += BEFORE + len(record) + AFTER
+    except tf.errors.InvalidArgumentError:
+        raise LfaceError(f"{path}: a record lacks '{IMAGE}' or '{LABEL}'.") from None
+    except tf.errors.DataLossError:
+        raise LfaceError(f"{path} is truncated, compressed or not a TFRecord file.") from None
+    if position != path.stat().st_size:
+        raise LfaceError(f"{path} is truncated after byte {position:,}.")

@@ -1,4 +1,6 @@
-"""A prepared folder: shards, an index of their records, and a manifest."""
+"""Reads and writes a prepared folder: TFRecord shards, their index, and a manifest."""
+
+from __future__ import annotations
 
 import dataclasses
 import hashlib
@@ -11,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from lface_tf.errors import LfaceError
-from lface_tf.formats import archives as tfrecord
+from lface_tf.formats import archives
 from lface_tf.storage import (
     PARTIAL,
     atomic_file,
@@ -22,62 +24,10 @@ from lface_tf.storage import (
     write_text,
 )
 
-# MERGED: A prepared folder: shards, an index of their records, and a manifest.
-
-
 MANIFEST, INDEX_FILE, DETECTOR_FILE = "manifest.json", "index.npz", "detector.onnx"
 INDEX = np.dtype(
     [("shard", "<u4"), ("offset", "<u8"), ("length", "<u4"), ("label", "<i4"), ("crc", "<u4")]
 )
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Manifest:
-    """What a prepared folder holds.
-
-    Attributes:
-        shards: each file's size in bytes.
-        digest: identifies the images, their labels and their order.
-        source_state: identifies the files of the source as they were, for caches.
-        classes: the people's names, by label.
-    """
-
-    num_images: int
-    num_classes: int
-    image_size: int
-    alignment: str
-    digest: str
-    source_state: str
-    shards: dict[str, int]
-    classes: list[str]
-
-
-def write_shard(path: Path, shard: int, examples: Iterable[tuple[bytes, int]]) -> np.ndarray:
-    """Writes images and labels, and returns their rows of the index."""
-    rows, position = [], 0
-    with atomic_file(path) as file:
-        for image, label in examples:
-            record = tfrecord.face_example(image, label)
-            rows.append((shard, position + tfrecord.BEFORE, len(record), label, zlib.crc32(record)))
-            position += file.write(tfrecord.framed(record))
-    return np.array(rows, INDEX)
-
-
-def write_manifest(
-    folder: Path, manifest: Manifest, index: np.ndarray, originals: Sequence[str] = ()
-) -> None:
-    """`originals` is a folder, then the path in it of the photo that each record was made of."""
-    joined = np.frombuffer(os.fsencode("\0".join(originals)), np.uint8)
-    write_arrays(
-        folder / INDEX_FILE, {"records": index} | ({"originals": joined} if originals else {})
-    )
-    write_text(folder / MANIFEST, stamp("prepared data", dataclasses.asdict(manifest)))
-
-
-def is_prepared(folder: Path) -> bool:
-    """Whether the folder is, or is the remains of, prepared data."""
-    has_both = (folder / INDEX_FILE).exists() and (folder / MANIFEST).exists()
-    return has_both or any(folder.glob("faces-*-of-*.tfrecord"))
 
 
 class PreparedData:
@@ -101,7 +51,7 @@ class PreparedData:
             raise LfaceError(f"{folder / INDEX_FILE} is damaged. Prepare the data again.")
 
     def originals(self) -> tuple[Path, list[str]]:
-        """The source folder and each record's photo. Only photos that were resized are listed."""
+        """Returns the source folder and each record's photo, if any photo was resized."""
         with open_arrays(self.folder / INDEX_FILE) as arrays:
             joined = arrays["originals"].tobytes() if "originals" in arrays.names else b""
         folder, *names = os.fsdecode(joined).split("\0")
@@ -112,7 +62,7 @@ class PreparedData:
         return bool(names) and all((folder / name).is_file() for name in names)
 
     def read(self, rows: np.ndarray) -> list[bytes]:
-        """The serialised examples at `rows` of the index."""
+        """Returns the serialised examples at `rows` of the index, and checks their checksums."""
         records = []
         for shard, offset, length, _, crc in self.index[rows].tolist():
             with self._shards[shard].open("rb", buffering=0) as file:
@@ -125,26 +75,63 @@ class PreparedData:
         return records
 
 
-# MERGED: Seeded choices of people, which depend on their names alone.
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Manifest:
+    """Says what a prepared folder holds.
+
+    Attributes:
+        digest: a hash of the images, their labels and their order.
+        source_state: a hash of the source's files as they were, which shows a stale cache.
+        shards: the size of each shard's file, in bytes.
+        classes: the name of the person with each label.
+    """
+
+    num_images: int
+    num_classes: int
+    image_size: int
+    alignment: str
+    digest: str
+    source_state: str
+    shards: dict[str, int]
+    classes: list[str]
 
 
-def shuffled(people: Iterable[str], seed: int | str) -> list[str]:
-    """An order that is the same on every machine and with every library version."""
-    return sorted(
-        set(people),
-        key=lambda name: hashlib.sha256(f"{seed}/{name}".encode(errors="replace")).digest(),
+def is_prepared(folder: Path) -> bool:
+    """Returns whether the folder is prepared data, or what is left of some."""
+    has_both = (folder / INDEX_FILE).exists() and (folder / MANIFEST).exists()
+    return has_both or any(folder.glob("faces-*-of-*.tfrecord"))
+
+
+def write_shard(path: Path, shard: int, examples: Iterable[tuple[bytes, int]]) -> np.ndarray:
+    """Writes images and labels, and returns their rows of the index."""
+    rows, position = [], 0
+    with atomic_file(path) as file:
+        for image, label in examples:
+            record = archives.face_example(image, label)
+            rows.append((shard, position + archives.BEFORE, len(record), label, zlib.crc32(record)))
+            position += file.write(archives.framed(record))
+    return np.array(rows, INDEX)
+
+
+def write_manifest(
+    folder: Path, manifest: Manifest, index: np.ndarray, originals: Sequence[str] = ()
+) -> None:
+    """Writes the index, and then the manifest, which marks the folder as complete.
+
+    `originals` is the source folder, followed by the path in it of each record's photo.
+    """
+    joined = np.frombuffer(os.fsencode("\0".join(originals)), np.uint8)
+    write_arrays(
+        folder / INDEX_FILE, {"records": index} | ({"originals": joined} if originals else {})
     )
-
-
-def own_name(person: str) -> str:
-    """The name without the folders above it, and without the ~2 that marks a namesake's class."""
-    return re.sub(r"~\d+\Z", "", person.rpartition("/")[2])
+    write_text(folder / MANIFEST, stamp("prepared data", dataclasses.asdict(manifest)))
 
 
 def split_people(people: Iterable[str], shares: Mapping[str, float], seed: int) -> dict[str, str]:
-    """The part of `shares` that each set-aside person belongs to.
+    """Sets aside a share of the people for each part, and returns the part of each such person.
 
-    Namesakes may be one person, as an id under two races is, so they go to the same part.
+    Two folders of one name may be one person, as an id under two races is. They go to the same
+    part.
     """
     everyone = shuffled(people, seed)
     order, parts = list(dict.fromkeys(map(own_name, everyone))), dict[str, str]()
@@ -156,3 +143,16 @@ def split_people(people: Iterable[str], shares: Mapping[str, float], seed: int) 
             )
         parts |= dict.fromkeys(order[len(parts) : len(parts) + count], part)
     return {person: parts[own_name(person)] for person in everyone if own_name(person) in parts}
+
+
+def shuffled(people: Iterable[str], seed: int | str) -> list[str]:
+    """Shuffles names into an order that is the same with every machine and library version."""
+    return sorted(
+        set(people),
+        key=lambda name: hashlib.sha256(f"{seed}/{name}".encode(errors="replace")).digest(),
+    )
+
+
+def own_name(person: str) -> str:
+    """Returns a name without the folders above it, or the ~2 that marks a namesake's class."""
+    return re.sub(r"~\d+\Z", "", person.rpartition("/")[2])

@@ -1,8 +1,10 @@
-"""Lists the faces of each kind of training set."""
+"""Lists the faces of a training set: a folder, a list, or files of packed records."""
+
+from __future__ import annotations
 
 import bisect
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,36 +13,66 @@ import numpy as np
 from lface_tf.data.prepared import is_prepared
 from lface_tf.errors import LfaceError
 from lface_tf.faces.crops import SourceImage, with_landmarks
-from lface_tf.formats.archives import RecordImages, scan_recordio
-from lface_tf.formats.folders import list_people, person_of
+from lface_tf.formats.archives import (
+    WEBDATASET_ENDINGS,
+    RecordImages,
+    is_compressed,
+    scan_recordio,
+    scan_webdataset,
+)
+from lface_tf.formats.folders import is_image_name, list_people, person_of
 from lface_tf.formats.image_lists import find_celeba, read_identities, select_subset
+from lface_tf.formats.images import Spans
+from lface_tf.progress import progress_bar
 from lface_tf.runtime import start_tensorflow
 
 _TFRECORD = {".tfrecord", ".tfrecords", ".tfrec"}
 _LISTS = (".csv", ".tsv", ".txt")
+# This is a file that holds images, with the label and the place of each.
+_ScannedShard = tuple[Path, Iterable[tuple[int, Spans]]]
 
 
-class _OnDemand(Sequence[SourceImage]):
-    """Faces that are made when they are asked for: a record file has tens of millions."""
+def read_source(
+    path: Path, person_depth: int = 0, images: Path | None = None, scratch: Path | None = None
+) -> Source:
+    """Lists the faces of a source, whose kind it tells from the files that are there.
 
-    def __init__(self, length: int, make: Callable[[int], SourceImage]) -> None:
-        self._rows, self._make = range(length), make
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, row: Any) -> Any:
-        chosen = self._rows[row]
-        return [*map(self._make, chosen)] if isinstance(chosen, range) else self._make(chosen)
+    `images` is the folder that a list's paths start from. `scratch` is a folder into which
+    compressed shards may be unpacked. It must last for as long as the faces are read.
+    """
+    if not path.exists():
+        raise LfaceError(f"{path} does not exist.")
+    if is_prepared(path):
+        raise LfaceError(f"{path} is already prepared. Give it to `lface train --data`.")
+    files = [file for file in sorted(path.iterdir()) if file.is_file()] if path.is_dir() else [path]
+    files = [file for file in files if file == path or not file.name.startswith(".")]
+    if records := _read_records(path, files, scratch):
+        _refuse_flags(path, person_depth=person_depth, images=images)
+        return records
+    if path.is_dir():
+        if not person_depth and (table := find_celeba(path, images)):
+            return _read_list(table, images)
+        _refuse_flags(path, images=images)
+        paths, people, left_out = list_people(path, person_depth)
+        return source_of_files(path, path, dict(zip(paths, people, strict=True)), left_out, path)
+    if path.suffix.lower() not in _LISTS:
+        raise LfaceError(
+            f"{path} is not a folder, or a .rec, .tar, .tar.gz, .tfrecord or .csv file."
+        )
+    _refuse_flags(path, person_depth=person_depth)
+    return _read_list(path, images)
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """
+    """The faces of a training set, and who each one is.
+
     Attributes:
-        person: each face's index in `people`, where some may have no face.
-        folder: a folder in which `images` finds these faces and their people, if there is one.
-        listed: where the source is a list, one image from each folder that it draws on.
+        origin: the path that the user gave.
+        person: each face's index in `people`. Some of the people may have no face.
+        left_out: the files that are not among the faces, with the reason for each.
+        folder: a folder in which `--images` finds these faces and their people, if there is one.
+        listed: if the source is a list, one image from each folder that it names.
     """
 
     origin: Path
@@ -51,50 +83,34 @@ class Source:
     folder: Path | None = None
     listed: Sequence[Path] = ()
 
-    def only(self, rows: np.ndarray) -> "Source":
+    @property
+    def is_records(self) -> bool:
+        """Whether the images are packed in record files, and so have no files of their own."""
+        return bool(self.faces and self.faces[0].spans)
+
+    def only(self, rows: np.ndarray) -> Source:
         faces = _OnDemand(len(rows), lambda row: self.faces[rows[row]])
         return dataclasses.replace(self, faces=faces, person=self.person[rows])
 
-    def subset(self, file: Path) -> "Source":
+    def subset(self, file: Path) -> Source:
         return self.only(np.array(select_subset(file, [face.name for face in self.faces])))
 
-    def with_landmarks(self, file: Path) -> "Source":
+    def with_landmarks(self, file: Path) -> Source:
         return dataclasses.replace(self, faces=with_landmarks(list(self.faces), file))
 
 
-def read_source(path: Path, person_depth: int = 0, images: Path | None = None) -> Source:
-    """`images` is the folder that a list's paths start from."""
-    if not path.exists():
-        raise LfaceError(f"{path} does not exist.")
-    if is_prepared(path):
-        raise LfaceError(f"{path} is already prepared. Give it to `lface train --data`.")
-    files = [file for file in sorted(path.iterdir()) if file.is_file()] if path.is_dir() else [path]
-    shards = [file for file in files if _TFRECORD.intersection(map(str.lower, file.suffixes))]
-    records = [file for file in files if file.suffix.lower() == ".rec"]
-    if shards or records:
-        _unused(path, person_depth=person_depth, images=images)
-        if len(records) > 1 and not shards:
-            raise LfaceError(f"{path} holds several .rec files. Name one as the source.")
-        return _tfrecords(path, shards) if shards else _recordio(records[0])
-    if path.is_dir():
-        if not person_depth and (table := find_celeba(path, images)):
-            return _listed(table, images)
-        _unused(path, images=images)
-        paths, people, left_out = list_people(path, person_depth)
-        return source_of_files(path, path, dict(zip(paths, people, strict=True)), left_out, path)
-    if path.suffix.lower() not in _LISTS:
-        raise LfaceError(f"{path} is not a folder, a .rec file, a .tfrecord file or a .csv file.")
-    _unused(path, person_depth=person_depth)
-    return _listed(path, images)
+def source_of_files(
+    origin: Path, root: Path, people: dict[str, str], left_out: dict[str, str], folder: Path | None
+) -> Source:
+    """Makes a source of the files under `root`. `people` has the person of each path."""
+    numbers = {person: number for number, person in enumerate(dict.fromkeys(people.values()))}
+    names, everyone = sorted(people), list(numbers)
+    person = np.array([numbers[people[name]] for name in names], np.int32)
+    faces = _OnDemand(len(names), lambda row: SourceImage(names[row], everyone[person[row]], root))
+    return Source(origin, faces, everyone, person, left_out, folder)
 
 
-def _unused(source: Path, **flags: object) -> None:
-    for name, value in flags.items():
-        if value:
-            raise LfaceError(f"`{name}` has no effect on a source such as {source}.")
-
-
-def _listed(table: Path, images: Path | None) -> Source:
+def _read_list(table: Path, images: Path | None) -> Source:
     folder, people, left_out = read_identities(table, images)
     by_folder = all(
         person_of(name) == person and name[0] not in "./" for name, person in people.items()
@@ -104,30 +120,45 @@ def _listed(table: Path, images: Path | None) -> Source:
     return dataclasses.replace(source, listed=[folder / name for name in examples])
 
 
-def source_of_files(
-    origin: Path, root: Path, people: dict[str, str], left_out: dict[str, str], folder: Path | None
-) -> Source:
-    numbers = {person: number for number, person in enumerate(dict.fromkeys(people.values()))}
-    names, everyone = sorted(people), list(numbers)
-    person = np.array([numbers[people[name]] for name in names], np.int32)
-    faces = _OnDemand(len(names), lambda row: SourceImage(names[row], everyone[person[row]], root))
-    return Source(origin, faces, everyone, person, left_out, folder)
+def _read_records(origin: Path, files: list[Path], scratch: Path | None) -> Source | None:
+    """Lists the record files among `files`, or returns None if there are none."""
+    if shards := [file for file in files if _TFRECORD.intersection(map(str.lower, file.suffixes))]:
+        start_tensorflow()
+        from lface_tf.data.pipeline import scan_tfrecords
+
+        return _of_shards(origin, [(shard, scan_tfrecords(shard)) for shard in shards])
+    if records := [file for file in files if file.suffix.lower() == ".rec"]:
+        if len(records) > 1:
+            raise LfaceError(f"{origin} holds several .rec files. Name one as the source.")
+        return _of_records(origin, scan_recordio(records[0]), lambda _: records[0])
+    shards = [file for file in files if file.name.lower().endswith(WEBDATASET_ENDINGS)]
+    # A folder of people may still hold the archive that it was unpacked from.
+    if shards and not any(is_image_name(path.name) for path in origin.glob("*/**/*")):
+        return _of_shards(origin, _scan_webdataset(shards, scratch))
+    return None
 
 
-def _recordio(path: Path) -> Source:
-    return _of_records(path, scan_recordio(path), lambda _: path)
+def _scan_webdataset(shards: list[Path], scratch: Path | None) -> Iterator[_ScannedShard]:
+    with progress_bar("Listing", len(shards), "shards") as bar:
+        for number, shard in enumerate(shards):
+            if not is_compressed(shard):
+                yield shard, scan_webdataset(shard)
+            elif scratch:
+                with (scratch / str(number)).open("wb") as unpacked:
+                    yield scratch / str(number), scan_webdataset(shard, unpacked)
+            else:
+                raise LfaceError(f"{shard} is compressed. Give it to `lface prepare` first.")
+            bar.update()
 
 
-def _tfrecords(origin: Path, shards: list[Path]) -> Source:
-    start_tensorflow()
-    from lface_tf.data.pipeline import scan_tfrecords
-
-    found, ends = RecordImages(), []
-    for shard in shards:
-        for label, spans in scan_tfrecords(shard):
+def _of_shards(origin: Path, shards: Iterable[_ScannedShard]) -> Source:
+    found, files, ends = RecordImages(), [], []
+    for file, images in shards:
+        for label, spans in images:
             found.add(label, spans)
+        files.append(file)
         ends.append(len(found))
-    return _of_records(origin, found, lambda row: shards[bisect.bisect_right(ends, row)])
+    return _of_records(origin, found, lambda row: files[bisect.bisect_right(ends, row)])
 
 
 def _of_records(origin: Path, found: RecordImages, file_of: Callable[[int], Path]) -> Source:
@@ -135,7 +166,30 @@ def _of_records(origin: Path, found: RecordImages, file_of: Callable[[int], Path
         label = found.labels[row]
         return SourceImage(f"{label}/{row:08d}", str(label), file_of(row), found.spans(row))
 
+    if not found:
+        raise LfaceError(f"{origin} holds no images.")
     labels = np.asarray(found.labels)
     distinct = np.unique(labels)
     person = np.searchsorted(distinct, labels).astype(np.int32)
     return Source(origin, _OnDemand(len(found), face), [*map(str, distinct)], person)
+
+
+def _refuse_flags(source: Path, **flags: object) -> None:
+    """Refuses a flag that would have no effect on this kind of source."""
+    for name, value in flags.items():
+        if value:
+            raise LfaceError(f"`{name}` has no effect on a source such as {source}.")
+
+
+class _OnDemand(Sequence[SourceImage]):
+    """A list of faces that makes each when it is asked for, since a record file has millions."""
+
+    def __init__(self, length: int, make: Callable[[int], SourceImage]) -> None:
+        self._rows, self._make = range(length), make
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, row: Any) -> Any:
+        chosen = self._rows[row]
+        return [*map(self._make, chosen)] if isinstance(chosen, range) else self._make(chosen)

@@ -1,6 +1,7 @@
 """Turns photos into a network's input. Training, evaluation and verification all come this way.
 
-Each detector is imported where it is first needed, so that a command loads only the one it uses.
+The detectors, joblib and the reader of landmarks are imported where they are needed, so that
+`lface verify` starts without waiting for those that it does not use.
 """
 
 from __future__ import annotations
@@ -22,9 +23,7 @@ from lface_tf.faces import quality
 from lface_tf.faces.align import align
 from lface_tf.faces.detect import Aligned, Sighting
 from lface_tf.formats import images
-from lface_tf.formats.archives import Spans, read_spans
-from lface_tf.formats.image_lists import read_landmarks
-from lface_tf.formats.images import Failure, HeldPhoto, Photo
+from lface_tf.formats.images import Failure, HeldPhoto, Photo, Spans
 from lface_tf.progress import progress_bar
 from lface_tf.runtime import end_with, start_tensorflow
 from lface_tf.threads import become_worker, map_ahead
@@ -143,12 +142,14 @@ class SourceImage(NamedTuple):
             return self.content
         if self.spans:
             with self.origin.open("rb") as file:
-                return read_spans(file, self.spans)
+                return images.read_spans(file, self.spans)
         return images.read_file(self.origin / self.name)
 
 
 def with_landmarks(faces: list[SourceImage], path: Path) -> list[SourceImage]:
     """Gives each image its five points from the landmarks file at `path`."""
+    from lface_tf.formats.image_lists import read_landmarks
+
     points = read_landmarks(path, [face.name for face in faces])
     return [face._replace(landmarks=row) for face, row in zip(faces, points, strict=True)]
 
@@ -171,7 +172,7 @@ def map_images(
     description: str,
 ) -> Iterator[Result | Failure]:
     """Yields the result of `work` on each image, or its failure, in order. It uses all cores."""
-    import joblib  # It is slow to import, and `lface verify` never comes here.
+    import joblib
 
     cores = joblib.cpu_count() if len(faces) >= _PARALLEL_FROM[cropper.alignment] else 1
     size = 16 if cropper.alignment == "detect" else 128

@@ -24,8 +24,6 @@ from lface_tf.faces.detect import (
     search_ratio,
 )
 from lface_tf.formats import images
-from lface_tf.formats.networks import proto
-from lface_tf.onnx_session import Session
 
 # The last search for every face is at the photo's own size, up to `_FINEST` pixels. Its side is
 # rounded up to a multiple of `_MULTIPLE`.
@@ -36,6 +34,10 @@ _MAX_CELLS = 4096
 @functools.lru_cache(maxsize=4)
 def finder_for(detector: bytes, size: int) -> Finder:
     """Returns a finder that runs YuNet's graph, `detector`, on ONNX Runtime."""
+    # A model that has no detector still uses `NUMPY`, and need not wait for ONNX Runtime.
+    from lface_tf.formats.networks import proto
+    from lface_tf.onnx_session import Session
+
     model = proto.ModelProto.FromString(detector)
     # The file declares one size of image, though the network takes any.
     for value in (*model.graph.input, *model.graph.output):

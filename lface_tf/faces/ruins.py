@@ -17,7 +17,6 @@ from PIL.Image import Resampling
 
 from lface_tf.faces.align import TEMPLATE, align
 from lface_tf.formats import images
-from lface_tf.formats.archives import read_orl
 
 Ruin = Callable[[Image.Image, Generator], Image.Image]
 _SIDE = 112
@@ -34,6 +33,8 @@ _MARGIN = 16
 @functools.cache
 def bundled_faces() -> np.ndarray:
     """Returns aligned ORL faces, as uint8 (photos, people, 112, 112, 3), with a tint of skin."""
+    from lface_tf.formats.archives import read_orl  # A stored gate never needs this.
+
     by_person = collections.defaultdict(list)
     for name, content in read_orl().items():
         by_person[name.rpartition("/")[0]].append(content)

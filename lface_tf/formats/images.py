@@ -12,7 +12,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, BinaryIO, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
@@ -25,6 +25,8 @@ _Bytes = bytes | bytearray | memoryview
 Photo = _Name | _Bytes | IO[bytes] | Image.Image | np.ndarray
 # `hold_photo` leaves a file that is still to be read, a file's bytes, or an upright RGB image.
 HeldPhoto = Path | bytes | Image.Image
+# An image in a record file is made of these byte ranges, each given as (start, length).
+Spans = tuple[tuple[int, int], ...]
 
 # These statuses say what became of a photo, in Python, in stored files and in an export.
 OK, NO_FACE, LOW_QUALITY = "ok", "no_face", "low_quality"
@@ -124,6 +126,15 @@ def read_file(path: Path) -> bytes:
         raise BadImage("cannot be read: not a possible path") from None
 
 
+def read_spans(file: BinaryIO, spans: Spans, limit: int | None = None) -> bytes:
+    """Reads and joins byte ranges of a file, taking at most `limit` bytes of each."""
+    parts = []
+    for start, length in spans:
+        file.seek(start)
+        parts.append(file.read(min(length, limit or length)))
+    return b"".join(parts)
+
+
 def check_length(length: int) -> None:
     if length > MAX_BYTES:
         raise TooLarge(f"larger than {MAX_BYTES >> 20} MiB")
@@ -134,6 +145,13 @@ def resize(image: Image.Image, size: int) -> Image.Image:
     # The width goes first. In one call, the rounding would vary with Pillow's version.
     narrowed = image.resize((size, image.height), Image.Resampling.BILINEAR)
     return narrowed.resize((size, size), Image.Resampling.BILINEAR)
+
+
+def encode_jpeg(image: Image.Image) -> bytes:
+    """Encodes an image at a quality of 95, and keeps its colours at their full resolution."""
+    out = io.BytesIO()
+    image.save(out, "JPEG", quality=95, subsampling=0)
+    return out.getvalue()
 
 
 def encode_png(image: Image.Image, software: str = "") -> bytes:

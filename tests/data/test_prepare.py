@@ -1,8 +1,11 @@
-"""From each kind of source to records, and from records to batches."""
+"""From each kind of source to prepared records."""
 
+import gzip
+import io
 import os
 import shutil
 import struct
+import tarfile
 import tracemalloc
 
 import numpy as np
@@ -11,15 +14,14 @@ import tensorflow as tf
 from PIL import Image
 from samples import encoded, pattern, read_rows, write, write_people
 
-from lface_tf.data import pipeline as records
-from lface_tf.data.pipeline import Batches
+from lface_tf.data.pipeline import Batches, parse
 from lface_tf.data.prepare import open_data
 from lface_tf.data.prepared import PreparedData
 from lface_tf.data.sources import read_source
 from lface_tf.errors import LfaceError
-from lface_tf.faces import align as alignment
-from lface_tf.faces import crops as workers
-from lface_tf.formats import images
+from lface_tf.faces import crops
+from lface_tf.faces.align import TEMPLATE
+from lface_tf.formats import archives, images
 from lface_tf.formats.attributes import read_attributes
 from lface_tf.formats.folders import list_folder
 from lface_tf.formats.image_lists import select_subset
@@ -45,7 +47,7 @@ def pack(lface, tmp_path):
 def contents(data):
     """Sorted (person, image), as a stock TFRecord reader finds them."""
     shards = [str(data.folder / name) for name in data.manifest.shards]
-    files, labels = records.parse(list(tf.data.TFRecordDataset(shards).as_numpy_iterator()))
+    files, labels = parse(list(tf.data.TFRecordDataset(shards).as_numpy_iterator()))
     return sorted(zip([data.manifest.classes[n] for n in labels], files.numpy(), strict=True))
 
 
@@ -57,7 +59,7 @@ def test_aligned_jpegs_are_stored_as_they_are(photos, prepared):
 
 
 def test_worker_processes_pack_the_same_records(photos, prepared, pack, monkeypatch):
-    monkeypatch.setitem(workers._PARALLEL_FROM, "none", 1)
+    monkeypatch.setitem(crops._PARALLEL_FROM, "none", 1)
     assert pack(photos).manifest == PreparedData(prepared).manifest
 
 
@@ -126,7 +128,7 @@ def test_subset_and_min_images(photos, pack, tmp_path):
 
 def test_landmarks_align_and_a_missing_line_is_listed(pack, tmp_path):
     source = write_people(tmp_path / "in", size=160)
-    points = alignment.TEMPLATE + 20
+    points = TEMPLATE + 20
     lines = [
         f"{p.relative_to(source)} {' '.join(map(str, points.ravel()))}"
         for p in sorted(source.glob("*/*"))
@@ -221,24 +223,12 @@ def test_an_interrupted_overwrite_keeps_the_old_data(photos, pack, refused, tmp_
     def full_disk(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("lface_tf.data.prepared.write_shard", full_disk)
+    monkeypatch.setattr("lface_tf.data.packing.write_shard", full_disk)
     assert "No space" in refused(
         "prepare", f"--source={photos}", f"--output={tmp_path}/out", "--overwrite"
     )
     assert PreparedData(tmp_path / "out").manifest == before
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
-
-
-def test_damaged_shards_are_named(prepared, tmp_path):
-    [shard] = shutil.copytree(prepared, tmp_path / "copy").glob("*.tfrecord")
-    content = shard.read_bytes()
-    shard.write_bytes(content[:500] + bytes(8) + content[508:])
-    batches = Batches(PreparedData(shard.parent), np.arange(96), 32, 16)
-    with pytest.raises(LfaceError, match=f"{shard.name} is damaged"), batches.reporting_damage():
-        list(batches.epoch(0))
-    shard.write_bytes(content[:-1])
-    with pytest.raises(LfaceError, match=f"{shard.name} is missing or truncated"):
-        PreparedData(shard.parent)
 
 
 def test_a_changed_folder_is_never_served_from_stale_records(tmp_path):
@@ -261,31 +251,6 @@ def test_sorted_classes_are_shuffled_globally_and_anew_each_epoch(pack, tmp_path
     assert np.mean([len(set(batch)) for batch in epochs[0]]) > 45
     assert np.mean(epochs[0] == epochs[1]) < 0.05
     assert np.bincount(epochs[0].ravel()).max() == 50
-
-
-def test_batches_depend_on_seed_and_epoch_alone(prepared):
-    def pixels(seed=1, epoch=2, step=0, context=None):
-        batches = Batches(PreparedData(prepared), np.arange(96), 32, 16, seed, "light")
-        return np.stack([x for x, _ in batches.epoch(epoch, step, context)])
-
-    whole = pixels()
-    np.testing.assert_array_equal(pixels(step=4), whole[4:])
-    workers = [pixels(context=tf.distribute.InputContext(2, rank, 4)) for rank in (0, 1)]
-    joined = np.concatenate([part.reshape(6, 8, 32, 32, 3) for part in workers], axis=1)
-    np.testing.assert_array_equal(joined, whole)
-    assert not np.array_equal(pixels(seed=2), whole)
-    assert not np.array_equal(pixels(epoch=3), whole)
-
-
-def test_flip_mirrors_about_half_of_the_images(prepared):
-    plain, flipped = (
-        next(iter(Batches(PreparedData(prepared), np.arange(96), 32, 96, 0, kind).epoch(0)))[
-            0
-        ].numpy()
-        for kind in ("none", "flip")
-    )
-    kept, mirrored = ((flipped == x).all((1, 2, 3)) for x in (plain, plain[:, :, ::-1]))
-    assert (kept ^ mirrored).all() and 30 < mirrored.sum() < 66
 
 
 def test_a_folder_for_each_pose_needs_its_depth_and_then_gives_the_flat_result(
@@ -357,12 +322,12 @@ def test_crops_are_the_pixels_that_were_packed(pack, lface, refused, tmp_path):
     source = write_people(tmp_path / "in/Asian", people=4, size=48).parent
     write(source / "Asian/p000/p000_0001.png", encoded(pattern(9), "PNG"))
     data = pack(source, "--write_crops", "--test_share=.5")
-    crops = sorted((data.folder / "crops").glob("*/*.png"))
-    assert [path.parent.name for path in crops] == ["p000"] + [f"p00{n // 2}" for n in range(8)]
-    pixels = {(path.parent.name, Image.open(path).tobytes()) for path in crops}
+    written = sorted((data.folder / "crops").glob("*/*.png"))
+    assert [path.parent.name for path in written] == ["p000"] + [f"p00{n // 2}" for n in range(8)]
+    pixels = {(path.parent.name, Image.open(path).tobytes()) for path in written}
     assert {(p, images.decode(file).image.tobytes()) for p, file in contents(data)} < pixels
 
-    table = write(tmp_path / "l.csv", f"path,person\n{crops[0]},a\n{crops[-1]},b\n")
+    table = write(tmp_path / "l.csv", f"path,person\n{written[0]},a\n{written[-1]},b\n")
     said = refused("prepare", f"--source={table}", f"--output={data.folder}", "--overwrite")
     assert "holds a listed image" in said
     pack(source, "--overwrite")
@@ -388,3 +353,131 @@ def test_listing_a_rec_takes_at_most_fifty_bytes_an_image(tmp_path):
         tracemalloc.stop()
     assert (source.faces[-1].name, source.faces[-1].read()) == ("425/00019999", b"x")
     assert peak < 50 * 20_000
+
+
+def test_one_id_under_two_races_is_never_on_both_sides(pack, tmp_path):
+    for race in ("African", "Asian"):
+        write_people(tmp_path / "in" / race, people=8)
+    data = pack(tmp_path / "in", "--test_share=.5")
+    tested = {path.split("/")[-2] for path in (data.folder / "test.txt").read_text().split()}
+    assert len(tested) == 4 and not tested & {name.split("~")[0] for name in data.manifest.classes}
+
+
+def test_large_aligned_crops_are_jpeg_unless_they_must_be_lossless(pack, tmp_path):
+    source = write_people(tmp_path / "in", size=160)
+    points = " ".join(map(str, (TEMPLATE + 20).ravel()))
+    lines = "".join(f"{path.relative_to(source)} {points}\n" for path in source.glob("*/*"))
+    landmarks = f"--landmarks={write(tmp_path / 'l.txt', lines)}"
+
+    def stored(name, *flags):
+        data = pack(source, *flags, name=name)
+        return [Image.open(io.BytesIO(file)) for file in parse(data.read([0, 1]))[0].numpy()]
+
+    usual = stored("usual", landmarks, "--image_size=112")
+    exact = stored("exact", landmarks, "--image_size=112", "--lossless")
+    small, resized = stored("small", landmarks), stored("resized", "--image_size=112")
+    kinds = [files[0].format for files in (usual, exact, small, resized)]
+    assert kinds == ["JPEG", "PNG", "PNG", "PNG"]
+    assert np.abs(np.array(usual, float) - np.array(exact)).mean() < 2
+
+
+def skin(seed):
+    pixels = np.asarray(pattern(seed).convert("L"))[..., None] * [0.4, 0.3, 0.2] + [90, 60, 40]
+    return pixels.astype(np.uint8)
+
+
+def test_swapped_red_and_blue_are_noticed_and_swapped_back(pack, refused, photos, tmp_path):
+    def rec(name, change):
+        files = [encoded(Image.fromarray(change(skin(n))), "PNG") for n in range(24)]
+        body = b"".join(rec_record(n, n // 3, file) for n, file in enumerate(files))
+        return write(tmp_path / f"{name}.rec", body)
+
+    blue, output = rec("blue", lambda pixels: pixels[..., ::-1]), f"--output={tmp_path}/out"
+    assert "--channels=bgr" in refused("prepare", f"--source={blue}", output)
+    assert pack(blue, "--channels=rgb", name="kept").manifest.num_images == 24
+    assert pack(rec("grey", lambda pixels: pixels[..., 0]), name="grey").manifest.num_images == 24
+
+    right = pack(rec("right", lambda pixels: pixels), "--test_share=.25", name="right")
+    swapped = pack(blue, "--channels=bgr", "--test_share=.25", name="swapped")
+    assert contents(swapped) == contents(right)
+    aside = [
+        [Image.open(path).tobytes() for path in sorted(data.folder.glob("set_aside/*/*"))]
+        for data in (swapped, right)
+    ]
+    assert len(aside[0]) == 6 and aside[0] == aside[1]
+    assert "is for a .rec" in refused("prepare", f"--source={photos}", output, "--channels=bgr")
+
+
+def tar_of(*members):
+    file = io.BytesIO()
+    with tarfile.open(fileobj=file, mode="w") as archive:
+        for name, content in members:
+            header = tarfile.TarInfo(name)
+            header.size = len(content)
+            archive.addfile(header, io.BytesIO(content))
+    return file.getvalue()
+
+
+def header_of(name, size, kind=tarfile.REGTYPE):
+    header = tarfile.TarInfo(name)
+    header.size, header.type = size, kind
+    return header.tobuf(tarfile.GNU_FORMAT)
+
+
+def test_webdataset_shards_give_exactly_their_images(pack, tmp_path):
+    files = [encoded(pattern(n)) for n in range(8)]
+    spellings = [b"%d", b"%d\r\n", b"\xef\xbb\xbf%d", b" 00%d"]
+    faces = [(f"../a.b/{n % 4}.{'JPG' if n % 2 else 'jpg'}", files[n]) for n in range(8)]
+    labels = [(f"../a.b/{n % 4}.cls", spellings[n % 4] % (n // 2)) for n in range(8)]
+    extras = [("../a.b/._0.jpg", b"resource fork"), ("../a.b/0.json", b"{}")]
+    plain = write(tmp_path / "in/0.tar", tar_of(*faces[:4], *extras, *labels[:4]))
+    packed = write(tmp_path / "in/1.tar.gz", gzip.compress(tar_of(*labels[4:], *faces[4:])))
+    write(tmp_path / "in/._1.tar.gz", b"resource fork")
+    expected = [(str(n // 2), file) for n, file in enumerate(files)]
+    data = pack(tmp_path / "in")
+    assert contents(data) == sorted(expected)
+    assert all(path.is_file() for path in data.folder.iterdir())
+    assert contents(pack(plain, name="plain")) == sorted(expected[:4])
+    assert contents(pack(packed, name="packed")) == sorted(expected[4:])
+    assert not list(tmp_path.parent.glob("a.b")) + list(tmp_path.rglob("a.b"))
+    with pytest.raises(LfaceError, match="`lface prepare` first"):
+        read_source(packed)
+
+    people = write_people(tmp_path / "people")
+    shutil.copy(packed, people)
+    assert pack(people, name="folders").manifest.classes == ["p000", "p001", "p002"]
+
+
+IMAGE, LABEL = ("a.jpg", encoded(pattern(0))), ("a.cls", b"1")
+SHARD = tar_of(LABEL, IMAGE, ("b.cls", b"2"), ("b.jpg", IMAGE[1]))
+BAD_SHARDS = {
+    "'a.jpg' has no .cls": tar_of(IMAGE),
+    "'a.cls' has no image": tar_of(LABEL),
+    "'a.cls' holds 'Ann'": tar_of(IMAGE, ("a.cls", b"Ann")),
+    "'a.cls' holds '1'": tar_of(IMAGE, ("a.cls", b"1" + b" " * 99 + b"2")),
+    "'a.png' repeats the key": tar_of(IMAGE, ("a.png", b""), LABEL),
+    "'a.jpg' is a link": header_of("a.jpg", 0, tarfile.SYMTYPE) + bytes(1024),
+    "'a.jpg' is larger than 256 MiB": header_of("a.jpg", 2**30),
+    "has a header of more than": header_of("name", 2**33, tarfile.GNUTYPE_LONGNAME),
+    f"more than {archives.MAX_EXPANSION} times": header_of("a.json", 2**33),
+    "holds no images": tar_of(),
+    "is truncated": SHARD[:1600],
+    "breaks off at byte": SHARD[: SHARD.index(b"b.cls")],
+    "more data follows": SHARD + SHARD,
+    "is not a tar file": b"text",
+}
+
+
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+def test_a_bad_shard_is_refused_with_its_cause(compress, refused, tmp_path):
+    for message, content in BAD_SHARDS.items():
+        shard = write(tmp_path / "a.tar", compress(content))
+        said = refused("prepare", f"--source={shard}", f"--output={tmp_path}/out")
+        assert message in said and "a.tar" in said
+    assert list(tmp_path.iterdir()) == [shard]
+
+
+def test_a_wrong_checksum_of_a_compressed_shard_is_noticed(tmp_path):
+    shard = write(tmp_path / "a.tgz", gzip.compress(SHARD)[:-8] + bytes(8))
+    with pytest.raises(LfaceError, match="CRC"):
+        read_source(shard, scratch=tmp_path)

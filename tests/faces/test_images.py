@@ -11,10 +11,9 @@ from PIL import Image, PngImagePlugin
 from samples import encoded, pattern
 
 from lface_tf.data.prepare import unpack_demo
-from lface_tf.faces import align as alignment
-from lface_tf.faces import served as resizing
+from lface_tf.faces.align import TEMPLATE, align
 from lface_tf.faces.mtcnn import find_face, find_faces, main_face
-from lface_tf.faces.served import decode_image
+from lface_tf.faces.served import decode_image, resize
 from lface_tf.formats import images
 from lface_tf.formats.image_lists import read_landmarks
 
@@ -98,7 +97,7 @@ def test_the_graph_resizes_exactly_as_pillow_does(seed):
     pixels = generator.integers(256, size=(*generator.integers(1, 300, 2), 3), dtype=np.uint8)
     size = int(generator.choice([32, 64, 112, pixels.shape[0]]))
     expected = images.resize(Image.fromarray(pixels), size)
-    np.testing.assert_array_equal(resizing.resize(tf.constant(pixels), size), expected)
+    np.testing.assert_array_equal(resize(tf.constant(pixels), size), expected)
 
 
 @pytest.mark.parametrize(
@@ -145,11 +144,11 @@ def test_the_graph_refuses_what_it_cannot_decode(data):
 @pytest.mark.parametrize(("scale", "angle", "size"), [(1, 0, 112), (4, 0.5, 112), (2, -2.5, 64)])
 def test_alignment_puts_the_landmarks_on_the_template(scale, angle, size):
     rotation = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])
-    points = (alignment.TEMPLATE - 56) @ rotation * scale + (300, 340)
+    points = (TEMPLATE - 56) @ rotation * scale + (300, 340)
     grid = np.stack(np.meshgrid(np.arange(640), np.arange(700)), -1)
-    for point, wanted in zip(points, alignment.TEMPLATE, strict=True):
+    for point, wanted in zip(points, TEMPLATE, strict=True):
         blob = 255 * np.exp(-((grid - point) ** 2).sum(-1) / (18 * scale**2))
-        crop = np.asarray(alignment.align(Image.fromarray(blob.astype("u1")), points, size), float)
+        crop = np.asarray(align(Image.fromarray(blob.astype("u1")), points, size), float)
         centre = (crop[..., None] * grid[:size, :size]).sum((0, 1)) / crop.sum()
         np.testing.assert_allclose(centre, (wanted + 0.5) * size / 112 - 0.5, atol=0.1)
 
@@ -157,15 +156,15 @@ def test_alignment_puts_the_landmarks_on_the_template(scale, angle, size):
 @pytest.mark.parametrize(
     ("points", "reason"),
     [
-        (alignment.TEMPLATE / 112, "two pixels"),
-        (alignment.TEMPLATE + 500, "outside"),
-        (alignment.TEMPLATE.T.reshape(5, 2), "order"),
-        (alignment.TEMPLATE * np.nan, "no landmarks"),
+        (TEMPLATE / 112, "two pixels"),
+        (TEMPLATE + 500, "outside"),
+        (TEMPLATE.T.reshape(5, 2), "order"),
+        (TEMPLATE * np.nan, "no landmarks"),
     ],
 )
 def test_landmarks_that_are_no_face_are_refused(points, reason):
     with pytest.raises(images.BadImage, match=reason):
-        alignment.align(pattern(0, (112, 112)), points, 112)
+        align(pattern(0, (112, 112)), points, 112)
 
 
 @pytest.mark.slow
