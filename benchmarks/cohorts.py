@@ -1,14 +1,21 @@
-"""Prints the tables of docs/results/cohorts.md: python benchmarks/cohorts.py TABLE LISTS MODEL...
+"""Measures calibrations on real faces: python benchmarks/cohorts.py TABLE LISTS MODEL...
 
 LISTS holds what audit_lists.py and family_lists.py write. A MODEL is NAME=FILE, with a file from
-`lface embed`. FILE+OTHER takes the features from OTHER, and FILE+ uses none. Calibrations come
-from `lf.calibrate`. True rates are counted here.
+`lface embed`. FILE+OTHER takes the features from OTHER, and FILE+ uses none. The calibrations come
+from `lf.calibrate`, and their true rates are counted here. An FMR is a multiple of the target.
 
-    hold      thresholds for look-alikes on LFW, both ways round, against a tenth of the target
-    sizes     the worst of eight groups with no optional flag, from 100 people to the whole cohort
-    families  each method and threshold on the family photos
+    groups    the worst of LFW's eight groups, and the ninth, before and after calibration
+    peers     the worst of the eight groups under published methods, and with labels
+    sizes     the worst of the eight groups at the default threshold, by the size of the cohort
+    toddlers  the same for the small children in the family photos
+
+`toddlers` reads LISTS/found_groups.csv. The audit of the family photos finds that group:
+
+    lface evaluate --model=models/y1 --images=family --subset=LISTS/family_test.txt \\
+        --person_depth=2 --show_names --output=runs/family
 """
 
+import csv
 import dataclasses
 import itertools
 import logging
@@ -20,14 +27,16 @@ import numpy as np
 
 import lface_tf as lf
 from lface_tf.calibration.formulas import CohortSample
-from lface_tf.calibration.templates import unit
+from lface_tf.calibration.templates import Templates, unit
 from lface_tf.calibration.threshold import find_looks
 from lface_tf.formats.attributes import read_attributes
 from lface_tf.formats.embeddings import read_embeddings, write_embeddings
 from lface_tf.metrics.lookalikes import draw
 
-FMR, SIZEABLE = 1e-3, 100
+FMR = 1e-3
 GROUPS = ("Male", "Female", "Asian", "White", "Black", "Youth", "Middle Aged", "Senior")
+# This group has too few pairs to set a threshold on, so it is reported beside the others.
+NINTH = "Indian"
 WORK = tempfile.TemporaryDirectory()
 
 
@@ -49,6 +58,13 @@ def read(files, listed=None):
         features = read_embeddings(Path(second)).only(faces.paths).features if second else None
         faces = dataclasses.replace(faces, features=features)
     return faces
+
+
+def found_group(file, faces):
+    """Marks the photos of the first group in an audit's found_groups.csv."""
+    with Path(file).open(encoding="utf-8-sig", newline="") as lines:
+        paths = [line["path"] for line in csv.DictReader(lines) if line["group"] == "1"]
+    return np.isin(faces.paths, paths)
 
 
 def owners(faces, up=1):
@@ -77,24 +93,30 @@ def calibrate(faces, **settings):
 
 
 class Scored:
-    """Some faces' genuine scores, and their highest impostor pairs. `apart` says who those are."""
+    """Some faces' genuine pairs, and their highest impostor pairs.
 
-    def __init__(self, faces, calibration, apart=None):
-        people = owners(faces)
+    `scoring` is a calibration or templates. Impostors differ in `apart`, by default their person.
+    """
+
+    def __init__(self, faces, scoring, apart=None):
+        people, templates = owners(faces), scoring
         self.apart = people if apart is None else apart
-        vectors, offsets = calibration.templates(faces.vectors, faces.features)
-        vectors, halves = vectors.astype("f4"), offsets.astype("f4") / 2
-        lowest, pairs, genuine = calibration.threshold_at(5 * FMR, "everyone"), [], []
+        if isinstance(scoring, lf.Calibration):
+            templates = scoring.templates(faces.vectors, faces.features)
+        a, b = np.random.default_rng(0).integers(len(people), size=(2, 100_000))
+        strangers = templates.pair_scores(a, b)[self.apart[a] != self.apart[b]]
+        lowest, pairs = np.quantile(strangers, 1 - 10 * FMR), []
         for start in range(0, len(people), 500):
             rows = slice(start, start + 500)
-            scores = vectors[rows] @ vectors[start:].T - halves[rows, None] - halves[start:]
-            genuine.append(scores[np.triu(people[rows, None] == people[start:], 1)])
+            scores = templates.take(rows).against(templates.take(slice(start, None)))
             a, b = np.nonzero((scores > lowest) & (self.apart[rows, None] < self.apart[start:]))
             pairs.append((scores[a, b], a + start, b + start))
         scores, a, b = map(np.concatenate, zip(*pairs, strict=True))
         order = np.argsort(-scores)
         self.scores, self.a, self.b = scores[order], a[order], b[order]
-        self.genuine, self.everyone = np.concatenate(genuine), np.ones(len(people), bool)
+        self.genuine_rows = np.nonzero(np.triu(people[:, None] == people, 1))
+        self.genuine = templates.pair_scores(*self.genuine_rows)
+        self.everyone = np.ones(len(people), bool)
 
     def pairs(self, group):
         return (group.sum() ** 2 - np.sum(np.bincount(self.apart[group]) ** 2)) / 2
@@ -111,21 +133,17 @@ class Scored:
         own = np.append(self.scores[group[self.a] & group[self.b]], self.scores[-1])
         return own[min(int(FMR * self.pairs(group)), len(own) - 1)]
 
-    def fnmr(self, threshold):
-        return f"{np.mean(self.genuine <= threshold):.2%}"
+    def fnmr(self, threshold, group=None):
+        within = (self.everyone if group is None else group)[np.array(self.genuine_rows)].all(0)
+        return f"{np.mean(self.genuine[within] <= threshold):.2%}"
 
 
 def halves(lists, files):
     return [read(files, lists / f"audit_{half}.txt") for half in ("cohort", "test")]
 
 
-def attributes(lists, faces, names=()):
-    return read_attributes(lists / "attributes_26.csv", faces.paths, names).groups.values()
-
-
-def sizeable(groups, faces):
-    people = owners(faces)
-    return [group for group in groups if len(np.unique(people[group])) >= SIZEABLE]
+def attributes(lists, faces, names):
+    return read_attributes(lists / "attributes_26.csv", faces.paths, names).groups
 
 
 def neighbourhoods(faces):
@@ -133,75 +151,95 @@ def neighbourhoods(faces):
     return draw(looks.vectors, np.random.default_rng(1))
 
 
-def chosen(calibration):
-    return calibration.summary()["method"].get("chosen", calibration.name)
-
-
-def hold(lists, models):
-    heading(
-        "Model|Cohort|Method|Worst attribute|Worst two at once|FNMR|A tenth: worst attribute"
-        "|A tenth: FNMR|Safe FNMR, with labels"
-    )
+def groups(lists, models):
+    """The shared and the safe thresholds are set on the test, and the safe one needs its labels."""
+    races = ("White", "Black", "Asian", NINTH)
+    heading(f"Model|Scores|Threshold|Worst of eight|{NINTH}|FNMR|" + "|".join(races))
     for name, files in models:
-        both = halves(lists, files)
-        for way, (cohort, test) in (("cohort", both), ("test", both[::-1])):
-            groups = sizeable(attributes(lists, test), test)
-            crossed = sizeable([a & b for a, b in itertools.combinations(groups, 2)], test)
-            for method in ("none", "auto"):
-                fitted = calibrate(cohort, method=method, threshold_for="lookalikes")
-                scored, own = Scored(test, fitted), fitted.threshold
-                tenth = fitted.threshold_at(FMR / 10, "everyone")
+        cohort, test = halves(lists, files)
+        labels, fitted = attributes(lists, test, (*GROUPS, NINTH)), calibrate(cohort)
+        eight, ninth = [labels[group] for group in GROUPS], labels[NINTH]
+        for scores, scoring in (("raw", Templates.of(test.vectors)), ("calibrated", fitted)):
+            scored = Scored(test, scoring)
+            thresholds = {
+                "shared": scored.threshold(scored.everyone),
+                "safe": max(map(scored.threshold, eight)),
+            }
+            if scoring is fitted:
+                thresholds["stored"] = fitted.threshold
+            for kind, threshold in thresholds.items():
+                over, pairs = scored.over(ninth, threshold), scored.pairs(ninth)
                 row(
-                    name, way, chosen(fitted), f"{scored.worst(groups, own):.2f}",
-                    f"{scored.worst(crossed, own):.2f}", scored.fnmr(own),
-                    f"{scored.worst(groups, tenth):.2f}", scored.fnmr(tenth),
-                    scored.fnmr(max(map(scored.threshold, groups))),
+                    name, scores, kind, f"{scored.worst(eight, threshold):.2f}",
+                    f"{over:.2f} ({over * FMR * pairs:.0f} of {pairs:,.0f} pairs)",
+                    scored.fnmr(threshold), *(scored.fnmr(threshold, labels[r]) for r in races),
                 )  # fmt: skip
+
+
+def peers(lists, models):
+    """Each method is at the threshold that gives the target over all the test's pairs."""
+    from calibration_peers import adaptive_s_norm, faircal, labelled_offsets
+
+    heading("Model|Method|Worst of eight")
+    for name, files in models:
+        cohort, test = halves(lists, files)
+        known, faces, labels = (
+            unit(cohort.vectors),
+            unit(test.vectors),
+            attributes(lists, test, GROUPS),
+        )
+        offsets = labelled_offsets(known, owners(cohort), attributes(lists, cohort, GROUPS))
+        for method, scoring in {
+            "isolation": calibrate(cohort, method="isolation", threshold_for="everyone"),
+            "Adaptive s-norm": adaptive_s_norm(known, faces),
+            "FairCal": faircal(known, owners(cohort), faces, clusters=100),
+            "With labels": Templates(faces, sum(offsets[g] * labels[g] for g in GROUPS)),
+        }.items():
+            scored = Scored(test, scoring)
+            worst = scored.worst(labels.values(), scored.threshold(scored.everyone))
+            row(name, method, f"{worst:.2f}")
 
 
 def sizes(lists, models):
     heading("Model|People|Worst group, in each draw|FNMR|With no margin: worst group|FNMR")
     for name, files in models:
         cohort, test = halves(lists, files)
-        groups = attributes(lists, test, GROUPS)
+        eight = attributes(lists, test, GROUPS).values()
         for size, draws in ((100, 5), (300, 5), (1000, 3), (len(set(owners(cohort))), 1)):
             cells = []
             for seed in range(draws):
                 fitted = calibrate(some_people(cohort, size, seed))
                 scored, own = Scored(test, fitted), []
                 for threshold in (fitted.threshold, fitted.threshold - fitted.margin):
-                    own += [f"{scored.worst(groups, threshold):.2f}", scored.fnmr(threshold)]
+                    own += [f"{scored.worst(eight, threshold):.2f}", scored.fnmr(threshold)]
                 cells.append(own)
             row(name, size, *map(", ".join, zip(*cells, strict=True)))
 
 
-def families(lists, models):
-    """Impostors are people of different families. The shared threshold is set on the test."""
-    heading("Model|Method|Threshold|African|Asian|Caucasian|Look-alikes|FNMR")
-    races = dict(line.split(",") for line in (lists / "family_races.csv").read_text().split())
+def toddlers(lists, models):
+    """Impostors are people of different families."""
+    heading("Model|People|Toddlers, in each draw|Worst race|FNMR|For everyone: toddlers|FNMR")
+    race_of = dict(line.split(",") for line in (lists / "family_races.csv").read_text().split())
     for name, files in models:
         cohort, test = (read(files, lists / f"family_{half}.txt") for half in ("cohort", "test"))
-        labels, alike = np.array([races[path] for path in test.paths]), neighbourhoods(test)
-        groups = [labels == race for race in ("African", "Asian", "Caucasian")]
-        for method in ("none", "auto", "isolation", "appearance"):
-            whom = "lookalikes" if method in ("none", "auto") else "everyone"
-            fitted = calibrate(cohort, method=method, threshold_for=whom)
-            scored = Scored(test, fitted, owners(test, up=2))
-            needed = np.percentile([scored.threshold(own) for own in alike], 95)
-            thresholds = {
-                "shared": scored.threshold(scored.everyone),
-                "safe, with labels": max(needed, *map(scored.threshold, groups)),
-                "a tenth": fitted.threshold_at(FMR / 10, "everyone"),
-                whom: fitted.threshold,
-            }
-            for kind, threshold in thresholds.items():
-                rates = [scored.over(group, threshold) for group in groups]
-                rates.append(np.percentile([scored.over(own, threshold) for own in alike], 95))
-                cells = (f"{rate:.1f}" for rate in rates)
-                row(name, f"{method}: {chosen(fitted)}", kind, *cells, scored.fnmr(threshold))
+        children = found_group(lists / "found_groups.csv", test)
+        labels = np.array([race_of[path] for path in test.paths])
+        races = [labels == race for race in ("African", "Asian", "Caucasian")]
+        for size, draws in ((len(set(owners(cohort))), 1), (1000, 3), (300, 5), (100, 5)):
+            cells = []
+            for seed in range(draws):
+                fitted = calibrate(some_people(cohort, size, seed))
+                scored = Scored(test, fitted, owners(test, up=2))
+                own, everyones = fitted.threshold, fitted.threshold - fitted.headroom
+                cells.append([
+                    f"{scored.over(children, own):.2f}", f"{scored.worst(races, own):.2f}",
+                    scored.fnmr(own), f"{scored.over(children, everyones):.2f}",
+                    scored.fnmr(everyones),
+                ])  # fmt: skip
+            row(name, size, *map(", ".join, zip(*cells, strict=True)))
 
 
-TABLES = {own.__name__: own for own in (hold, sizes, families)}
+TABLES = {own.__name__: own for own in (groups, peers, sizes, toddlers)}
 
 if __name__ == "__main__":
     if len(sys.argv) < 4 or sys.argv[1] not in TABLES:

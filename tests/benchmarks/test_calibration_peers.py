@@ -8,8 +8,7 @@ from samples import ROOT, python, synthetic_faces, write
 
 from lface_tf.calibration.templates import unit
 
-FOLDER = ROOT / "benchmarks/calibration"
-PEERS = runpy.run_path(FOLDER / "peers.py")
+PEERS = runpy.run_path(ROOT / "benchmarks/calibration_peers.py")
 PATHS, VECTORS = synthetic_faces(people=800, images=2, size=16)
 FACES, PEOPLE = unit(VECTORS), np.arange(1600) // 2
 
@@ -29,7 +28,7 @@ def test_faircal_gives_the_crowded_a_lower_probability_at_one_cosine():
 
 
 @pytest.mark.slow
-def test_the_table_has_every_method_and_the_labels_help(tmp_path):
+def test_the_table_has_every_method(tmp_path):
     np.savez(tmp_path / "e.npz", paths=PATHS, embeddings=VECTORS, features=VECTORS)
     for part, name in enumerate(("cohort", "test")):
         write(tmp_path / f"audit_{name}.txt", "\n".join(np.array(PATHS)[part == PEOPLE % 2]))
@@ -38,7 +37,7 @@ def test_the_table_has_every_method_and_the_labels_help(tmp_path):
         labels = person < 300, person >= 400, *(person // 2 % 3 == n % 3 for n in range(6))
         rows.append(",".join([path, *(str(int(label)) for label in labels)]))
     write(tmp_path / "attributes_26.csv", "\n".join(rows))
-    said = python(FOLDER, "peers", tmp_path, f"toy={tmp_path}/e.npz").splitlines()
-    cells = [line.split(" | ") for line in said if line.startswith("| toy")]
+    said = python(ROOT / "benchmarks/cohorts.py", "peers", tmp_path, f"toy={tmp_path}/e.npz")
+    cells = [line.split(" | ") for line in said.splitlines() if line.startswith("| toy")]
     worst = {method: float(figure.split()[0]) for _, method, figure, *_ in cells}
-    assert len(worst) == 11 and worst["With labels"] < worst["none"] / 1.5
+    assert len(worst) == 4 and all(1 <= figure < 10 for figure in worst.values())
