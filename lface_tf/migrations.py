@@ -8,6 +8,7 @@ it imports nothing heavy, and nothing of ours but `errors`.
 import contextlib
 import dataclasses
 import errno
+import json
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -53,7 +54,14 @@ def upgrade_gallery_settings(version: int, row: Sequence[Any]) -> tuple[Any, ...
     if version == 1:
         model, calibration = row[:2]
         return model, calibration, None, None, version, None, None
-    return (*row, None, None) if version == 2 else tuple(row)
+    if version > 2:
+        return tuple(row)
+    model, calibration, alignment, impostors, first_version = row
+    # A calibration for everyone left no headroom for look-alikes. Without its impostor scores,
+    # the gallery finds them again, with headroom, when it is next opened with its model.
+    if calibration and impostors and json.loads(impostors).get("threshold_for") != "lookalikes":
+        impostors = None
+    return model, calibration, alignment, impostors, first_version, None, None
 
 
 def check_gallery_vectors(vectors: np.ndarray) -> None:

@@ -1,32 +1,169 @@
 """Decides which of a person's photos go into a gallery, and what to say of the rest."""
 
+from __future__ import annotations
+
 import dataclasses
 import itertools
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.cluster import hierarchy
 
+from lface_tf import migrations
 from lface_tf.calibration.templates import Templates, unit
 from lface_tf.errors import LfaceError, some_of
 from lface_tf.formats.images import is_one_photo
 from lface_tf.gallery.index import Index, composed, joined, no_templates
-from lface_tf.gallery.threshold import Limits
+from lface_tf.gallery.threshold import GalleryThresholds
 from lface_tf.models.model import LoadedModel
 from lface_tf.progress import progress_bar
 
-# MERGED: Finds people who are being enrolled under a second name.
+MAX_PHOTOS_OF_A_PERSON = 1000
+_PHOTOS_AT_ONCE = 64
+# Two templates with a higher cosine than this are of the same photo.
+_SAME_PHOTO = 0.9999
+_UNLIKE_OTHERS = "unlike the person's other photos"
+_NOT_ONE_PERSON = (
+    "the photos seem to show different people, and nobody is in most of them; give one photo, or "
+    "say `force` if they do show one person"
+)
+_UNLIKE_ENROLLED = "unlike the photos that are enrolled under this name; `force` adds it anyway"
+
+
+@dataclasses.dataclass(frozen=True)
+class Enrolment:
+    """What became of one person's photos. A photo is known by its place among those given.
+
+    Attributes:
+        added: how many templates are new. A photo that is already enrolled adds none.
+        left_out: the reason for each unused photo. It has no good face, is unlike the person's
+            other photos, or shows someone who is there under another name.
+        warnings: those reasons in full, and any other person whom this one matches.
+        matches: that other person, who may be the same one under another name.
+    """
+
+    name: str
+    added: int
+    left_out: dict[int, str]
+    warnings: list[str]
+    matches: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Applicant:
+    """A person who is about to be enrolled. A photo is known by its place among those given.
+
+    Attributes:
+        labels: what messages call each photo.
+        faults: why a photo gave no template.
+        templates: those of the other photos, in order.
+    """
+
+    name: str
+    labels: list[str]
+    faults: dict[int, str]
+    templates: Templates
+
+
+def judge(
+    applicants: list[Applicant],
+    enrolled: Index,
+    thresholds: GalleryThresholds,
+    force: bool,
+    older_crops: bool = False,
+) -> tuple[list[Enrolment], dict[str, Templates]]:
+    """Returns a report for each applicant, and each one's templates that are to be added.
+
+    `older_crops` says that the enrolled faces were cut by the face finder of format 1.
+    """
+    same_photo = migrations.SAME_PHOTO_IN_GALLERY_1 if older_crops else _SAME_PHOTO
+    choices = [
+        _keep_photos(one, enrolled.templates_of(one.name), thresholds, force, same_photo)
+        for one in applicants
+    ]
+    added = {one.name: choice.templates for one, choice in zip(applicants, choices, strict=True)}
+    doubles, reports = find_doubles(added, enrolled, thresholds.threshold), []
+    for applicant, choice in zip(applicants, choices, strict=True):
+        name, left_out = applicant.name, choice.left_out
+        other, score = doubles.get(name, (None, -np.inf))
+        is_new = name not in enrolled.places
+        # A weaker match may be a relative, who would be taken for the other if left out.
+        if is_new and score > thresholds.same_person and not force:
+            why = f"it shows the same person as {other!r}; `force` adds it anyway, as for a twin"
+            left_out = dict.fromkeys(range(len(applicant.labels)), why) | left_out
+            added[name] = no_templates()
+        count = len(added[name].offsets)
+        notes = [f"{applicant.labels[at]} was left out: {why}." for at, why in left_out.items()]
+        if is_new and not count:
+            notes.append("they have no usable photo, and are not enrolled.")
+        elif other:
+            notes.append(f"they match {other!r}, and may already be enrolled under that name.")
+        warnings = [f"{name!r}: {note}" for note in notes]
+        reports.append(Enrolment(name, count, left_out, warnings, other))
+    _check_someone_is_left(applicants, [report.left_out for report in reports])
+    return reports, added
+
+
+class _KeptPhotos(NamedTuple):
+    templates: Templates
+    left_out: dict[int, str]
+
+
+def _keep_photos(
+    applicant: Applicant,
+    held: Templates,
+    thresholds: GalleryThresholds,
+    force: bool,
+    same_photo: float,
+) -> _KeptPhotos:
+    """Keeps the photos that show this person, and that are not among those already `held`."""
+    new, count = applicant.templates, len(held.offsets)
+    copies = new.vectors @ new.vectors.T > _SAME_PHOTO
+    repeats = np.tril(copies, -1).any(axis=1)
+    if not len(repeats):
+        return _KeptPhotos(new, applicant.faults)
+    if count:
+        repeats |= (new.vectors @ held.vectors.T > same_photo).any(axis=1)
+        # We take the mean, since a stranger may be alike to any one template by accident.
+        scores = new.against(held)
+        fits = (scores.mean(axis=1) > thresholds.alike) | (
+            scores.max(axis=1) > thresholds.threshold
+        )
+        why = _UNLIKE_ENROLLED
+    else:
+        majority = np.flatnonzero(~repeats)[_in_majority(new.take(~repeats), thresholds.alike)]
+        fits = copies[:, majority].any(axis=1)
+        why = _UNLIKE_OTHERS if fits.any() else _NOT_ONE_PERSON
+    fits |= force
+
+    places = [place for place in range(len(applicant.labels)) if place not in applicant.faults]
+    unlike = {place: why for place, fit in zip(places, fits, strict=True) if not fit}
+    return _KeptPhotos(new.take(fits & ~repeats), applicant.faults | unlike)
+
+
+def _in_majority(photos: Templates, alike: float) -> np.ndarray:
+    """Marks the photos of the person who is in more than half of them, if anyone is.
+
+    The photos are clustered by their mean scores, so that one chance match joins no two people.
+    """
+    count = len(photos.offsets)
+    if count == 1:
+        return np.ones(1, bool)
+    scores = photos.against(photos)[np.triu_indices(count, 1)].astype(float)
+    tree = hierarchy.linkage(scores.max() - scores, "average")
+    clusters = hierarchy.fcluster(tree, scores.max() - alike, "distance")
+    return np.bincount(clusters)[clusters] > count / 2
 
 
 def find_doubles(
     added: Mapping[str, Templates], enrolled: Index, threshold: float
 ) -> dict[str, tuple[str, float]]:
-    """For each of `added` who matches someone else, enrolled or added, that person and the score.
+    """Maps each of `added` who matches another person, enrolled or added, to them and the score.
 
-    This is the one step of enrolling that grows with the pairs of people. So each pair is scored
-    once, by the newcomers' mean templates, and only the nearest by their own.
+    This is the one step of enrolling whose cost grows with the number of pairs of people. So it
+    scores each pair once, by a newcomer's mean template, and only the nearest pair photo by photo.
     """
     names = [name for name, own in added.items() if len(own.offsets)]
     if not names:
@@ -58,90 +195,7 @@ def _means(people: list[Templates]) -> Templates:
     return Templates(unit(sums[0]), sums[1] / counts)
 
 
-# MERGED: What a gallery answers.
-
-
-@dataclasses.dataclass(frozen=True)
-class Identification:
-    """It is true only when it names someone.
-
-    Attributes:
-        name: the nearest person if they score above the threshold. None for a stranger, and for a
-            photo whose `status` is not ok.
-        status: as `embed_photos` gives it.
-        score: the nearest person's, whether or not it is enough.
-        runner_up: the second nearest person.
-        box: the face's x, y, width and height in the upright photo.
-    """
-
-    name: str | None
-    status: str
-    threshold: float
-    score: float | None = None
-    runner_up: str | None = None
-    runner_up_score: float | None = None
-    box: tuple[float, ...] | None = None
-
-    def __bool__(self) -> bool:
-        return self.name is not None
-
-
-@dataclasses.dataclass(frozen=True)
-class Enrolment:
-    """One person's. Photos go by their place among those that were given.
-
-    Attributes:
-        added: how many templates are new. A photo that is already enrolled adds none.
-        left_out: why each unused photo was: it has no good face, is unlike the person's others, or
-            shows someone who is there under another name.
-        warnings: those reasons in full, and any other person whom this one matches.
-        matches: that other person, who may be the same one under another name.
-    """
-
-    name: str
-    added: int
-    left_out: dict[int, str]
-    warnings: list[str]
-    matches: str | None = None
-
-
-# MERGED: Decides which of a person's photos go into a gallery, and what to say of the rest.
-
-
-MAX_PHOTOS_OF_A_PERSON = 1000
-_PHOTOS_AT_ONCE = 64
-_SAME_PHOTO = 0.9999
-# The finder that filled galleries of format 1 cut each face a little differently. One photo's two
-# embeddings have a cosine of 0.999 as a rule, and had 0.964 at the least.
-_SAME_PHOTO_CUT_ANEW = 0.95
-_UNLIKE_OTHERS = "unlike the person's other photos"
-_NOT_ONE_PERSON = (
-    "the photos seem to show different people, and nobody is in most of them; give one photo, or "
-    "say `force` if they do show one person"
-)
-_UNLIKE_ENROLLED = "unlike the photos that are enrolled under this name; `force` adds it anyway"
-
-
-@dataclasses.dataclass(frozen=True)
-class Applicant:
-    """A person's photos go by their place among those that were given.
-
-    Attributes:
-        labels: what messages call each photo.
-        faults: why a photo gave no template.
-        templates: those of the other photos, in order.
-    """
-
-    name: str
-    labels: list[str]
-    faults: dict[int, str]
-    templates: Templates
-
-
-def checked_name(name: object) -> str:
-    if not isinstance(name, str) or not name:
-        raise LfaceError(f"A name must be a string that is not empty; got {name!r}.")
-    return name
+# Embedding the photos
 
 
 def embed_applicants(model: LoadedModel, people: Mapping[str, Any], align: str) -> list[Applicant]:
@@ -163,7 +217,7 @@ def embed_applicants(model: LoadedModel, people: Mapping[str, Any], align: str) 
 
 
 def _photos_by_name(people: Mapping[str, Any]) -> dict[str, list[Any]]:
-    """Two forms of one name are one person, under the first."""
+    """Two Unicode forms of one name are one person, who gets the form that came first."""
     listed: dict[str, list[Any]] = {}
     first_forms: dict[str, str] = {}
     for given, photos in people.items():
@@ -178,7 +232,7 @@ def _photos_by_name(people: Mapping[str, Any]) -> dict[str, list[Any]]:
 
 
 def _embed(model: LoadedModel, photos: list[Any], align: str) -> tuple[list[str], Templates]:
-    """What is wrong with each photo, or "", and its template."""
+    """Returns what is wrong with each photo, or "", and the photos' templates."""
     faults, parts = [], []
     with progress_bar("Enrolling", len(photos), "photos") as bar:
         for start in range(0, len(photos), _PHOTOS_AT_ONCE):
@@ -201,8 +255,17 @@ def _check_someone_is_left(applicants: list[Applicant], left_out: list[dict[int,
         raise LfaceError(f"Nobody was enrolled. {listed or 'There is no photo'}.")
 
 
+# Names
+
+
+def checked_name(name: object) -> str:
+    if not isinstance(name, str) or not name:
+        raise LfaceError(f"A name must be a string that is not empty; got {name!r}.")
+    return name
+
+
 def as_enrolled(applicants: list[Applicant], index: Index) -> list[Applicant]:
-    """Each under the form of their name that the gallery already has, if it has one."""
+    """Gives each applicant the form of their name that the gallery already has, if it has one."""
     renamed = []
     for applicant in applicants:
         forms = index.spellings.get(composed(applicant.name), [applicant.name])
@@ -212,88 +275,6 @@ def as_enrolled(applicants: list[Applicant], index: Index) -> list[Applicant]:
 
 
 def rows_of(people: Mapping[str, Templates]) -> tuple[list[str], Templates]:
-    """Everyone's templates, and whose each is."""
+    """Returns a name for each template, and all the templates together."""
     names = [name for name, own in people.items() for _ in range(len(own.offsets))]
     return names, joined(list(people.values()))
-
-
-def judge(
-    applicants: list[Applicant],
-    enrolled: Index,
-    limits: Limits,
-    force: bool,
-    older_crops: bool = False,
-) -> tuple[list[Enrolment], dict[str, Templates]]:
-    """The reports, and each person's templates to add."""
-    same_photo = _SAME_PHOTO_CUT_ANEW if older_crops else _SAME_PHOTO
-    choices = [
-        _choose(one, enrolled.templates_of(one.name), limits, force, same_photo)
-        for one in applicants
-    ]
-    added = {one.name: choice.kept for one, choice in zip(applicants, choices, strict=True)}
-    doubles, reports = find_doubles(added, enrolled, limits.threshold), []
-    for applicant, choice in zip(applicants, choices, strict=True):
-        name, left_out = applicant.name, choice.left_out
-        other, score = doubles.get(name, (None, -np.inf))
-        is_new = name not in enrolled.places
-        # A weaker match may be a relative, who would be taken for the other if left out.
-        if is_new and score > limits.same_person and not force:
-            why = f"it shows the same person as {other!r}; `force` adds it anyway, as for a twin"
-            left_out = dict.fromkeys(range(len(applicant.labels)), why) | left_out
-            added[name] = no_templates()
-        count = len(added[name].offsets)
-        notes = [f"{applicant.labels[at]} was left out: {why}." for at, why in left_out.items()]
-        if is_new and not count:
-            notes.append("they have no usable photo, and are not enrolled.")
-        elif other:
-            notes.append(f"they match {other!r}, and may already be enrolled under that name.")
-        warnings = [f"{name!r}: {note}" for note in notes]
-        reports.append(Enrolment(name, count, left_out, warnings, other))
-    _check_someone_is_left(applicants, [report.left_out for report in reports])
-    return reports, added
-
-
-@dataclasses.dataclass(frozen=True)
-class _Choice:
-    kept: Templates
-    left_out: dict[int, str]
-
-
-def _choose(
-    applicant: Applicant, held: Templates, limits: Limits, force: bool, same_photo: float
-) -> _Choice:
-    """Above a cosine of `same_photo` to a template that is `held`, a photo is a repeat."""
-    new, count = applicant.templates, len(held.offsets)
-    copies = new.vectors @ new.vectors.T > _SAME_PHOTO
-    repeats = np.tril(copies, -1).any(axis=1)
-    if not len(repeats):
-        return _Choice(new, applicant.faults)
-    if count:
-        repeats |= (new.vectors @ held.vectors.T > same_photo).any(axis=1)
-        # The mean, since a stranger has a chance of being alike to each template by accident.
-        scores = new.against(held)
-        fits = (scores.mean(axis=1) > limits.alike) | (scores.max(axis=1) > limits.threshold)
-        why = _UNLIKE_ENROLLED
-    else:
-        majority = np.flatnonzero(~repeats)[_in_majority(new.take(~repeats), limits.alike)]
-        fits = copies[:, majority].any(axis=1)
-        why = _UNLIKE_OTHERS if fits.any() else _NOT_ONE_PERSON
-    fits |= force
-
-    places = [place for place in range(len(applicant.labels)) if place not in applicant.faults]
-    unlike = {place: why for place, fit in zip(places, fits, strict=True) if not fit}
-    return _Choice(new.take(fits & ~repeats), applicant.faults | unlike)
-
-
-def _in_majority(photos: Templates, alike: float) -> np.ndarray:
-    """Marks the photos of the person who is in more than half of them, if anyone is.
-
-    The photos are clustered by their mean scores, so that one chance match joins no two people.
-    """
-    count = len(photos.offsets)
-    if count == 1:
-        return np.ones(1, bool)
-    scores = photos.against(photos)[np.triu_indices(count, 1)].astype(float)
-    tree = hierarchy.linkage(scores.max() - scores, "average")
-    clusters = hierarchy.fcluster(tree, scores.max() - alike, "distance")
-    return np.bincount(clusters)[clusters] > count / 2

@@ -1,4 +1,6 @@
-"""`lf.Gallery`."""
+"""`lf.Gallery`: enrols people, and says which of them a photo shows."""
+
+from __future__ import annotations
 
 import contextlib
 import dataclasses
@@ -17,7 +19,6 @@ from lface_tf.formats.images import OK, BadImage, Photo
 from lface_tf.gallery import store
 from lface_tf.gallery.enrolling import (
     Enrolment,
-    Identification,
     as_enrolled,
     checked_name,
     embed_applicants,
@@ -26,15 +27,15 @@ from lface_tf.gallery.enrolling import (
 )
 from lface_tf.gallery.index import Index, composed
 from lface_tf.gallery.store import Contents, Header
-from lface_tf.gallery.threshold import Evidence, Limits, find_limits
+from lface_tf.gallery.threshold import GalleryThresholds, ImpostorScores, find_thresholds
 from lface_tf.models.model import LoadedModel, load_model
 
 _log = logging.getLogger(__name__)
-# Photos are judged by the limits of an earlier enrolment until the gallery has grown this much.
+# An enrolment reuses the thresholds of an earlier one until the gallery has grown by this factor.
 _GROWTH = 1.1
-_FPIR = 0.01
-_HOW = "lf.Templates(vectors, offsets, fingerprint)"
-_COPYING = (
+_DEFAULT_FPIR = 0.01
+_TEMPLATE_CALL = "lf.Templates(vectors, offsets, fingerprint)"
+_HOW_TO_COPY = (
     "To keep everyone without their photos, enrol into a new gallery with the calibration and "
     "`from_gallery`."
 )
@@ -61,8 +62,9 @@ class Gallery:
             it. The default is 1%, or the stored one if that is stricter.
         align: as in `embed_photos`.
         create: whether a missing file is made at once, and not by the first enrolment.
-        uncalibrated: whether to enrol and name people with no calibration. Strangers whom the
-            model crowds together, such as small children, are then often taken for members.
+        uncalibrated: whether to do without a calibration for look-alikes: with none at all, or
+            with one for everyone as it is. Strangers whom the model crowds together, such as small
+            children, are then often taken for members.
     """
 
     def __init__(
@@ -80,8 +82,9 @@ class Gallery:
         self._model = load_model(model) if isinstance(model, str | os.PathLike) else model
         self._path, self._fpir, self._align = Path(path).absolute(), fpir and float(fpir), align
         self._uncalibrated, self._warned = uncalibrated, False
-        self._search_limits: tuple[Contents, Limits] | None = None
-        self._enrol_limits: tuple[int, Limits] | None = None
+        # Each is a cache: for the contents that it holds, and for that number of templates.
+        self._search_thresholds: tuple[Contents, GalleryThresholds] | None = None
+        self._enrol_thresholds: tuple[int, GalleryThresholds] | None = None
         if self._model is None:
             store.check_exists(Path(path))
         self._contents = contents = store.read(self._path, Contents())
@@ -92,13 +95,7 @@ class Gallery:
             self._check_calibrated(contents)
             with self._changing() as draft:
                 draft.header = draft.header or self._header
-        for forms in contents.index.spellings.values():
-            if len(forms) > 1:
-                _log.warning(
-                    "%s are one name in different Unicode forms. Each is kept as a person, and "
-                    "erasing that name erases them all.",
-                    " and ".join(map(ascii, forms)),
-                )
+        _warn_of_spellings(contents.index)
 
     def __enter__(self) -> Self:
         return self
@@ -108,7 +105,7 @@ class Gallery:
 
     def close(self) -> None:
         """Drops the templates from memory. The file is never held open."""
-        self._contents, self._search_limits = Contents(), None
+        self._contents, self._search_thresholds = Contents(), None
 
     def __len__(self) -> int:
         return len(self._current().index.places)
@@ -119,11 +116,11 @@ class Gallery:
 
     @property
     def threshold(self) -> float:
-        """For the gallery as it is now."""
-        return self._limits_of(self._current()).threshold
+        """The score above which someone is named. It rises as the gallery grows."""
+        return self._thresholds_of(self._current()).threshold
 
     def templates(self) -> tuple[list[str], Templates]:
-        """Every template and whose it is, to load into another database."""
+        """Returns a name for each template, and the templates, to load into another database."""
         contents = self._current()
         index, header = contents.index, contents.header
         stamped = dataclasses.replace(
@@ -145,17 +142,17 @@ class Gallery:
     def enroll_all(
         self, people: Mapping[str, Iterable[Photo] | Photo], *, force: bool = False
     ) -> list[Enrolment]:
-        """Adds all who have a usable photo, in one write, and logs each warning."""
+        """Adds everyone who has a usable photo, in one write, and logs each warning."""
         self._check_calibrated(self._current())
-        applicants = embed_applicants(self._loaded(), people, self._align)
+        applicants = embed_applicants(self._require_model(), people, self._align)
         with self._changing() as draft:
             enrolled = draft.before.index
             applicants = as_enrolled(applicants, enrolled)
             everyone = enrolled.extended(*rows_of({a.name: a.templates for a in applicants}))
-            limits = self._limits_to_enrol(everyone, draft.before)
-            detects = self._loaded().alignment_for(self._align) == "detect"
+            thresholds = self._thresholds_to_enrol(everyone, draft.before)
+            detects = self._require_model().alignment_for(self._align) == "detect"
             older_crops = detects and draft.before.first_version == 1
-            reports, added = judge(applicants, enrolled, limits, force, older_crops)
+            reports, added = judge(applicants, enrolled, thresholds, force, older_crops)
             draft.add(*rows_of(added))
             header = self._header_to_store(draft.header)
             draft.header = dataclasses.replace(header, fpir=self._fpir or header.fpir)
@@ -170,7 +167,7 @@ class Gallery:
         It needs no photos, since an uncalibrated template is the embedding. Those hold no
         features, so the calibration must be one that needs none.
         """
-        model = self._loaded()
+        model = self._require_model()
         store.check_exists(Path(path))
         source = store.read(Path(path).absolute(), Contents())
         if not (model.calibration and source.header and not source.header.calibration):
@@ -184,7 +181,7 @@ class Gallery:
                 "the photos again, or make a calibration with `lface calibrate --method=isolation`."
             )
         own = self._header_to_store(None)
-        self._check_fits(dataclasses.replace(own, calibration=""), source, Path(path))
+        self._check_compatible(dataclasses.replace(own, calibration=""), source, Path(path))
         index = source.index
         if not index.places:
             raise LfaceError(f"Nobody is enrolled in {path}.")
@@ -199,21 +196,21 @@ class Gallery:
         return [Enrolment(name, counts[place], {}, []) for name, place in index.places.items()]
 
     def identify(self, photo: Photo) -> Identification:
-        """Who a photo shows. It is false, with no name, for a stranger and a photo that is not ok.
+        """Says who a photo shows. The answer has no name for a stranger or an unusable photo.
 
         Where the largest face is not the one in the middle, the status is "several_faces".
         """
-        faces = self._loaded().embed_photos([photo], self._align)
+        faces = self._require_model().embed_photos([photo], self._align)
         if faces.status[0] != OK:
             return Identification(None, faces.status[0], self.threshold)
         return dataclasses.replace(self.search(faces.templates), box=tuple(faces.boxes[0].tolist()))
 
     def identify_all(self, photo: Photo) -> list[Identification]:
-        """Who each face in a photo is, with its box, the largest first.
+        """Says who each face in a photo is, with its box. The largest face comes first.
 
-        A photo with no face gives none. One that cannot be read gives one, with its status.
+        A photo with no face gives no answer. An unreadable one gives one answer, with its status.
         """
-        model = self._loaded()
+        model = self._require_model()
         self._check_calibrated(self._current())
         if self._header and self._header.alignment != "detect":
             raise LfaceError("Finding every face needs a gallery with `align=detect`.")
@@ -231,12 +228,12 @@ class Gallery:
         return answers
 
     def search(self, template: Templates) -> Identification:
-        """`identify` for one template, such as a served `embed_photos` gives. It needs no model.
+        """Identifies one template, such as a served `embed_photos` gives. It needs no model.
 
         It refuses a template whose fingerprint is not that of the gallery's model and calibration.
         """
         contents = self._current()
-        probe, limits = _checked_probe(template, contents.index), self._limits_of(contents)
+        probe, thresholds = _checked_probe(template, contents.index), self._thresholds_of(contents)
         if contents.header and probe.fingerprint != contents.header.fingerprint:
             raise LfaceError(
                 f"The template was made by another model or calibration ({probe.fingerprint}) than "
@@ -244,18 +241,18 @@ class Gallery:
                 "mean nothing. Serve the model and the calibration that it was enrolled with."
             )
         nearest = contents.index.nearest(probe)
-        if limits.warning and not self._warned:
+        if thresholds.warning and not self._warned:
             self._warned = True
-            _log.warning(limits.warning)
+            _log.warning(thresholds.warning)
         if not nearest:
-            return Identification(None, OK, limits.threshold)
+            return Identification(None, OK, thresholds.threshold)
         name, score = nearest[0]
         runner_up = nearest[1] if nearest[1:] else (None, None)
-        matched = name if score > limits.threshold else None
-        return Identification(matched, OK, limits.threshold, score, *runner_up)
+        matched = name if score > thresholds.threshold else None
+        return Identification(matched, OK, thresholds.threshold, score, *runner_up)
 
     def unenroll(self, *names: str) -> None:
-        """Erases these people's names and templates from the file, or nobody's."""
+        """Erases these people's names and templates. If one is unknown, it erases nobody."""
         wanted = {composed(checked_name(name)): name for name in names}
         with self._changing() as draft:
             spellings = draft.before.index.spellings
@@ -265,9 +262,11 @@ class Gallery:
                 )
             draft.remove([stored for key in wanted for stored in spellings[key]])
         self.close()
-        self._enrol_limits = None
+        self._enrol_thresholds = None
 
-    def _loaded(self) -> LoadedModel:
+    # Whether the model suits the file
+
+    def _require_model(self) -> LoadedModel:
         if self._model is None:
             raise LfaceError("Open the gallery with its model to enrol or to identify photos.")
         return self._model
@@ -275,10 +274,10 @@ class Gallery:
     def _header_of(self, model: LoadedModel, contents: Contents) -> Header:
         calibration = model.calibration.fingerprint if model.calibration else ""
         header = Header(model.info.fingerprint, calibration, model.alignment_for(self._align))
-        self._check_fits(header, contents, self._path)
-        stored = contents.header.evidence if contents.header else None
-        evidence = Evidence.of(model, stored.bundled if stored else None)
-        return dataclasses.replace(header, evidence=evidence)
+        self._check_compatible(header, contents, self._path)
+        stored = contents.header.impostors if contents.header else None
+        impostors = ImpostorScores.of(model, stored.bundled if stored else None)
+        return dataclasses.replace(header, impostors=impostors)
 
     def _check_calibrated(self, contents: Contents) -> None:
         header = self._header or contents.header
@@ -286,7 +285,7 @@ class Gallery:
             return
         remedy = "Make one with `lface calibrate`, and give it as `calibration`."
         if contents.index.places:
-            remedy = f"Make one with `lface calibrate --method=isolation`. {_COPYING}"
+            remedy = f"Make one with `lface calibrate --method=isolation`. {_HOW_TO_COPY}"
         raise LfaceError(
             f"{self._path} has no calibration, so it names and enrols nobody: it could take one "
             f"stranger in four for a member, among faces such as small children's. {remedy} "
@@ -294,7 +293,7 @@ class Gallery:
         )
 
     @staticmethod
-    def _check_fits(own: Header | None, contents: Contents, path: Path) -> None:
+    def _check_compatible(own: Header | None, contents: Contents, path: Path) -> None:
         stored = contents.header
         if own is None or stored is None:
             return
@@ -309,23 +308,25 @@ class Gallery:
         remedy = "Use what it was enrolled with, or enrol the photos again in a new gallery."
         raise LfaceError(
             f"{path} was enrolled with {other}, so its templates cannot be compared with these. "
-            + (f"{remedy} {_COPYING}" if other == "no calibration" else remedy)
+            + (f"{remedy} {_HOW_TO_COPY}" if other == "no calibration" else remedy)
         )
 
+    # The file
+
     def _header_to_store(self, stored: Header | None) -> Header:
-        """This model's header, but never with a looser threshold for programs with no model."""
+        """This model's header, except that it never loosens the threshold that is stored."""
         assert self._header is not None
         header = dataclasses.replace(self._header, fpir=stored.fpir if stored else None)
-        was, now = stored and stored.evidence, header.evidence
+        was, now = stored and stored.impostors, header.impostors
         if was and now and was.headroom > now.headroom:
-            return dataclasses.replace(header, evidence=was)
+            return dataclasses.replace(header, impostors=was)
         return header
 
     def _bring_up_to_date(self, stored: Header) -> None:
-        """Stores what a program with no model needs. A file that cannot be written still serves."""
-        was, now = stored.evidence, self._header and self._header.evidence
-        has_news = now and (not was or now.headroom > was.headroom)
-        if not (has_news or self._contents.version == 1):
+        """Stores what a program with no model needs. A read-only file can still be searched."""
+        was, now = stored.impostors, self._header and self._header.impostors
+        is_stricter = now and (not was or now.headroom > was.headroom)
+        if not (is_stricter or self._contents.version == 1):
             return
         try:
             with self._changing() as draft:
@@ -337,40 +338,87 @@ class Gallery:
     @contextlib.contextmanager
     def _changing(self) -> Iterator[store.Draft]:
         with store.changing(self._path) as draft:
-            self._check_fits(self._header, draft.before, self._path)
+            self._check_compatible(self._header, draft.before, self._path)
             self._contents = draft.before
             yield draft
 
     def _current(self) -> Contents:
         contents = store.read(self._path, self._contents)
-        self._check_fits(self._header, contents, self._path)
+        self._check_compatible(self._header, contents, self._path)
         self._contents = contents
         return contents
 
-    def _find_limits(self, index: Index, contents: Contents) -> Limits:
+    # The thresholds
+
+    def _find_thresholds(self, index: Index, contents: Contents) -> GalleryThresholds:
         self._check_calibrated(contents)
         header = self._header or contents.header
         if header is None:
-            return Limits(math.inf, math.inf, warning=f"The gallery {self._path} has been deleted.")
-        if header.evidence is None:
+            return GalleryThresholds(
+                math.inf, math.inf, warning=f"The gallery {self._path} has been deleted."
+            )
+        if header.impostors is None:
             raise LfaceError(
                 f"{self._path} does not yet hold what its threshold needs. Open it once with its "
                 "model and any calibration, as `lface identify` does."
             )
+        impostors = header.impostors
+        if self._uncalibrated and impostors.threshold_for == "everyone":
+            impostors = dataclasses.replace(impostors, headroom=0.0)
         stored = contents.header.fpir if contents.header else None
-        return find_limits(index, self._fpir or min(stored or _FPIR, _FPIR), header.evidence)
+        return find_thresholds(
+            index, self._fpir or min(stored or _DEFAULT_FPIR, _DEFAULT_FPIR), impostors
+        )
 
-    def _limits_of(self, contents: Contents) -> Limits:
-        known = self._search_limits
+    def _thresholds_of(self, contents: Contents) -> GalleryThresholds:
+        known = self._search_thresholds
         if known is None or known[0] is not contents:
-            self._search_limits = known = contents, self._find_limits(contents.index, contents)
+            self._search_thresholds = known = (
+                contents,
+                self._find_thresholds(contents.index, contents),
+            )
         return known[1]
 
-    def _limits_to_enrol(self, everyone: Index, contents: Contents) -> Limits:
-        known, count = self._enrol_limits, len(everyone.owners)
+    def _thresholds_to_enrol(self, everyone: Index, contents: Contents) -> GalleryThresholds:
+        known, count = self._enrol_thresholds, len(everyone.owners)
         if known is None or not known[0] <= count <= known[0] * _GROWTH:
-            self._enrol_limits = known = count, self._find_limits(everyone, contents)
+            self._enrol_thresholds = known = count, self._find_thresholds(everyone, contents)
         return known[1]
+
+
+@dataclasses.dataclass(frozen=True)
+class Identification:
+    """Who a face is. It is true only when it names someone.
+
+    Attributes:
+        name: the nearest person if they score above the threshold. None for a stranger, and for a
+            photo whose `status` is not ok.
+        status: as `embed_photos` gives it.
+        score: the nearest person's score, whether or not it is enough.
+        runner_up: the second nearest person.
+        box: the face's x, y, width and height in the upright photo.
+    """
+
+    name: str | None
+    status: str
+    threshold: float
+    score: float | None = None
+    runner_up: str | None = None
+    runner_up_score: float | None = None
+    box: tuple[float, ...] | None = None
+
+    def __bool__(self) -> bool:
+        return self.name is not None
+
+
+def _warn_of_spellings(index: Index) -> None:
+    for forms in index.spellings.values():
+        if len(forms) > 1:
+            _log.warning(
+                "%s are one name in different Unicode forms. Each is kept as a person, and "
+                "erasing that name erases them all.",
+                " and ".join(map(ascii, forms)),
+            )
 
 
 def _checked_probe(template: Templates, index: Index) -> Templates:
@@ -378,7 +426,7 @@ def _checked_probe(template: Templates, index: Index) -> Templates:
         vectors, offsets = (np.asarray(part, np.float32) for part in template)
         fingerprint = template.fingerprint
     except (TypeError, ValueError, AttributeError):
-        raise LfaceError(f"Give `search` one template, as {_HOW}.") from None
+        raise LfaceError(f"Give `search` one template, as {_TEMPLATE_CALL}.") from None
     size = index.templates.vectors.shape[1] or (vectors.shape or [1])[-1]
     if vectors.shape != (1, size) or offsets.shape != (1,):
         raise LfaceError(
@@ -395,8 +443,8 @@ def _checked_probe(template: Templates, index: Index) -> Templates:
         fingerprint = fingerprint.decode(errors="replace")
     if not (isinstance(fingerprint, str) and fingerprint):
         raise LfaceError(
-            f"Give `search` the template's fingerprint too, as one string: {_HOW}. The server "
-            "gives it beside the vectors, and `model.templates` sets it. If an export gives none, "
-            "export it again."
+            f"Give `search` the template's fingerprint too, as one string: {_TEMPLATE_CALL}. "
+            "The server gives it beside the vectors, and `model.templates` sets it. If an export "
+            "gives none, export it again."
         )
     return Templates(vectors, offsets, fingerprint)

@@ -1,5 +1,7 @@
 """The enrolled templates in memory, and the exact search among them."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import unicodedata
@@ -12,24 +14,11 @@ from lface_tf.calibration.templates import Templates
 _SCORES_AT_ONCE = 2**22
 
 
-def composed(name: str) -> str:
-    """Names are compared in this form, NFC."""
-    return unicodedata.normalize("NFC", name)
-
-
-def no_templates() -> Templates:
-    return Templates(np.zeros((0, 0), np.float32), np.zeros(0, np.float32))
-
-
-def joined(parts: Sequence[Templates]) -> Templates:
-    filled = [part for part in parts if len(part.offsets)] or [no_templates()]
-    vectors, offsets = (np.concatenate(own, dtype=np.float32) for own in zip(*filled, strict=True))
-    return Templates(vectors, offsets)
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Index:
-    """A person's score is that of their best template. It never changes, so it needs no lock.
+    """Everyone's templates. A person's score is that of their best template.
+
+    An index never changes, so threads can share it without a lock.
 
     Attributes:
         places: each person's number, in the order in which they came.
@@ -38,10 +27,10 @@ class Index:
 
     places: dict[str, int] = dataclasses.field(default_factory=dict)
     owners: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.int32))
-    templates: Templates = dataclasses.field(default_factory=no_templates)
+    templates: Templates = dataclasses.field(default_factory=lambda: no_templates())
 
-    def extended(self, names: Sequence[str], templates: Templates) -> "Index":
-        """With more templates, each under its name."""
+    def extended(self, names: Sequence[str], templates: Templates) -> Index:
+        """Returns a new index that also has these templates, each under its name."""
         if not names:
             return self
         places = dict(self.places)
@@ -54,7 +43,7 @@ class Index:
 
     @functools.cached_property
     def spellings(self) -> dict[str, list[str]]:
-        """The stored names of each composed name. Only a file from 0.2 can hold several."""
+        """The stored spellings of each `composed` name. Only a file from 0.2 can hold several."""
         found: dict[str, list[str]] = {}
         for name in self.places:
             found.setdefault(composed(name), []).append(name)
@@ -72,7 +61,7 @@ class Index:
         return np.argsort(self.owners), np.append(0, np.cumsum(np.bincount(self.owners)))
 
     def scores(self, probes: Templates, among: int | None = None) -> np.ndarray:
-        """(probes, templates), against all the templates or the first `among`."""
+        """A row of scores for each probe, against all the templates or the first `among`."""
         held = self.templates.take(slice(among))
         scores = probes.vectors.astype(np.float32) @ held.vectors.T
         if probes.offsets.any() or held.offsets.any():
@@ -81,7 +70,7 @@ class Index:
         return scores
 
     def blocks(self, rows: np.ndarray) -> Iterator[np.ndarray]:
-        """`rows` in parts whose scores fit in memory, and are enough for a fast product."""
+        """Splits `rows` into parts whose scores fit in memory."""
         size = max(_SCORES_AT_ONCE // len(self.owners), 128)
         return (rows[start : start + size] for start in range(0, len(rows), size))
 
@@ -96,3 +85,18 @@ class Index:
             if len(found) == min(count, len(self.places)):
                 return found
             scores[self.owners == self.owners[row]] = -np.inf
+
+
+def composed(name: str) -> str:
+    """Names are compared in Unicode's composed form, NFC."""
+    return unicodedata.normalize("NFC", name)
+
+
+def no_templates() -> Templates:
+    return Templates(np.zeros((0, 0), np.float32), np.zeros(0, np.float32))
+
+
+def joined(parts: Sequence[Templates]) -> Templates:
+    filled = [part for part in parts if len(part.offsets)] or [no_templates()]
+    vectors, offsets = (np.concatenate(own, dtype=np.float32) for own in zip(*filled, strict=True))
+    return Templates(vectors, offsets)

@@ -4,6 +4,8 @@ It is never changed in place. A writer changes a copy, which then takes its name
 the whole gallery at every moment. A reader holds nothing open, and waits for nobody.
 """
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 import errno
@@ -19,15 +21,17 @@ from pathlib import Path
 
 import numpy as np
 
+from lface_tf import migrations
 from lface_tf.calibration.templates import Templates, joint_fingerprint
 from lface_tf.errors import LfaceError
 from lface_tf.gallery.index import Index
-from lface_tf.gallery.threshold import Evidence
+from lface_tf.gallery.threshold import ImpostorScores
 from lface_tf.storage import FORMAT_VERSIONS, atomic_file, real
 
 _APPLICATION = int.from_bytes(b"lfce")
-# Each write adds a revision, and a removal clears the others. So a reader who finds their own
-# revision there lacks only the later templates, wherever the file has come from.
+# Each write adds a revision, and a removal deletes all the earlier ones. So a reader who finds
+# their revision in the file needs to read only the later templates, wherever the file has come from.
+# The column `evidence` holds the `ImpostorScores` as JSON, and `shift` holds a template's offset.
 _SCHEMA = f"""
     DROP TABLE IF EXISTS gallery;
     CREATE TABLE gallery (
@@ -42,22 +46,22 @@ _SCHEMA = f"""
     PRAGMA user_version = {FORMAT_VERSIONS["gallery"]};
 """
 _LATER_TEMPLATES = "SELECT id, name, vector, shift FROM templates WHERE id > ? ORDER BY id"
-# Where SQLite's header says that the file has a write-ahead log, as those of format 1 do.
-_WAL_AT, _WAL = slice(18, 20), b"\2\2"
 
 
 @dataclasses.dataclass(frozen=True)
 class Header:
-    """How the templates were made. Format 1 has only the two fingerprints.
+    """How a gallery's templates were made, and what its threshold is found from.
 
     Attributes:
-        fpir: the FPIR that an enrolment last asked for, if any did. Format 2 does not hold it.
+        model, calibration: their fingerprints. The second is "" if there is no calibration.
+        alignment, impostors: None in an older file, until it is opened with its model.
+        fpir: the FPIR that an enrolment last asked for, if any did.
     """
 
     model: str
     calibration: str
     alignment: str | None = None
-    evidence: Evidence | None = None
+    impostors: ImpostorScores | None = None
     fpir: float | None = None
 
     @property
@@ -67,11 +71,12 @@ class Header:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Contents:
-    """The file at one moment. One that is missing or empty has no header, and nobody.
+    """What the file held at one moment. A missing or empty file has no header and no people.
 
     Attributes:
-        first_version: the format that it was made in.
-        checksum: that of the templates up to `last_id`.
+        version, first_version: the file's format now, and the one that it was made in.
+        revision: changes with every write.
+        checksum: the checksum of the templates up to the one whose id is `last_id`.
     """
 
     header: Header | None = None
@@ -84,27 +89,26 @@ class Contents:
 
 
 def check_exists(path: Path) -> None:
-    with _guarded(path):
+    with _reporting_errors(path):
         if _is_missing(path):
             raise LfaceError(f"The gallery {path} does not exist. `lface enroll` makes one.")
 
 
-def _is_missing(path: Path) -> bool:
-    return not path.exists() or not path.stat().st_size
+# Reading
 
 
 def read(path: Path, known: Contents) -> Contents:
-    """What the file holds now. That is `known` itself if nothing has changed."""
-    with _guarded(path):
+    """Returns what the file holds now, which is `known` itself if nothing has changed."""
+    with _reporting_errors(path):
         if _is_missing(path):
             return known if known.header is None else Contents()
-        has_log = _has_log(path)
+        has_log = migrations.has_write_ahead_log(path)
         if has_log and not (_beside(path, "shm").exists() or os.access(real(path).parent, os.W_OK)):
             raise LfaceError(
                 f"The people of {path} are in {_beside(path, 'wal').name}, which cannot be read in "
                 "a read-only folder. Copy both files to one that can be written, and open it there."
             )
-        # Otherwise SQLite would apply any journal of that name, even one that another file left.
+        # Unless it is immutable, SQLite applies any journal of that name, even another file's.
         mode = "mode=ro" if has_log else "immutable=1"
         with _connected(f"{path.absolute().as_uri()}?{mode}") as db:
             db.execute("BEGIN")
@@ -126,26 +130,23 @@ def _read(path: Path, db: sqlite3.Connection, known: Contents) -> Contents:
     if path.stat().st_size % db.execute("PRAGMA page_size").fetchone()[0]:
         raise ValueError("its end is missing")
     if version == 1:
-        files = [file for file in (path, _beside(path, "wal")) if file.exists()]
-        revision = repr([(status.st_size, status.st_ctime_ns) for status in map(os.stat, files)])
+        revision = migrations.gallery_1_revision(path)
     else:
         (revision,) = db.execute("SELECT token FROM revisions ORDER BY rowid DESC").fetchone()
     if revision == known.revision:
         return known
 
-    row = db.execute("SELECT * FROM gallery").fetchone()
-    if version == 1:
-        header, first_version = Header(*row[:2]), version
-    else:
-        model, calibration, alignment, text, first_version = row[:5]
-        evidence = text and Evidence.from_dict(json.loads(text))
-        header = Header(model, calibration, alignment, evidence, *row[5:6])
+    stored = db.execute("SELECT * FROM gallery").fetchone()
+    *settings, stored_checksum = migrations.upgrade_gallery_settings(version, stored)
+    model, calibration, alignment, text, first_version, fpir = settings
+    impostors = text and ImpostorScores.from_dict(json.loads(text))
+    header = Header(model, calibration, alignment, impostors, fpir)
     descends = "SELECT 1 FROM revisions WHERE token = ?"
     if version == 1 or not db.execute(descends, [known.revision]).fetchone():
         known = Contents()
     rows = db.execute(_LATER_TEMPLATES, [known.last_id]).fetchall()
     checksum = _templates_checksum(rows, known.checksum)
-    if version >= 3 and _whole_checksum(row[:-1], checksum) != row[-1]:
+    if version >= 3 and _whole_checksum(settings, checksum) != stored_checksum:
         raise ValueError("its contents do not match their checksum")
     index, last_id = known.index, known.last_id
     if rows:
@@ -159,10 +160,85 @@ def _decoded(vectors: Sequence[bytes], offsets: Sequence[float], version: int) -
     if len(set(map(len, vectors))) > 1:
         raise ValueError("its templates differ in size")
     matrix = np.frombuffer(b"".join(vectors), "<f4").reshape(len(vectors), -1)
-    # Formats 1 and 2 have no checksum, so a vector's length is what shows damage in them.
-    if version < 3 and not np.allclose(np.einsum("ij,ij->i", matrix, matrix), 1, atol=1e-3):
-        raise ValueError("a template is not a unit vector")
+    if version < 3:
+        migrations.check_gallery_vectors(matrix)
     return Templates(matrix, np.array(offsets, np.float32))
+
+
+# Writing
+
+
+@contextlib.contextmanager
+def changing(path: Path) -> Iterator[Draft]:
+    """Keeps all the changes that are made to the draft, or none of them. Writers take turns."""
+    with _reporting_errors(path), atomic_file(path) as file:
+        # The whole file is read again, so that no damage is saved under a fresh checksum.
+        before = read(path, Contents())
+        if before.header:
+            if not os.access(path, os.W_OK):
+                raise OSError(errno.EACCES, "it is read-only")
+            migrations.merge_write_ahead_log(path)
+            with path.open("rb") as old:
+                shutil.copyfileobj(old, file)
+            file.flush()
+        elif path.exists():  # An empty file, such as `mktemp` or `touch` leaves.
+            path.chmod(0o600)
+        for suffix in ("wal", "shm", "journal"):
+            _beside(path, suffix).unlink(missing_ok=True)
+        with _connected(Path(file.name).as_uri()) as db:
+            db.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF")
+            # With a damaged index of names, an erasure would miss some of a person's templates.
+            if db.execute("PRAGMA integrity_check(1)").fetchone() != ("ok",):
+                raise _damaged(path, "it fails SQLite's integrity check")
+            draft = Draft(db, before)
+            yield draft
+            draft.finish()
+
+
+class Draft:
+    """The next state of a gallery.
+
+    Attributes:
+        before: what the file holds, which no other writer can change meanwhile.
+        header, first_version: what will be stored.
+    """
+
+    def __init__(self, db: sqlite3.Connection, before: Contents) -> None:
+        self._db, self.before, self.header = db, before, before.header
+        self.first_version = before.first_version
+        # A vacuum wipes what was erased. Format 1 may hold the bytes of an unfinished erasure.
+        self._needs_vacuum = before.version == 1
+        if before.version < FORMAT_VERSIONS["gallery"]:
+            db.executescript(_SCHEMA)
+        db.execute("BEGIN")
+
+    def add(self, names: Sequence[str], templates: Templates) -> None:
+        vectors = map(np.ndarray.tobytes, templates.vectors.astype("<f4"))
+        rows = zip(map(_stored, names), vectors, templates.offsets.tolist(), strict=True)
+        self._db.executemany("INSERT INTO templates VALUES (NULL, ?, ?, ?)", rows)
+
+    def remove(self, names: Sequence[str]) -> None:
+        self._db.executemany("DELETE FROM templates WHERE name = ?", zip(map(_stored, names)))
+        self._db.execute("DELETE FROM revisions")
+        self._needs_vacuum = True
+
+    def finish(self) -> None:
+        if self.header is None:
+            raise OSError(errno.ENOENT, "it has been deleted")
+        model, calibration, alignment, impostors, fpir = vars(self.header).values()
+        text = impostors and json.dumps(vars(impostors))
+        self._db.execute("DELETE FROM gallery")
+        row = model, calibration, alignment, text, self.first_version, fpir
+        checksum = _templates_checksum(self._db.execute(_LATER_TEMPLATES, [0]))
+        insert = "INSERT INTO gallery VALUES (?, ?, ?, ?, ?, ?, ?)"
+        self._db.execute(insert, [*row, _whole_checksum(row, checksum)])
+        self._db.execute("INSERT INTO revisions VALUES (?)", [uuid.uuid4().hex])
+        self._db.execute("COMMIT")
+        if self._needs_vacuum:
+            self._db.execute("VACUUM")
+
+
+# What reading and writing share
 
 
 def _templates_checksum(rows: Iterable[tuple[int, bytes, bytes, float]], earlier: int = 0) -> int:
@@ -182,98 +258,8 @@ def _damaged(path: Path, reason: object) -> LfaceError:
     )
 
 
-class Draft:
-    """The next state of a gallery.
-
-    Attributes:
-        before: what the file holds, which no other writer can change meanwhile.
-        header, first_version: what will be stored.
-    """
-
-    def __init__(self, db: sqlite3.Connection, before: Contents) -> None:
-        self._db, self.before, self.header = db, before, before.header
-        self.first_version = before.first_version
-        # Format 1 may hold the bytes of people whose erasure was cut short.
-        self._holds_remains = before.version == 1
-        if before.version < FORMAT_VERSIONS["gallery"]:
-            db.executescript(_SCHEMA)
-        db.execute("BEGIN")
-
-    def add(self, names: Sequence[str], templates: Templates) -> None:
-        vectors = map(np.ndarray.tobytes, templates.vectors.astype("<f4"))
-        rows = zip(map(_stored, names), vectors, templates.offsets.tolist(), strict=True)
-        self._db.executemany("INSERT INTO templates VALUES (NULL, ?, ?, ?)", rows)
-
-    def remove(self, names: Sequence[str]) -> None:
-        self._db.executemany("DELETE FROM templates WHERE name = ?", zip(map(_stored, names)))
-        self._db.execute("DELETE FROM revisions")
-        self._holds_remains = True
-
-    def finish(self) -> None:
-        if self.header is None:
-            raise OSError(errno.ENOENT, "it has been deleted")
-        model, calibration, alignment, evidence, fpir = vars(self.header).values()
-        text = evidence and json.dumps(vars(evidence))
-        self._db.execute("DELETE FROM gallery")
-        row = model, calibration, alignment, text, self.first_version, fpir
-        checksum = _templates_checksum(self._db.execute(_LATER_TEMPLATES, [0]))
-        insert = "INSERT INTO gallery VALUES (?, ?, ?, ?, ?, ?, ?)"
-        self._db.execute(insert, [*row, _whole_checksum(row, checksum)])
-        self._db.execute("INSERT INTO revisions VALUES (?)", [uuid.uuid4().hex])
-        self._db.execute("COMMIT")
-        if self._holds_remains:
-            self._db.execute("VACUUM")
-
-
-@contextlib.contextmanager
-def changing(path: Path) -> Iterator[Draft]:
-    """All that is done to the draft is kept, or none of it. Writers take turns."""
-    with _guarded(path), atomic_file(path) as file:
-        # The whole file is read again, so that no damage is saved under a fresh checksum.
-        before = read(path, Contents())
-        if before.header:
-            if not os.access(path, os.W_OK):
-                raise OSError(errno.EACCES, "it is read-only")
-            _fold_log(path)
-            with path.open("rb") as old:
-                shutil.copyfileobj(old, file)
-            file.flush()
-        elif path.exists():  # An empty file, such as `mktemp` or `touch` leaves.
-            path.chmod(0o600)
-        for suffix in ("wal", "shm", "journal"):
-            _beside(path, suffix).unlink(missing_ok=True)
-        with _connected(Path(file.name).as_uri()) as db:
-            db.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF")
-            # With a damaged index of names, an erasure would miss some of a person's templates.
-            if db.execute("PRAGMA integrity_check(1)").fetchone() != ("ok",):
-                raise _damaged(path, "it fails SQLite's integrity check")
-            draft = Draft(db, before)
-            yield draft
-            draft.finish()
-
-
-def _uses_log(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(_WAL_AT.stop)[_WAL_AT] == _WAL
-
-
-def _has_log(path: Path) -> bool:
-    return _beside(path, "wal").exists() and _uses_log(path)
-
-
-def _fold_log(path: Path) -> None:
-    """Moves a log's people into the file. SQLite refuses while another program has that open."""
-    if not _uses_log(path):
-        return
-    with _connected(path.absolute().as_uri()) as db:
-        try:
-            db.execute("PRAGMA journal_mode = DELETE")
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorname != "SQLITE_BUSY":
-                raise
-            raise OSError(
-                errno.EBUSY, "it is of format 1, and another program has it open"
-            ) from None
+def _is_missing(path: Path) -> bool:
+    return not path.exists() or not path.stat().st_size
 
 
 def _beside(path: Path, suffix: str) -> Path:
@@ -281,7 +267,7 @@ def _beside(path: Path, suffix: str) -> Path:
 
 
 def _stored(name: str) -> bytes:
-    """As bytes, since a file's name need not be valid Unicode."""
+    """A name is stored as bytes, since a folder's name need not be valid Unicode."""
     return name.encode(errors="surrogatepass")
 
 
@@ -293,7 +279,8 @@ def _connected(uri: str) -> Iterator[sqlite3.Connection]:
 
 
 @contextlib.contextmanager
-def _guarded(path: Path) -> Iterator[None]:
+def _reporting_errors(path: Path) -> Iterator[None]:
+    """Turns an error of SQLite or of the disk into a message that names the gallery."""
     try:
         yield
     except (sqlite3.Error, OSError) as error:

@@ -1,152 +1,50 @@
-"""The threshold at which a share `fpir` of strangers is taken for someone in a gallery."""
+"""Finds the threshold at which a share `fpir` of strangers is taken for someone in a gallery.
+
+It finds the threshold for everyone first. A calibrated gallery then adds headroom, so that the
+threshold also holds strangers whom the model crowds together, such as small children.
+"""
+
+from __future__ import annotations
 
 import dataclasses
 import math
 from statistics import NormalDist
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from lface_tf.calibration.calibration import Calibration
 from lface_tf.calibration.templates import Templates
+from lface_tf.calibration.threshold import STRICTER_WITHOUT_LOOKS, margin_in_deviations
 from lface_tf.faces.ruins import PEOPLE, bundled_faces, resized
 from lface_tf.gallery.index import Index
 from lface_tf.metrics.rates import MIN_ERRORS
+from lface_tf.models.model import LoadedModel
 
-if TYPE_CHECKING:
-    from lface_tf.models.model import LoadedModel
-
-
-# MERGED: What a model and its calibration know of strangers' scores, before anyone is enrolled.
-#
-# The file stores it, so that a program with no model finds the same threshold.
-
-
+# At most this many templates stand in for strangers, and a curve is fitted to this many.
+_MAX_PROBES, _MAX_FITTED = 2000, 500
+# Two photos are alike if they score higher than all but this share of impostor pairs.
+_ALIKE_FMR = 1e-2
+# Two names are one person if they score this many standard deviations above the threshold.
+_SAME_PERSON = 2.0
+# Real impostor scores have a longer tail than a normal curve, and few people understate it. So a
+# fitted threshold is stretched by the first factor, plus the second over the number of people.
+_LONGER_TAIL, _FEW_PEOPLE = 1.1, 1.5
+# Among fewer people, someone who is there twice would be taken for the typical impostor.
+_FEWEST_PEOPLE = 4
+# When the enrolled people's scores are averaged with the bundled faces', those count as this many.
+_BUNDLED_PAIRS = 15
 _DEVIATION_OVER_MAD = 1.4826
 
 
-class Scale(NamedTuple):
-    """Impostors' scores as a normal curve, which is robust to a person who is there twice.
-
-    It is fitted after Fisher's transform, so that no number of deviations passes what a photo
-    scores against itself. `shift` is the usual offset, which the transform must not see.
-    """
-
-    centre: float
-    spread: float
-    shift: float
-
-    @classmethod
-    def of(cls, templates: Templates, people: np.ndarray) -> "Scale":
-        scores = templates.against(templates)[people[:, None] < people]
-        shift = float(np.median(templates.offsets))
-        normal = _fisher(scores + shift)
-        centre = float(np.median(normal))
-        return cls(centre, _DEVIATION_OVER_MAD * float(np.median(np.abs(normal - centre))), shift)
-
-    def above(self, deviations: float) -> float:
-        """The score that is so many deviations above the median."""
-        return float(np.tanh(self.centre + deviations * self.spread)) - self.shift
-
-    def through(self, threshold: float, fmr: float) -> "Scale":
-        """With its centre moved so that `threshold` gives `fmr`."""
-        centre = float(_fisher(threshold + self.shift)) - deviations_for(fmr) * self.spread
-        return self._replace(centre=centre)
-
-
-def deviations_for(fmr: float) -> float:
-    return -NormalDist().inv_cdf(fmr)
-
-
-def _fisher(cosines: np.ndarray | float) -> np.ndarray:
-    return np.arctanh(np.clip(cosines, -0.9999, 0.9999))
-
-
 @dataclasses.dataclass(frozen=True)
-class Evidence:
-    """
+class GalleryThresholds:
+    """The scores by which a gallery decides, at its present size.
+
     Attributes:
-        bundled: the impostors among the bundled faces.
-        one_to_one: the model's threshold for a pair, if it has one but no curve.
-        one_to_one_fmr: the FMR that this was set for, if it was set for one.
-        fmrs, thresholds: the calibration's cohort, from the least FMR that it supports upwards.
-        threshold_for: whom the calibration holds to its FMR: "everyone" or "lookalikes".
-        headroom: how far that puts a threshold above everyone's. `thresholds` are without it.
-    """
-
-    bundled: Scale
-    one_to_one: float | None = None
-    one_to_one_fmr: float | None = None
-    fmrs: tuple[float, ...] = ()
-    thresholds: tuple[float, ...] = ()
-    threshold_for: str = "everyone"
-    headroom: float = 0.0
-
-    @classmethod
-    def of(cls, model: "LoadedModel", bundled: Scale | None = None) -> "Evidence":
-        """`bundled` spares the model those faces, if it has seen them before."""
-        bundled, calibration = bundled or _bundled_scale(model), model.calibration
-        if calibration is None or calibration.curve is None:
-            return cls(bundled, model.info.threshold, model.info.fmr)
-        all_thresholds, all_fmrs = calibration.curve[:, ::-1]
-        least = min(MIN_ERRORS / calibration.impostors, 0.5)
-        fmrs = np.append(least, all_fmrs[all_fmrs > least])
-        thresholds = np.interp(fmrs, all_fmrs, all_thresholds)
-        curve = tuple(fmrs.tolist()), tuple(thresholds.tolist())
-        choice = calibration.threshold_for, calibration.headroom
-        return cls(bundled, None, None, *curve, *choice)
-
-    @classmethod
-    def from_dict(cls, stored: dict) -> "Evidence":
-        curve = {name: tuple(stored[name]) for name in ("fmrs", "thresholds")}
-        return cls(**{**stored, **curve, "bundled": Scale(*stored["bundled"])})
-
-    @property
-    def scale(self) -> Scale:
-        """The bundled faces', moved to agree with any threshold that was set on other faces."""
-        if self.fmrs:
-            return self.bundled.through(self.thresholds[0], self.fmrs[0])
-        if self.one_to_one is not None and self.one_to_one_fmr:
-            return self.bundled.through(self.one_to_one, self.one_to_one_fmr)
-        return self.bundled
-
-    def supports(self, fmr: float) -> bool:
-        """Whether the cohort had enough pairs to set a threshold for `fmr`."""
-        return bool(self.fmrs) and fmr >= self.fmrs[0]
-
-    def threshold_at(self, fmr: float) -> float:
-        """The cohort's threshold for `fmr`, or for the least FMR that it supports."""
-        return float(np.interp(fmr, self.fmrs, self.thresholds))
-
-
-def _bundled_scale(model: "LoadedModel") -> Scale:
-    crops = resized(bundled_faces(), model.info.spec.image_size)
-    templates = model.templates(*model.embed_with_features(crops))
-    return Scale.of(templates, np.arange(len(crops)) % PEOPLE)
-
-
-# MERGED: The threshold at which a share `fpir` of strangers is taken for someone in a gallery.
-
-
-_MAX_PROBES, _MAX_FITTED = 2000, 500
-# Two photos are alike past the score of this share of impostors.
-_ALIKE_FMR = 1e-2
-# Two names that score this many deviations above the expected threshold are one person.
-_SAME_PERSON = 2.0
-# Real impostor scores have a longer tail than a normal curve, and few people understate it.
-_TAIL, _FEW = 1.1, 1.5
-# Among fewer people, one who is there twice would be taken for the typical impostor.
-_FEWEST_PEOPLE = 4
-# Against the enrolled people's own pairs, the bundled faces count as this many.
-_BUNDLED_PAIRS = 15
-
-
-@dataclasses.dataclass(frozen=True)
-class Limits:
-    """
-    Attributes:
-        threshold: a probe is its nearest person above it.
-        alike: a lenient 1:1 threshold, which two photos of one person should pass.
-        same_person: two names that score above it are taken to be one person.
+        threshold: a probe is named as its nearest person if it scores above this.
+        alike: a lenient threshold for a pair, which two photos of one person should pass.
+        same_person: two names that score above this are taken to be one person.
         warning: why the threshold may not give its FPIR, or "".
     """
 
@@ -156,67 +54,74 @@ class Limits:
     warning: str = ""
 
 
-def find_limits(index: Index, fpir: float, evidence: Evidence) -> Limits:
-    """The limits for everyone, with the calibration's headroom for look-alikes if it has any."""
+def find_thresholds(index: Index, fpir: float, impostors: ImpostorScores) -> GalleryThresholds:
     # Each template is one more chance of a false match.
     fmr = -math.expm1(math.log1p(-fpir) / max(len(index.owners), 1))
-    everyone = _for_everyone(index, fpir, fmr, evidence)
-    threshold, alike = everyone.threshold + evidence.headroom, everyone.alike + evidence.headroom
-    same_person = evidence.scale.through(everyone.threshold, fmr).above(
-        deviations_for(fmr) + _SAME_PERSON
+    everyone = _for_everyone(index, fpir, fmr, impostors)
+    threshold = everyone.threshold + impostors.headroom
+    curve = impostors.normal_fit.through(everyone.threshold, fmr)
+    # The headroom for look-alikes also covers any error in the estimate of everyone's threshold.
+    warning = "" if impostors.headroom else everyone.warning
+    if impostors.headroom and impostors.threshold_for == "everyone":
+        warning = (
+            "The calibration's threshold is for everyone, so the gallery raised its own from "
+            f"{everyone.threshold:.3f} to {threshold:.3f} to keep out look-alikes. That is an "
+            "estimate. Run `lface calibrate` again to measure it, or say `uncalibrated` to accept "
+            "the risk of the lower one."
+        )
+    return GalleryThresholds(
+        threshold=threshold,
+        alike=everyone.alike + impostors.headroom,
+        same_person=max(curve.above(_deviations_for(fmr) + _SAME_PERSON), threshold),
+        warning=warning,
     )
-    # The headroom for look-alikes also covers the error of an estimated threshold.
-    warning = "" if evidence.threshold_for == "lookalikes" else everyone.warning
-    return Limits(threshold, alike, max(same_person, threshold), warning)
 
 
-def _for_everyone(index: Index, fpir: float, fmr: float, evidence: Evidence) -> Limits:
-    """From the first that has enough pairs: the cohort, the enrolled people, a fitted curve."""
+def _for_everyone(
+    index: Index, fpir: float, fmr: float, impostors: ImpostorScores
+) -> GalleryThresholds:
+    """Uses the first that has enough pairs: the cohort, the enrolled people, or a fitted curve."""
+    if impostors.supports(fmr):
+        return GalleryThresholds(impostors.threshold_at(fmr), impostors.threshold_at(_ALIKE_FMR))
+
     people = len(index.places)
-    if evidence.supports(fmr):
-        return Limits(evidence.threshold_at(fmr), evidence.threshold_at(_ALIKE_FMR))
-
-    scale, trust = _impostor_scale(index, evidence.scale)
-    deviations = deviations_for(fmr) * (_TAIL + trust * _FEW / max(people, 1))
-    alike = scale.above(deviations_for(_ALIKE_FMR))
-    tops = _top_impostors(index, same_person=scale.above(deviations + _SAME_PERSON))
+    fit, trust = _fit_enrolled(index, impostors.normal_fit)
+    deviations = _deviations_for(fmr) * (_LONGER_TAIL + trust * _FEW_PEOPLE / max(people, 1))
+    alike = fit.above(_deviations_for(_ALIKE_FMR))
+    tops = _top_impostors(index, same_person=fit.above(deviations + _SAME_PERSON))
     needed = math.ceil(3 / fpir)
-    # One less than its share, since a pair of look-alikes gives the same top score twice.
+    # It is one less than its share, since a pair of look-alikes gives the same top score twice.
     allowed = int(fpir * len(tops)) - 1
     if people >= needed and allowed > 0:
-        return Limits(float(tops[-allowed]), alike)
+        return GalleryThresholds(float(tops[-allowed]), alike)
 
-    floors = [scale.above(deviations)]
+    floors = [fit.above(deviations)]
     if trust:
         floors += tops[-1:].tolist()
-    if evidence.fmrs:
-        floors.append(evidence.threshold_at(fmr))
-    elif not trust and evidence.one_to_one is not None:
-        floors.append(evidence.one_to_one)
+    if impostors.fmrs:
+        floors.append(impostors.threshold_at(fmr))
+    elif not trust and impostors.one_to_one is not None:
+        floors.append(impostors.one_to_one)
     source = "" if trust else " from the model's scores on the bundled faces"
     warning = (
         f"{people:,} enrolled {'person is' if people == 1 else 'people are'} too few to support "
         f"an FPIR of {fpir:g}, so the threshold is an estimate{source}. About {needed:,} would, "
         "or a `calibration` on a larger cohort."
     )
-    return Limits(max(floors), alike, warning=warning)
+    return GalleryThresholds(max(floors), alike, warning=warning)
 
 
-def _sample(index: Index, count: int) -> np.ndarray:
-    return np.random.default_rng(0).permutation(len(index.owners))[:count]
-
-
-def _impostor_scale(index: Index, bundled: Scale) -> tuple[Scale, float]:
-    """The enrolled people's scale, drawn towards the bundled faces', and its own share in that."""
+def _fit_enrolled(index: Index, bundled: NormalFit) -> tuple[NormalFit, float]:
+    """Returns the enrolled people's curve, blended with the bundled faces', and their weight."""
     people = len(index.places)
     if people < _FEWEST_PEOPLE:
         return bundled, 0.0
     firsts = np.unique(index.owners, return_index=True)[1][:_FEWEST_PEOPLE]
     rows = np.union1d(_sample(index, _MAX_FITTED), firsts)
-    own = Scale.of(index.templates.take(rows), index.owners[rows])
+    own = NormalFit.of(index.templates.take(rows), index.owners[rows])
     pairs = math.comb(people, 2)
     trust = pairs / (pairs + _BUNDLED_PAIRS)
-    # The centre is known from few pairs, and is what differs most between cameras.
+    # We keep their own centre. Few pairs suffice for it, and it differs most between cameras.
     return own._replace(spread=trust * own.spread + (1 - trust) * bundled.spread), trust
 
 
@@ -232,3 +137,135 @@ def _top_impostors(index: Index, same_person: float) -> np.ndarray:
                 scores[np.isin(index.owners, index.owners[scores > same_person])] = -np.inf
             tops.append(scores.max())
     return np.sort(tops)
+
+
+def _sample(index: Index, count: int) -> np.ndarray:
+    return np.random.default_rng(0).permutation(len(index.owners))[:count]
+
+
+@dataclasses.dataclass(frozen=True)
+class ImpostorScores:
+    """What a model and its calibration know of strangers' scores, before anyone is enrolled.
+
+    The gallery's file stores it, so that a program with no model finds the same threshold.
+
+    Attributes:
+        bundled: the impostor scores among the faces that come with this package.
+        one_to_one: the model's threshold for a pair, if it has one and there is no cohort's curve.
+        one_to_one_fmr: the FMR that this threshold was set for, if it was set for one.
+        fmrs, thresholds: the cohort's curve for everyone, from the least FMR that it supports.
+        threshold_for: whom the calibration is for. It is "everyone" if there is none.
+        headroom: how far the threshold for look-alikes is above everyone's. It is estimated if
+            the calibration is for everyone, and is 0 if there is no calibration.
+    """
+
+    bundled: NormalFit
+    one_to_one: float | None = None
+    one_to_one_fmr: float | None = None
+    fmrs: tuple[float, ...] = ()
+    thresholds: tuple[float, ...] = ()
+    threshold_for: str = "everyone"
+    headroom: float = 0.0
+
+    @classmethod
+    def of(cls, model: LoadedModel, bundled: NormalFit | None = None) -> ImpostorScores:
+        """Give `bundled` if it is known, so that the model need not embed those faces again."""
+        bundled, calibration = bundled or _fit_bundled(model), model.calibration
+        if calibration is None:
+            return cls(bundled, model.info.threshold, model.info.fmr)
+        headroom = _headroom(calibration, bundled)
+        scores = cls(bundled, threshold_for=calibration.threshold_for, headroom=headroom)
+        if calibration.curve is None:
+            return dataclasses.replace(
+                scores, one_to_one=model.info.threshold, one_to_one_fmr=model.info.fmr
+            )
+        all_thresholds, all_fmrs = calibration.curve[:, ::-1]
+        least = min(MIN_ERRORS / calibration.impostors, 0.5)
+        fmrs = np.append(least, all_fmrs[all_fmrs > least])
+        thresholds = np.interp(fmrs, all_fmrs, all_thresholds)
+        return dataclasses.replace(
+            scores, fmrs=tuple(fmrs.tolist()), thresholds=tuple(thresholds.tolist())
+        )
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> ImpostorScores:
+        curve = {name: tuple(stored[name]) for name in ("fmrs", "thresholds")}
+        return cls(**{**stored, **curve, "bundled": NormalFit(*stored["bundled"])})
+
+    @property
+    def normal_fit(self) -> NormalFit:
+        """The bundled faces' curve, moved to agree with any threshold that other faces gave."""
+        if self.fmrs:
+            return self.bundled.through(self.thresholds[0], self.fmrs[0])
+        if self.one_to_one is not None and self.one_to_one_fmr:
+            return self.bundled.through(self.one_to_one, self.one_to_one_fmr)
+        return self.bundled
+
+    def supports(self, fmr: float) -> bool:
+        """Whether the cohort had enough pairs to set a threshold for `fmr`."""
+        return bool(self.fmrs) and fmr >= self.fmrs[0]
+
+    def threshold_at(self, fmr: float) -> float:
+        """The cohort's threshold for `fmr`, or for the least FMR that it supports."""
+        return float(np.interp(fmr, self.fmrs, self.thresholds))
+
+
+def _headroom(calibration: Calibration, bundled: NormalFit) -> float:
+    """The calibration's headroom for look-alikes, or an estimate if it was made for everyone.
+
+    Without headroom, a small cohort's calibration names a fifth or more of the small children who
+    are strangers. The estimate is what `calibrate` does where it cannot find look-alikes: it holds
+    everyone far under the target, here on a normal curve, and adds a small cohort's margin.
+    """
+    if calibration.threshold_for == "lookalikes":
+        return calibration.headroom
+    fmr = calibration.fmr
+    deviations = _deviations_for(fmr / STRICTER_WITHOUT_LOOKS) - _deviations_for(fmr)
+    deviations += margin_in_deviations(len(calibration.people), fmr)
+    median, higher = (calibration.threshold_at(NormalDist().cdf(-z)) for z in (0, 1))
+    if median is None or higher is None:  # A calibration before format 3 has no curve.
+        median, higher = bundled.above(0), bundled.above(1)
+    return deviations * (higher - median)
+
+
+def _fit_bundled(model: LoadedModel) -> NormalFit:
+    crops = resized(bundled_faces(), model.info.image_size)
+    templates = model.templates(*model.embed_with_features(crops))
+    return NormalFit.of(templates, np.arange(len(crops)) % PEOPLE)
+
+
+class NormalFit(NamedTuple):
+    """Impostor scores as a normal curve. A person who is there twice hardly moves it.
+
+    It is fitted after Fisher's transform, so that no number of deviations passes what a photo
+    scores against itself. `shift` is the usual offset, which is removed before the transform.
+    """
+
+    centre: float
+    spread: float
+    shift: float
+
+    @classmethod
+    def of(cls, templates: Templates, people: np.ndarray) -> NormalFit:
+        scores = templates.against(templates)[people[:, None] < people]
+        shift = float(np.median(templates.offsets))
+        normal = _fisher(scores + shift)
+        centre = float(np.median(normal))
+        return cls(centre, _DEVIATION_OVER_MAD * float(np.median(np.abs(normal - centre))), shift)
+
+    def above(self, deviations: float) -> float:
+        """The score that is this many standard deviations above the median."""
+        return float(np.tanh(self.centre + deviations * self.spread)) - self.shift
+
+    def through(self, threshold: float, fmr: float) -> NormalFit:
+        """Moves the centre so that `threshold` gives `fmr`."""
+        centre = float(_fisher(threshold + self.shift)) - _deviations_for(fmr) * self.spread
+        return self._replace(centre=centre)
+
+
+def _deviations_for(fmr: float) -> float:
+    return -NormalDist().inv_cdf(fmr)
+
+
+def _fisher(cosines: np.ndarray | float) -> np.ndarray:
+    return np.arctanh(np.clip(cosines, -0.9999, 0.9999))

@@ -1,7 +1,9 @@
 """The one file is the whole gallery, whatever is done to it."""
 
 import contextlib
+import dataclasses
 import functools
+import json
 import os
 import shutil
 import sqlite3
@@ -153,6 +155,26 @@ def test_format_2_opens_unchanged_and_is_whole_after_a_write(gallery, model, own
     old.enroll("new", own(11)[0])
     now_names, now = Plain(desk).templates()
     assert now_names == [*names, "new"] and (now.vectors[:-1] == templates.vectors).all()
+
+
+def test_format_2_with_a_calibration_for_everyone_gains_headroom(
+    model, calibration, own, desk, caplog
+):
+    loose = model.with_settings(
+        dataclasses.replace(calibration, threshold_for="everyone", headroom=0.0)
+    )
+    lf.Gallery(desk, loose, align="none").enroll("a", own(0)[0])
+    as_format_2(desk)
+    with contextlib.closing(sqlite3.connect(desk, isolation_level=None)) as db:
+        (stored,) = db.execute("SELECT evidence FROM gallery").fetchone()
+        older = json.loads(stored) | {"threshold_for": "everyone", "headroom": 0.0}
+        db.execute("UPDATE gallery SET evidence = ?", [json.dumps(older)])
+    with pytest.raises(lf.LfaceError, match="with its model"):
+        _ = lf.Gallery(desk).threshold
+    opened = lf.Gallery(desk, loose, align="none")
+    as_before = pytest.approx(loose.calibration.threshold, abs=1e-4)
+    assert lf.Gallery(desk).threshold == opened.threshold > Plain(desk).threshold == as_before
+    assert opened.identify(own(0)[5]).name == "a" and "raised its own" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["Robert'); DROP TABLE templates;--", "\x1b[2J\n\0é\udcff %_"])

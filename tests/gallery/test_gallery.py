@@ -7,14 +7,14 @@ import shutil
 
 import numpy as np
 import pytest
-from samples import write
+from samples import visitors, write
 
 import lface_tf as lf
 from lface_tf.calibration.templates import Templates, unit
 from lface_tf.gallery import index as index_module
 from lface_tf.gallery.enrolling import find_doubles
 from lface_tf.gallery.index import Index
-from lface_tf.gallery.threshold import Evidence, Scale, find_limits
+from lface_tf.gallery.threshold import ImpostorScores, NormalFit, find_thresholds
 from lface_tf.models.model import Detection
 
 Plain = functools.partial(lf.Gallery, uncalibrated=True)
@@ -115,9 +115,7 @@ def test_a_template_that_was_made_in_another_way_is_refused(model, calibration, 
 
 def test_a_forgotten_setting_does_not_loosen_the_threshold(model, calibration, own, desk):
     strict = model.with_settings(calibration)
-    loose = model.with_settings(
-        dataclasses.replace(calibration, threshold_for="everyone", headroom=0.0)
-    )
+    loose = model.with_settings(dataclasses.replace(calibration, headroom=0.0))
     gallery = lf.Gallery(desk, strict, 0.005, align="none")
     gallery.enroll("a", own(0)[:2])
     other = lf.Gallery(desk, loose, align="none")
@@ -125,6 +123,26 @@ def test_a_forgotten_setting_does_not_loosen_the_threshold(model, calibration, o
     assert lf.Gallery(desk).threshold == gallery.threshold > lf.Gallery(desk, fpir=0.01).threshold
     assert other.threshold == pytest.approx(gallery.threshold - calibration.headroom)
     assert calibration.headroom > 0
+
+
+def test_a_calibration_for_everyone_still_keeps_out_the_strangers_whom_the_model_crowds(model):
+    """It is fitted on the gallery's own hundred members, a tenth of whom are crowded."""
+    faces, people, _ = visitors(100, most_photos=2, crowding=7)
+    strangers = visitors(3000, most_photos=1, crowding=7, seed=1)[0][::10]
+    fitted = lf.Calibration.fit(faces, people, method="none", threshold_for="everyone")
+    index = Index().extended(list(map(str, people)), fitted.templates(faces))
+    best = index.scores(fitted.templates(strangers)).max(axis=1)
+    bundled = NormalFit.of(index.templates, people)
+    for calibration in (fitted, dataclasses.replace(fitted, curve=None)):
+        impostors = ImpostorScores.of(dataclasses.replace(model, calibration=calibration), bundled)
+        threshold = find_thresholds(index, 0.01, impostors).threshold
+        assert np.mean(best > threshold) <= 0.02 < np.mean(best > threshold - impostors.headroom)
+        assert np.mean(index.templates.pair_scores(*genuine_pairs(people)) > threshold) > 0.3
+
+
+def genuine_pairs(people):
+    firsts = np.flatnonzero(np.diff(people) == 0)
+    return firsts, firsts + 1
 
 
 def test_another_persons_photos_under_a_name_are_refused_unless_forced(gallery, own):
@@ -314,14 +332,19 @@ def test_doubles_are_those_that_every_pair_shows(monkeypatch):
 @pytest.mark.parametrize(("people", "most"), [(1, 0.07), (15, 0.05), (600, 0.07)])
 def test_the_threshold_admits_its_share_of_strangers(people, most):
     generator, rates = np.random.default_rng(0), []
-    evidence = Evidence(Scale.of(random_index(generator, 80, 1)[0].templates, np.arange(80)))
+    impostors = ImpostorScores(
+        NormalFit.of(random_index(generator, 80, 1)[0].templates, np.arange(80))
+    )
     for _ in range(8):
         index, _ = random_index(generator, people, 2)
-        limits, strangers = find_limits(index, 0.05, evidence), random_index(generator, 500, 1)[0]
-        rates.append(np.mean(index.scores(strangers.templates).max(axis=1) > limits.threshold))
-        assert bool(limits.warning) == (people < 60)
+        thresholds, strangers = (
+            find_thresholds(index, 0.05, impostors),
+            random_index(generator, 500, 1)[0],
+        )
+        rates.append(np.mean(index.scores(strangers.templates).max(axis=1) > thresholds.threshold))
+        assert bool(thresholds.warning) == (people < 60)
     assert (0.035 if people > 20 else 0.001) < np.mean(rates) < most
     held = {"threshold_for": "lookalikes", "headroom": 0.1}
-    stricter = find_limits(index, 0.05, dataclasses.replace(evidence, **held))
-    assert stricter.alike == pytest.approx(limits.alike + 0.1) and not stricter.warning
-    assert stricter.threshold == pytest.approx(limits.threshold + 0.1)
+    stricter = find_thresholds(index, 0.05, dataclasses.replace(impostors, **held))
+    assert stricter.alike == pytest.approx(thresholds.alike + 0.1) and not stricter.warning
+    assert stricter.threshold == pytest.approx(thresholds.threshold + 0.1)
