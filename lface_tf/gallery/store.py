@@ -30,7 +30,7 @@ from lface_tf.storage import FORMAT_VERSIONS, atomic_file, real
 
 _APPLICATION = int.from_bytes(b"lfce")
 # Each write adds a revision, and a removal deletes all the earlier ones. So a reader who finds
-# their revision in the file needs to read only the later templates, wherever the file has come from.
+# their revision in the file needs to read only the later templates, whatever its origin.
 # The column `evidence` holds the `ImpostorScores` as JSON, and `shift` holds a template's offset.
 _SCHEMA = f"""
     DROP TABLE IF EXISTS gallery;

@@ -172,7 +172,7 @@ def test_format_2_with_a_calibration_for_everyone_gains_headroom(
     with pytest.raises(lf.LfaceError, match="with its model"):
         _ = lf.Gallery(desk).threshold
     opened = lf.Gallery(desk, loose, align="none")
-    as_before = pytest.approx(loose.calibration.threshold, abs=1e-4)
+    as_before = pytest.approx(calibration.threshold - calibration.headroom, abs=1e-4)
     assert lf.Gallery(desk).threshold == opened.threshold > Plain(desk).threshold == as_before
     assert opened.identify(own(0)[5]).name == "a" and "raised its own" in caplog.text
 

@@ -126,9 +126,11 @@ def test_a_forgotten_setting_does_not_loosen_the_threshold(model, calibration, o
 
 
 def test_a_calibration_for_everyone_still_keeps_out_the_strangers_whom_the_model_crowds(model):
-    """It is fitted on the gallery's own hundred members, a tenth of whom are crowded."""
-    faces, people, _ = visitors(100, most_photos=2, crowding=7)
-    strangers = visitors(3000, most_photos=1, crowding=7, seed=1)[0][::10]
+    """It is fitted on the gallery's own members, only one of whom is of the crowded kind."""
+    faces, people, _ = visitors(100, most_photos=2, crowding=8)
+    kept = (people % 10 != 0) | (people == 0)
+    faces, people = faces[kept], people[kept]
+    strangers = visitors(3000, most_photos=1, crowding=8, seed=1)[0][::10]
     fitted = lf.Calibration.fit(faces, people, method="none", threshold_for="everyone")
     index = Index().extended(list(map(str, people)), fitted.templates(faces))
     best = index.scores(fitted.templates(strangers)).max(axis=1)
