@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import hashlib
 import logging
+import os
 import re
 import tempfile
 from collections import Counter
@@ -176,6 +177,7 @@ class _Spool:
     def fill(self, rows: np.ndarray, packing: Packing) -> dict[str, str]:
         """Crops the faces at `rows`, and returns the reason for each that failed."""
         faces, failed = self._source.only(rows).faces, {}
+        self._file.seek(0, os.SEEK_END)
         encode = functools.partial(_encode, as_jpeg=packing.as_jpeg, is_bgr=packing.is_bgr)
         results = map_images(encode, packing.cropper, faces, "Reading")
         for row, result in zip(rows, results, strict=True):

@@ -318,10 +318,11 @@ def test_the_lists_that_are_written_are_read_whatever_the_names(pack, tmp_path):
     assert chosen == [path for path in known if path.split("/")[0] not in data.manifest.classes]
 
 
-def test_crops_are_the_pixels_that_were_packed(pack, lface, refused, tmp_path):
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_crops_are_the_pixels_that_were_packed(seed, pack, lface, refused, tmp_path):
     source = write_people(tmp_path / "in/Asian", people=4, size=48).parent
     write(source / "Asian/p000/p000_0001.png", encoded(pattern(9), "PNG"))
-    data = pack(source, "--write_crops", "--test_share=.5")
+    data = pack(source, "--write_crops", "--test_share=.5", f"--seed={seed}")
     written = sorted((data.folder / "crops").glob("*/*.png"))
     assert [path.parent.name for path in written] == ["p000"] + [f"p00{n // 2}" for n in range(8)]
     pixels = {(path.parent.name, Image.open(path).tobytes()) for path in written}

@@ -30,7 +30,7 @@ JOBS = {
         [*FACES, "--fmr=.1", "--output={out}"],
         lambda out: len(lf.Calibration.load(out).people),
     ),
-    "enroll": ([*FACES, "--gallery={out}"], enrolled),
+    "enroll": ([*FACES, "--gallery={out}", "--uncalibrated"], enrolled),
 }
 
 
