@@ -119,6 +119,16 @@ class Monitoring(TrafficMetrics):
         target = round_percent(self.target_fmr)
         return f"The threshold is {self.threshold:.4f}, for an FMR of {target} among {whom}."
 
+    def served_worst(self) -> str:
+        """Who is falsely matched most often, as far as traffic without names can show it."""
+        if math.isnan(self.everyone.fmr):
+            return "Unknown, since no FMR can be measured."
+        everyone = f"Everyone's FMR is {_percent(self.everyone.fmr)}."
+        if math.isnan(self.lookalikes.fmr):
+            return f"Unknown, since these embeddings do not show who looks alike. {everyone}"
+        lookalikes = _percent(self.lookalikes.fmr)
+        return f"The faces that most resemble each other (look-alikes), at {lookalikes}. {everyone}"
+
     def figures(self) -> list[list[str]]:
         """Each figure's name, value and context. Those who are served worst come first."""
         rows = [
@@ -186,7 +196,7 @@ class Monitoring(TrafficMetrics):
             if math.isnan(self.everyone.fmr):
                 return "unknown", ""
             return "unknown", "it needs the features that `lface embed` writes"
-        value, low, high = (_two_digits(100 * own) + "%" for own in (rate.fmr, *rate.interval))
+        value, low, high = map(_percent, (rate.fmr, *rate.interval))
         return value, f"{low} to {high}; {_two_digits(rate.fmr / self.target_fmr)} times the target"
 
 
@@ -259,6 +269,10 @@ def _command_with_whole_paths(config: CalibrateConfig) -> str:
                 value = "~" / value.relative_to(Path.home())
         flags.append(f"--{field.name}" if value is True else f"--{field.name}={value}")
     return shlex.join(["lface", "calibrate", *flags])
+
+
+def _percent(rate: float) -> str:
+    return f"{_two_digits(100 * rate)}%"
 
 
 def _two_digits(value: float) -> str:

@@ -77,6 +77,8 @@ def test_a_crowded_group_fails_while_everyones_rate_is_within_the_limit(whom, cr
     result = monitor(faces, whom, features=features)
     assert result.verdict == "fails" and result.everyones_fmr < result.limit
     assert result.finding.startswith("The look-alikes' FMR is over")
+    first_screen = Path("out/report.html").read_text().partition("<table")[0]
+    assert f"(look-alikes), at {result.figures()[0][1]}." in first_screen
 
 
 def test_without_looks_everyones_rate_stands_in_for_the_look_alikes():
