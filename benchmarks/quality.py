@@ -84,7 +84,7 @@ def crops_of(model, photos, subset, landmarks, cache, people):
 
 def embed(model, crops):
     """Zeros where no face was found."""
-    embeddings = np.zeros((len(crops["found"]), model.info.spec.embedding_size), np.float32)
+    embeddings = np.zeros((len(crops["found"]), model.info.embedding_size), np.float32)
     if crops["found"].any():
         embeddings[crops["found"]] = model.embed(crops["pixels"])
     return {"embeddings": embeddings}
@@ -113,7 +113,7 @@ def damage(model, photos, subset, landmarks, threshold, cache, people=100):
         kind: cached(files[kind], functools.partial(embed, model, own))["embeddings"]
         for kind, own in crops.items()
     }
-    survey = Survey.of(functools.partial(embed_once, model, cache), model.info.spec.image_size)
+    survey = Survey.of(functools.partial(embed_once, model, cache), model.info.image_size)
     gate, enrolled = find_gate(survey), embedded.pop("enrolled")
     print("Strangers who both pass and match: by pixels alone, gated, and with that kind left out.")
     print("Then the photos refused, and the people not recognised: by pixels alone, and gated.")

@@ -308,8 +308,8 @@ def _write_set_aside(
     are copied if `--images` could not read the source. Their hashes are added to `digests`.
     """
     listed: dict[str, list[str]] = {part: [] for part in parts.values()}
-    names = {person: person for person in parts}
-    for row, face, place in _file_names(source, rows, names, ".png" if is_bgr else ""):
+    folders = {person: person for person in parts}
+    for row, face, place in _file_names(source, rows, folders, ".png" if is_bgr else ""):
         try:
             if data := face.read():
                 digests[row] = _digest(data)
