@@ -170,3 +170,16 @@ def upgrade_evaluation(content: dict[str, Any], replicates: dict[tuple[str, ...]
             low, high = content["intervals"]["lookalikes"].get(name) or (None, None)
             row |= {rate: alike[name], f"{rate}_low": low, f"{rate}_high": high}
         content["by_group"].append(row)
+
+
+# Runs
+
+
+def run_recipe(recipe: dict[str, Any], *, takes_gamma: bool) -> dict[str, Any]:
+    """For a head that takes no γ, 0.2 recorded the γ that it was given, and not the 0 it used."""
+    return recipe if takes_gamma else {**recipe, "gamma": 0.0}
+
+
+def checkpoint_may_lack(name: str) -> bool:
+    """0.2 saved one of a head's variables of each name, and no generator of a sharded head."""
+    return "#" in name or name.removeprefix("head/") in ("seed_generator_state", "sampler", "mixer")

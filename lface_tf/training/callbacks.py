@@ -1,34 +1,207 @@
-"""Watches the steps of `fit`: progress, divergence, step checkpoints and requests to stop."""
+"""The Keras callbacks of a run.
+
+At the end of an epoch, `FavoritismCallback` updates the head, `Rebalancer` updates the sampling
+weights, `EpochReport` measures and records the model, the user's callbacks see its figures, and
+`Supervisor` saves a checkpoint.
+"""
+
+from __future__ import annotations
 
 import contextlib
 import dataclasses
+import logging
 import math
 import signal
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
+from lface_tf.audit.benchmarks import Benchmark, headline_figures
 from lface_tf.errors import LfaceError
+from lface_tf.heads.base import MarginHead
 from lface_tf.heads.callback import FavoritismCallback
-from lface_tf.heads.lookalike import References, reference_classes
+from lface_tf.heads.epoch import ClassTable, Favoritism, class_table
 from lface_tf.heads.registry import HEADS
 from lface_tf.progress import progress_bar
-from lface_tf.training.checkpoints import Checkpoints, diverged
+from lface_tf.runtime import nested_layers
+from lface_tf.training.checkpoints import Checkpoints
 from lface_tf.training.distributed import Replicas
-from lface_tf.training.model import Trained
+from lface_tf.training.history import Journal
+from lface_tf.training.model import InferenceCopy, Trained
 from lface_tf.training.plan import Plan
-from lface_tf.training.run import Progress, RunFolder
+from lface_tf.training.run import Diverged, Progress
 from lface_tf.training.settings import TrainConfig
-from lface_tf.training.sharding import ShardedModel, Shards
+from lface_tf.training.validation import held_out_figures
 
-# MERGED: Watches the steps of `fit`: progress, divergence, step checkpoints and requests to stop.
+_log = logging.getLogger(__name__)
+# The embeddings have collapsed when those of this many training images, at unit length, have a
+# mean squared distance from their centre below this.
+_WATCHED_IMAGES, _COLLAPSED = 32, 1e-5
+# Until BatchNorm's moving statistics have caught up, a healthy network's embeddings are alike too.
+# That takes this many times 1 / (1 - momentum) steps, which is 200 for our own networks.
+_TIMES_TO_CATCH_UP, _OUR_MOMENTUM = 20, 0.9
+_REPLACED = {
+    keras.callbacks.LearningRateScheduler: "`schedule` sets the learning rate",
+    keras.callbacks.ReduceLROnPlateau: "`schedule` sets the learning rate",
+    keras.callbacks.BackupAndRestore: "a run resumes from its own checkpoints",
+}
+
+
+class RunCallbacks(keras.callbacks.CallbackList):
+    """Shows a run to its callbacks as one call of `fit`, although each epoch is a call of its own.
+
+    Attributes:
+        first_step: the step within its epoch at which the next call of `fit` begins.
+    """
+
+    def __init__(self, callbacks: list[Any], model: keras.Model, **params: int) -> None:
+        super().__init__(callbacks, add_history=True, model=model, verbose=0, **params)
+        self.first_step = 0
+        self._begun = False
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        if not self._begun:
+            self._begun = True
+            super().on_train_begin(logs)
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        super().on_train_batch_begin(self.first_step + batch, logs)
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        super().on_train_batch_end(self.first_step + batch, logs)
+
+    def on_train_end(self, logs: Any = None) -> None:
+        """Waits for `end_run`."""
+
+    def end_run(self) -> None:
+        history = self.model.history.history
+        super().on_train_end({name: values[-1] for name, values in history.items()})
+
+
+class Rebalancer(keras.callbacks.Callback):
+    """Keeps the weight with which each class's images are drawn. Every worker must have one.
+
+    Attributes:
+        variables: what a checkpoint must hold, by name.
+    """
+
+    def __init__(self, config: TrainConfig, model: Trained, num_classes: int) -> None:
+        super().__init__()
+        self._config, self._head = config, model.head
+        self.variables: dict[str, keras.Variable] = {}
+        if config.rebalance:
+            self._weights = keras.Variable("ones", (num_classes,), "float32", trainable=False)
+            self.variables["sampling_weights"] = self._weights
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self.update(epochs_done=epoch + 1)
+
+    def update(self, epochs_done: int) -> None:
+        if self._config.rebalances_after(epochs_done):
+            self._weights.assign(self._head.sampling_weights(self._config.rebalance))
+
+    def weights(self) -> np.ndarray | None:
+        """Each class's weight, or None while they are all equal."""
+        if not self._config.rebalance:
+            return None
+        weights = self._weights.numpy()
+        return weights if np.ptp(weights) else None
+
+
+class EpochReport(keras.callbacks.Callback):
+    """Measures the model after each epoch, and writes the figures to the logs and the run folder.
+
+    Only the first worker has one.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        progress: Progress,
+        favoritism: FavoritismCallback,
+        inference: InferenceCopy,
+        benchmarks: Sequence[Benchmark],
+    ) -> None:
+        super().__init__()
+        self._plan, self._progress = plan, progress
+        self._favoritism, self._inference = favoritism, inference
+        self._benchmarks = [benchmark for benchmark in benchmarks if not benchmark.is_ijb]
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._journal = Journal(self._plan.run, self._plan.training.names, self._progress)
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._first_step, self._start = self._progress.step, time.monotonic()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        plan, step = self._plan, self._progress.step
+        images = (step - self._first_step) * plan.config.batch_size
+        (summary,) = self._favoritism.summaries
+        figures = {
+            "loss": logs["loss"],
+            "accuracy": logs["accuracy"],
+            "learning_rate": float(self.model.optimizer.learning_rate),
+            "images_per_second": images / (time.monotonic() - self._start),
+            **summary.figures,
+        }
+        self._check_for_collapse(step)
+        if plan.validation:
+            figures |= held_out_figures(plan.validation, self._inference.embed(plan.validation))
+        if table := self._class_table(summary.favoritism):
+            figures["known_accuracy"] = float(np.nanmean(table.held_out_accuracy))
+        for benchmark in self._benchmarks:
+            figures |= headline_figures(self._inference.score(benchmark))
+        self._journal.record({"epoch": epoch + 1, "step": step, **figures}, summary, table)
+        _log.info("%s", self._epoch_line(epoch + 1, figures))
+        logs.update(figures)
+
+    def _check_for_collapse(self, step: int) -> None:
+        """The loss stays finite when every face gets one embedding, so it does not show this."""
+        plan, config = self._plan, self._plan.config
+        layers = nested_layers(self.model.embedder)
+        momentum = max(_OUR_MOMENTUM, *(getattr(layer, "momentum", 0) for layer in layers))
+        caught_up = step >= round(_TIMES_TO_CATCH_UP / max(1 - momentum, 1e-6))
+        early = not (caught_up or config.freeze_batch_norm)
+        if early and step < plan.steps:
+            return
+        embeddings = self._inference.embed(plan.training.take(slice(_WATCHED_IMAGES)))
+        if embeddings.var(axis=0).sum() < _COLLAPSED:
+            short = " So few steps may also be too few for BatchNorm: try more `epochs`."
+            raise Diverged(
+                f"All embeddings had collapsed to one by step {step:,}, so nothing is exported. "
+                f"The usual cause is too high a `learning_rate` ({config.learning_rate:g}) or "
+                f"`weight_decay` ({config.weight_decay:g}): lower them, in another `run_dir`."
+                + (short if early else "")
+            )
+
+    def _class_table(self, favoritism: Favoritism | None) -> ClassTable | None:
+        known = self._plan.known
+        if known is None:
+            return None
+        head, labels = self.model.head, self._plan.training.classes_of(known)
+        assert isinstance(head, MarginHead)  # The settings refuse held-out photos with shards.
+        weights = head.class_values("class_weights")
+        return class_table(self._inference.embed(known), labels, weights, head.scale, favoritism)
+
+    def _epoch_line(self, epoch: int, figures: dict[str, float]) -> str:
+        epochs = self._plan.config.epochs
+        line = f"Epoch {epoch:>{len(str(epochs))}}/{epochs}  loss {figures['loss']:7.3f}"
+        line += f"  accuracy {figures['accuracy']:.3f}"
+        if "known_accuracy" in figures:
+            line += f" ({figures['known_accuracy']:.3f} held out)"
+        if "val_eer" in figures:
+            line += f"  held-out EER {figures['val_eer']:.4f}"
+        for benchmark in self._benchmarks:
+            line += f"  {benchmark.name} {figures[f'{benchmark.name}_accuracy']:.4f}"
+        return f"{line}  {figures['images_per_second']:,.0f} images/s"
 
 
 class Paused(Exception):
-    """The run stopped early, on `signal_number` or at `stop_at_step` (0), and was saved."""
+    """The run was saved and stopped early, on `signal_number` or, if that is 0, at a given step."""
 
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)
@@ -36,25 +209,27 @@ class Paused(Exception):
 
 
 class Supervisor(keras.callbacks.Callback):
-    """Leaves `fit` by raising, so that no callback takes part of an epoch for a whole one."""
+    """Counts the steps, saves checkpoints, and stops a run that diverges or is asked to pause.
+
+    It must be the last callback. Within an epoch it leaves `fit` only by raising, so that no other
+    callback takes part of an epoch for a whole one.
+
+    Attributes:
+        stopped_early: whether a user's callback has ended the run by setting `stop_training`.
+    """
 
     def __init__(
-        self,
-        plan: Plan,
-        run: RunFolder,
-        replicas: Replicas,
-        checkpoints: Checkpoints,
-        progress: Progress,
+        self, plan: Plan, progress: Progress, checkpoints: Checkpoints, replicas: Replicas
     ) -> None:
         super().__init__()
-        self._config, self._steps = plan.config, plan.steps_per_epoch
-        self._run, self._replicas = run, replicas
-        self._checkpoints, self._progress = checkpoints, progress
-        self._signal = 0
+        self._plan, self._progress = plan, progress
+        self._checkpoints, self._replicas = checkpoints, replicas
+        self._signal, self._stop_requested, self.stopped_early = 0, False, False
+        self._open_bar = contextlib.ExitStack()
 
     @contextlib.contextmanager
-    def catching_signals(self) -> Iterator[None]:
-        """SIGTERM and Ctrl-C then wait for the step to end. A second Ctrl-C does not."""
+    def watching(self) -> Iterator[None]:
+        """Makes SIGTERM and Ctrl-C wait for the step to end. A second Ctrl-C does not wait."""
 
         def note(number: int, _: Any) -> None:
             if self._signal and number == signal.SIGINT:
@@ -67,65 +242,78 @@ class Supervisor(keras.callbacks.Callback):
         try:
             yield
         finally:
+            self._open_bar.close()
             for number, handler in previous.items():
                 signal.signal(number, handler)
 
-    @contextlib.contextmanager
-    def epoch(self, epoch: int) -> Iterator[None]:
-        title = f"Epoch {epoch + 1}/{self._config.epochs}"
-        with progress_bar(title, self._steps, "steps", self._progress.step % self._steps) as bar:
-            self._bar = bar
-            yield
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        title, steps = f"Epoch {epoch + 1}/{self._plan.config.epochs}", self._plan.steps_per_epoch
+        bar = progress_bar(title, steps, "steps", self._progress.step % steps)
+        self._bar = self._open_bar.enter_context(bar)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._progress.step += 1
-        step, every = self._progress.step, self._config.checkpoint_steps
+        step, every = self._progress.step, self._plan.config.checkpoint_steps
         if not math.isfinite(logs["loss"]):
-            raise diverged(f"the loss is {logs['loss']}", step, self._run)
+            raise self._plan.run.diverged(f"the loss is {logs['loss']}", step)
         self._bar.set_postfix_str(f"loss {logs['loss']:.3f}", refresh=False)
         self._bar.update()
-        if step % self._steps:  # An epoch's last step is saved after the favoritism update.
-            self.save_or_pause(due=bool(every) and step % every == 0)
+        # Keras would end the epoch here, so a request to stop is kept until its real end.
+        self._stop_requested |= bool(self.model.stop_training)
+        self.model.stop_training = False
+        if step % self._plan.steps_per_epoch:
+            self._save_or_pause(due=bool(every) and step % every == 0)
+        else:  # An epoch's last step is saved once the other callbacks have ended the epoch.
+            self._open_bar.close()
 
-    def save_or_pause(self, *, due: bool) -> None:
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._save_or_pause(due=True)
+        requested = self._stop_requested or self.model.stop_training
+        self.stopped_early = bool(self._replicas.from_all(int(requested)).any())
+
+    def _save_or_pause(self, *, due: bool) -> None:
         step = self._progress.step
         number = int(self._replicas.from_all(self._signal).max())
-        finished = step == self._steps * self._config.epochs
-        pause = bool(number) or (step == self._config.stop_at_step and not finished)
+        pause = bool(number) or step == self._plan.config.stop_at_step < self._plan.steps
         if due or pause:
             self._checkpoints.save(self._progress)
         if pause:
             raise Paused(number)
 
 
-# MERGED: The Keras callbacks of `lf.train(callbacks=...)`, which see a run as one call of `fit`.
-
-
-_REPLACED = {
-    keras.callbacks.LearningRateScheduler: "`schedule` sets the learning rate",
-    keras.callbacks.ReduceLROnPlateau: "`schedule` sets the learning rate",
-    keras.callbacks.BackupAndRestore: "a run resumes from its own checkpoints",
-}
-
-
 @dataclasses.dataclass(frozen=True)
 class UserCallbacks:
-    """
-    Attributes:
-        favoritism: theirs, which takes the place of ours.
-    """
+    """What a program gave as `lf.train(callbacks=...)`. Its `favoritism` replaces our own."""
 
-    favoritism: FavoritismCallback | None = None
-    others: tuple[keras.callbacks.Callback, ...] = ()
+    favoritism: FavoritismCallback | None
+    others: tuple[keras.callbacks.Callback, ...]
+
+    @classmethod
+    def of(cls, callbacks: Sequence[Any] | None) -> UserCallbacks:
+        """Refuses any callback that could not do its work in a run."""
+        given = keras.tree.flatten(callbacks or ())
+        for callback in given:
+            if not isinstance(callback, keras.callbacks.Callback):
+                raise LfaceError(f"`callbacks` takes Keras callbacks; got {callback!r:.80}.")
+            for kind, reason in _REPLACED.items():
+                if isinstance(callback, kind):
+                    raise LfaceError(f"`callbacks` cannot have {kind.__name__}: {reason}.")
+        favoritism = [callback for callback in given if isinstance(callback, FavoritismCallback)]
+        if len(favoritism) > 1:
+            raise LfaceError(f"`callbacks` may have one FavoritismCallback; got {len(favoritism)}.")
+        if any(callback.held_out is not None for callback in favoritism):
+            raise LfaceError("In `callbacks`, held_out is not read. Use `validation_photos`.")
+        others = tuple(callback for callback in given if callback not in favoritism)
+        return cls(next(iter(favoritism), None), others)
 
     @property
     def rule(self) -> str:
-        """The name of their map from f_c to d_c, by which a run knows it again."""
+        """The name of the user's map from f_c to d_c. A run resumes only with the same name."""
         rule = self.favoritism.rule if self.favoritism else None
         return "" if rule is None else getattr(rule, "__name__", type(rule).__name__)
 
     def applied_to(self, config: TrainConfig) -> TrainConfig:
-        """With their γ and h, so that the run records what it used."""
+        """Returns the settings with the callback's γ and h, so that the run records them."""
         if not self.favoritism:
             return config
         if HEADS[config.head].is_ours and not config.takes("gamma"):
@@ -138,121 +326,4 @@ class UserCallbacks:
         for name, value in theirs.items():
             if getattr(config, name) not in (value, getattr(TrainConfig, name)):
                 raise LfaceError(f"Give `{name}` to the FavoritismCallback in `callbacks` alone.")
-        return dataclasses.replace(config, **theirs)
-
-
-def sort_callbacks(callbacks: Sequence[Any] | None) -> UserCallbacks:
-    """Refuses those that could not do their work in a run."""
-    given = keras.tree.flatten(callbacks or ())
-    for callback in given:
-        if not isinstance(callback, keras.callbacks.Callback):
-            raise LfaceError(f"`callbacks` takes Keras callbacks; got {callback!r:.80}.")
-        for kind, reason in _REPLACED.items():
-            if isinstance(callback, kind):
-                raise LfaceError(f"`callbacks` cannot have {kind.__name__}: {reason}.")
-    favoritism = [callback for callback in given if isinstance(callback, FavoritismCallback)]
-    if len(favoritism) > 1:
-        raise LfaceError(f"`callbacks` may have one FavoritismCallback; got {len(favoritism)}.")
-    if any(callback.held_out is not None for callback in favoritism):
-        raise LfaceError("In `callbacks`, held_out is not read. Use `validation_photos`.")
-    others = tuple(callback for callback in given if callback not in favoritism)
-    return UserCallbacks(next(iter(favoritism), None), others)
-
-
-class Relay(keras.callbacks.Callback):
-    """Passes on the steps of each epoch's own `fit`. The loop itself calls the other hooks.
-
-    Attributes:
-        stop_requested: whether a callback has set the model's `stop_training`.
-    """
-
-    def __init__(
-        self, callbacks: Sequence[keras.callbacks.Callback], model: keras.Model, **params: int
-    ) -> None:
-        super().__init__()
-        self.set_model(model)
-        self.callbacks = callbacks
-        self._first_step = 0
-        self.stop_requested = False
-        for callback in callbacks:
-            callback.set_model(model)
-            callback.set_params({"verbose": 0, **params})
-
-    def begin_run(self) -> None:
-        self._call("on_train_begin", {})
-
-    def begin_epoch(self, epoch: int, first_step: int) -> None:
-        self._first_step = first_step
-        self._call("on_epoch_begin", epoch, {})
-
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        self._call("on_train_batch_begin", self._first_step + batch, logs)
-
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self._call("on_train_batch_end", self._first_step + batch, logs)
-
-    def end_epoch(self, epoch: int, figures: dict[str, float]) -> None:
-        self._call("on_epoch_end", epoch, dict(figures))
-
-    def end_run(self, figures: dict[str, float]) -> None:
-        self._call("on_train_end", dict(figures))
-
-    def _call(self, hook: str, *arguments: Any) -> None:
-        """A request to stop waits for the epoch's end, so that no part of one counts as whole."""
-        for callback in self.callbacks:
-            getattr(callback, hook)(*arguments)
-        self.stop_requested |= bool(getattr(self.model, "stop_training", False))
-        self.model.stop_training = False
-
-
-# MERGED: `rebalance`: each epoch draws the images of isolated classes more often.
-
-
-class Rebalancer:
-    """Keeps each class's sampling weight. Every worker must call `update` together.
-
-    Attributes:
-        variables: what a checkpoint must hold, by name.
-    """
-
-    def __init__(self, config: TrainConfig, model: Trained, num_classes: int) -> None:
-        self._config, self._model = config, model
-        self.variables: dict[str, keras.Variable] = {}
-        if config.rebalance:
-            self._weights = keras.Variable("ones", (num_classes,), "float32", trainable=False)
-            self.variables["sampling_weights"] = self._weights
-
-    def weights(self) -> np.ndarray | None:
-        """Each class's weight, or None while they are all equal."""
-        if not self._config.rebalance:
-            return None
-        weights = self._weights.numpy()
-        return weights if np.ptp(weights) else None
-
-    def update(self, epochs_done: int) -> None:
-        """Takes the weights anew from the class weights, if the schedule says so."""
-        if not self._config.rebalances_after(epochs_done):
-            return
-        strength = self._config.rebalance
-        if isinstance(self._model, ShardedModel):
-            shards = self._model.head
-            weights = shards.local[0].head.sampling_weights(strength, _sharded_contrast(shards))
-        else:
-            weights = self._model.head.sampling_weights(strength)
-        self._weights.assign(weights)
-
-
-def _sharded_contrast(shards: Shards) -> np.ndarray:
-    """Only the references' rows, and one number a class, pass between the workers."""
-    classes = reference_classes(shards.num_classes)
-    rows = np.zeros((len(classes), shards.local[0].head.class_weights.shape[1]), np.float32)
-    for shard in shards.local:
-        own = (shard.start <= classes) & (classes < shard.stop)
-        places = classes[own] - shard.start
-        rows[own] = keras.ops.take(shard.head.class_weights, places, axis=0)
-    references = References(classes, shards.replicas.summed(rows))
-    contrast = np.zeros(shards.num_classes, np.float32)
-    for shard in shards.local:
-        weights = shard.head.class_weights.numpy()
-        contrast[shard.start : shard.stop] = references.contrast(weights, shard.start)
-    return shards.replicas.summed(contrast)
+        return TrainConfig(**config.flags() | theirs)

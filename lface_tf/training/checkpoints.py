@@ -1,15 +1,17 @@
-"""A checkpoint is one `.npz` of every variable, so it appears whole or not at all.
+"""Saves and restores a run's variables, and finds the checkpoint to resume from.
 
-Sharded classes are too large for that. Each worker writes its own in blocks, and the `.npz` that
-names them comes last.
+A checkpoint is one `.npz` of every variable, so it appears whole or not at all. Sharded classes
+are too large for that. Each worker writes its own in blocks, and the `.npz` that names the blocks
+is written last.
 """
 
-import contextlib
+from __future__ import annotations
+
 import dataclasses
 import itertools
-import math
-import os
-from collections.abc import Iterator, Mapping
+import logging
+import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,29 +19,54 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from lface_tf import migrations
 from lface_tf.errors import LfaceError
-from lface_tf.formats.tables import csv_text
-from lface_tf.heads.epoch import ClassTable, EpochSummary, Favoritism
 from lface_tf.models.embedder import named_variables
-from lface_tf.storage import open_arrays, stamp, write_arrays, write_text
-from lface_tf.training.command import Diverged
+from lface_tf.storage import open_arrays, stamp, write_arrays
 from lface_tf.training.distributed import Replicas
 from lface_tf.training.model import Trained
 from lface_tf.training.optimizers import without_loss_scaling
-from lface_tf.training.run import BLOCKS, Progress, RunFolder, class_blocks
-from lface_tf.training.sharding import BLOCK, ShardedModel, head_variables, may_be_absent
+from lface_tf.training.plan import Plan
+from lface_tf.training.run import (
+    BLOCKS,
+    Progress,
+    RunFolder,
+    class_blocks,
+    is_intact,
+    read_progress,
+)
+from lface_tf.training.sharding import BLOCK, ShardedModel, head_variables
 
-# MERGED: A checkpoint is one `.npz` of every variable, so it appears whole or not at all.
-#
-# Sharded classes are too large for that. Each worker writes its own in blocks, and the `.npz` that
-# names them comes last.
-
-
+_log = logging.getLogger(__name__)
 _KEPT = 2
 
 
+def find_progress(plan: Plan, replicas: Replicas) -> Progress:
+    """Reads how far the last intact checkpoint has come, and sets later, damaged ones aside."""
+    run = plan.run
+    saved, damaged, progress = run.saved_checkpoints(), [], Progress()
+    if saved:
+        while saved and not is_intact(saved[-1]):
+            damaged.append(saved.pop())
+        if not saved:
+            raise LfaceError(
+                f"{damaged[0]} is damaged, and there is no good checkpoint before it. Restore it, "
+                f"or delete {run.checkpoints} to start again."
+            )
+        progress = read_progress(saved[-1])
+    if len(set(replicas.from_all(progress.step))) > 1:
+        raise LfaceError("The workers see different checkpoints. They must share `run_dir`.")
+    described = repr((plan.record.recipe, plan.record.data, plan.config.stop_at_step))
+    if len(set(replicas.from_all(zlib.crc32(described.encode())))) > 1:
+        raise LfaceError("The workers have different flags or data. They must be the same.")
+    for path in damaged if replicas.is_chief else ():
+        _log.warning("%s is damaged. Going on from %s, the one before.", path, saved[-1])
+        path.replace(path.with_suffix(".damaged"))
+    return progress
+
+
 class Checkpoints:
-    """Every worker must call `save` together, since reading the accumulators is a collective."""
+    """Every worker must call `save` together, since they pass the head's sums to one another."""
 
     def __init__(
         self,
@@ -74,11 +101,11 @@ class Checkpoints:
         shards = self._shards.local if self._shards else []
         with open_arrays(path) as arrays:
             for name, variable in self._variables.items():
-                if name in arrays.names or not may_be_absent(name):
+                if name in arrays.names or not migrations.checkpoint_may_lack(name):
                     self._write(variable, arrays[name])
             for shard in shards:
                 for name, variable in shard.variables(by_class=False).items():
-                    if name in arrays.names or not may_be_absent(name):
+                    if name in arrays.names or not migrations.checkpoint_may_lack(name):
                         variable.assign(arrays[name])
         for start, stop, block in class_blocks(path):
             for shard in (shard for shard in shards if start < shard.stop and shard.start < stop):
@@ -99,17 +126,17 @@ class Checkpoints:
                 arrays = {name: tf.gather(v, rows).numpy() for name, v in variables.items()}
                 self._check_finite(arrays, step)
                 write_arrays(self._run.block_at(step, start, stop), arrays)
-        self._replicas.from_all(0)
+        self._replicas.wait_for_all()
         others = self._shards.local[0].variables(by_class=False)
         return {n: v.numpy() for n, v in others.items()} | {BLOCKS: np.append(starts, edges[-1])}
 
     def _check_finite(self, arrays: dict[str, np.ndarray], step: int) -> None:
         for name, value in arrays.items():
             if not np.isfinite(value).all():
-                raise diverged(f"'{name}' is not finite", step, self._run)
+                raise self._run.diverged(f"'{name}' is not finite", step)
 
     def _shares_graph(self) -> dict[str, tf.Tensor]:
-        """An accumulator keeps each replica's share, since a float sum depends on its order."""
+        """Reads each replica's share of the head's sums. Their total would round differently."""
         strategy = self._replicas.strategy
         sums = {name: v.value for name, v in self._variables.items() if _per_replica(v)}
         shares = strategy.run(lambda: {name: v.read_value()[None] for name, v in sums.items()})
@@ -142,92 +169,3 @@ def _optimizer_variables(optimizer: Any, weights: dict[str, Any]) -> dict[str, k
             slots = optimizer.slots_of(variable)
             named |= {f"{kind}/{name}": slot for kind, slot in slots.items()}
     return {f"optimizer/{name}": variable for name, variable in named.items()}
-
-
-def diverged(what: str, step: int, run: RunFolder) -> Diverged:
-    saved = run.saved_checkpoints()
-    kept = f"The last good checkpoint is {saved[-1]}." if saved else "No checkpoint was saved."
-    return Diverged(
-        f"Training diverged: {what} at step {step:,}. {kept} "
-        "A lower `learning_rate` or more `warmup_epochs` usually cures it."
-    )
-
-
-# MERGED: What a run writes about each epoch: its CSV files, and TensorBoard.
-
-
-_COLUMNS = ("epoch", "class_name", "images_seen", "confidence", "f_c", "d_c")
-
-
-class Journal:
-    """Opening it drops whatever was written after `progress` was saved."""
-
-    def __init__(self, run: RunFolder, classes: list[str], progress: Progress) -> None:
-        self._run, self._classes, self._progress = run, classes, progress
-        if run.favoritism.exists():
-            os.truncate(
-                run.favoritism, min(progress.favoritism_bytes, run.favoritism.stat().st_size)
-            )
-        self._write_history()
-        with self._logging():
-            self._board = tf.summary.create_file_writer(str(run.logs))
-
-    def record(self, summary: EpochSummary, table: ClassTable | None) -> None:
-        """Writes the last epoch of the progress's history."""
-        figures = self._progress.history[-1]
-        epoch = int(figures["epoch"])
-        self._write_history()
-        with self._logging(), self._board.as_default(step=epoch):
-            for name in figures.keys() - {"epoch", "step"}:
-                tf.summary.scalar(name, figures[name])
-            for name, values in summary.state.items():
-                tf.summary.histogram(name, values)
-            self._board.flush()
-        if summary.favoritism is not None:
-            self._append(epoch, summary.favoritism)
-        self._write_state(summary)
-        if table is not None:
-            write_text(self._run.class_table, csv_text(table.rows(self._classes)))
-
-    def close(self) -> None:
-        with self._logging():
-            self._board.close()
-
-    @contextlib.contextmanager
-    def _logging(self) -> Iterator[None]:
-        try:
-            yield
-        except tf.errors.OpError as error:
-            raise LfaceError(f"Cannot write {self._run.logs}: {error.message}") from None
-
-    def _write_history(self) -> None:
-        if history := self._progress.history:
-            columns = list(dict.fromkeys(name for figures in history for name in figures))
-            rows = [[figures.get(name, "") for name in columns] for figures in history]
-            write_text(self._run.history, csv_text([columns, *rows]))
-
-    def _write_state(self, summary: EpochSummary) -> None:
-        """Whatever the head keeps one number of for each class, beyond `favoritism.csv`."""
-        if summary.state.keys() <= set(_COLUMNS if summary.favoritism else ()):
-            return
-        declared = summary.sums | summary.state
-        columns = {name: values for name, values in declared.items() if values.ndim == 1}
-        rows = (
-            (name, *(float(f"{value:.8g}") for value in values))
-            for name, *values in zip(self._classes, *columns.values(), strict=True)
-        )
-        write_text(self._run.class_state, csv_text([("class_name", *columns), *rows]))
-
-    def _append(self, epoch: int, favoritism: Favoritism) -> None:
-        rows = (
-            (epoch, name, images, *("" if math.isnan(v) else float(f"{v:.8g}") for v in values))
-            for name, images, *values in zip(self._classes, *favoritism, strict=True)
-        )
-        self._run.favoritism.touch(0o600)  # It names the people.
-        with self._run.favoritism.open("ab") as file:
-            if not file.tell():
-                file.write(csv_text([_COLUMNS]).encode())
-            file.write(csv_text(rows).encode())
-            file.flush()
-            os.fsync(file.fileno())
-            self._progress.favoritism_bytes = file.tell()

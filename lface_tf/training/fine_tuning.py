@@ -1,6 +1,10 @@
-"""Keeps what a trained network knows while it learns new people."""
+"""Keeps what a trained network knows while it learns new people, and measures what changed."""
 
+from __future__ import annotations
+
+import dataclasses
 import logging
+import math
 from collections.abc import Callable
 from pathlib import Path
 
@@ -8,25 +12,41 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from lface_tf.audit.changes import RateChange, rate_changes
+from lface_tf.audit.result import Evaluation
+from lface_tf.audit.stored import Entry
+from lface_tf.formats.tables import csv_text
 from lface_tf.heads.base import MarginHead
+from lface_tf.metrics.bootstrap import Difference, Runs, estimate_eer, paired_difference
 from lface_tf.metrics.pairs import first_of_each
 from lface_tf.models.backbones import Norm
+from lface_tf.models.record import ModelInfo
 from lface_tf.runtime import nested_layers
-from lface_tf.storage import open_arrays
+from lface_tf.storage import open_arrays, write_arrays, write_text
 from lface_tf.training.distributed import Replicas
-from lface_tf.training.plan import Part
+from lface_tf.training.outcome import Change
 from lface_tf.training.run import RunFolder, class_blocks
 from lface_tf.training.settings import TrainConfig
 from lface_tf.training.sharding import Shard, Shards, head_variables, is_seed
+from lface_tf.training.validation import Subset, all_pairs, audit_held_out
 
-# MERGED: Keeps what a trained network knows while it learns new people.
-
-
+_log = logging.getLogger(__name__)
 _PHOTOS_FOR_A_MEAN = 32
+_REPLICATES = 400
+# A change is seen four times in five once it is this many half-widths of its 95% interval.
+_HALF_WIDTHS = (1.96 + 0.84) / 1.96
+# The number of people needed is never reckoned for a change of less than this share of the rate.
+_SMALLEST_CHANGE = 0.2
+
+
+# Keeping what the network knows
 
 
 def freeze_statistics(backbone: keras.Model) -> None:
-    """BatchNorm then normalises as it does in use. Keras's own layer stops learning altogether."""
+    """Makes every BatchNorm normalise by its stored statistics, in training too.
+
+    Our own `Norm` still learns its scale and offset. Keras's layer cannot, so it is frozen whole.
+    """
     for layer in nested_layers(backbone):
         if isinstance(layer, Norm):
             layer.frozen = True
@@ -44,7 +64,7 @@ def freeze_early_layers(trunk: keras.Layer, share: float) -> None:
 
 
 def class_means(
-    training: Part, embed: Callable[[Part], np.ndarray], replicas: Replicas
+    training: Subset, embed: Callable[[Subset], np.ndarray], replicas: Replicas
 ) -> np.ndarray:
     """Each class's mean embedding, at unit length. Each worker embeds a share of the photos."""
     photos = training.take(first_of_each(training.labels, _PHOTOS_FOR_A_MEAN))
@@ -55,21 +75,15 @@ def class_means(
     return keras.utils.normalize(replicas.summed(sums))
 
 
-# MERGED: A run that starts from another keeps what that one learnt of the people whom they share.
-
-
-_log = logging.getLogger(__name__)
-
-
 def keep_known_people(
     checkpoint: Path, head: MarginHead | Shards, names: list[str], config: TrainConfig
 ) -> None:
-    """Copies their class weights from a checkpoint, and their state if the head is the same."""
+    """Gives the people of an earlier run their class weights, and with one head their state too."""
     earlier = RunFolder(checkpoint.parents[1])
     if not earlier.classes.is_file():
         _log.warning("%s is missing, so nobody keeps their class weights.", earlier.classes)
         return
-    places = {_as_listed(name): place for place, name in enumerate(names)}
+    places = {name.encode(errors="backslashreplace"): place for place, name in enumerate(names)}
     earlier_names = earlier.classes.read_bytes().split(b"\n")[:-1]
     recipe, blocks = earlier.read_record().recipe, class_blocks(checkpoint)
     if not blocks:
@@ -107,10 +121,6 @@ def keep_known_people(
         )
 
 
-def _as_listed(name: str) -> bytes:
-    return name.encode(errors="backslashreplace")
-
-
 def _stored(
     file: Path, shard: Shard, *, by_class: bool, with_state: bool
 ) -> list[tuple[tf.Variable, np.ndarray]]:
@@ -124,3 +134,83 @@ def _stored(
             if name in arrays.names and (is_state or variable is shard.head.class_weights):
                 found.append((variable.value, arrays[name]))
     return found
+
+
+# Measuring what changed
+
+
+def save_start(run: RunFolder, held_out: Subset, embeddings: np.ndarray) -> None:
+    """Stores what the comparison needs, since a run that has begun no longer reads `init_from`."""
+    eer = _eer(held_out, embeddings)
+    write_arrays(run.start, {**eer._asdict(), "photos": held_out.digest, "embeddings": embeddings})
+    _log.info("Before the first step: held-out EER %.4f", eer.values[0])
+
+
+def measure_changes(
+    run: RunFolder, info: ModelInfo, held_out: Subset, embeddings: np.ndarray, after: Evaluation
+) -> dict[str, Change]:
+    """Compares the end with the start, and writes change.csv. Without a start it gives nothing."""
+    if not run.start.exists():
+        return {}
+    with open_arrays(run.start) as stored:
+        if stored["photos"] != held_out.digest:
+            _log.warning("The held-out people have changed, so the start cannot be compared.")
+            return {}
+        start = Runs(stored["values"], stored["replicates"])
+        first = stored["embeddings"] if "embeddings" in stored.names else None  # 0.3 stored none.
+    end = _eer(held_out, embeddings)
+    changes = [Change(float(start.values[0]), float(end.values[0]), paired_difference(start, end))]
+    if first is not None:
+        # Each model is taken at its own threshold for one overall FMR.
+        untuned = dataclasses.replace(info, threshold=None, fmr=None)
+        changes += _fairness_changes(audit_held_out(run, untuned, held_out, first), after)
+
+    rows: list[list[object]] = [
+        ["figure", "start", "end", "change", "low", "high", "verdict", "people_needed"]
+    ]
+    for change in changes:
+        figures = (change.start, change.end, *change.difference[:3])
+        cells = ["" if math.isnan(figure) else figure for figure in figures]
+        rows.append([change.figure, *cells, change.verdict, change.people_needed or ""])
+    write_text(run.change, csv_text(rows))
+    return {change.figure: change for change in changes}
+
+
+def _eer(held_out: Subset, embeddings: np.ndarray) -> Runs:
+    return Runs.of(estimate_eer(all_pairs(held_out, embeddings), _REPLICATES))
+
+
+def _fairness_changes(before: Evaluation, after: Evaluation) -> list[Change]:
+    """The two changes that need no labels, as `lface compare` finds them."""
+    found = rate_changes(
+        Entry("start", "start", [before.record]), Entry("end", "end", [after.record])
+    )
+    by_kind = {(change.kind, change.rate): change for change in found}
+    changes = []
+    for figure, key, ends in (
+        ("lookalike_fmr", ("lookalikes", "fmr"), [own.lookalikes.fmr for own in (before, after)]),
+        (
+            "worst_tenth",
+            ("everyone", "worst_tenth"),
+            [own.individuals.worst_tenth for own in (before, after)],
+        ),
+    ):
+        if reasons := [estimate.reason for estimate in ends if not estimate.known]:
+            unknown = Difference(math.nan, math.nan, math.nan, math.nan)
+            changes.append(Change(math.nan, math.nan, unknown, figure, reason=reasons[0]))
+        else:
+            changes.append(_judged(by_kind[key], figure, after.people or 0))
+    return changes
+
+
+def _judged(found: RateChange, figure: str, people: int) -> Change:
+    """An interval narrows with the square root of the people, which says how many are needed."""
+    start, end = float(found.before), float(found.after)
+    low, high = found.interval if found.enough_data else (math.nan, math.nan)
+    change = Change(start, end, Difference(end - start, low, high, found.p), figure)
+    half_width = (found.interval[1] - found.interval[0]) / 2
+    size = max(abs(end - start), _SMALLEST_CHANGE * start)
+    if change.verdict != "undecided" or not (half_width > 0 and size > 0):
+        return change
+    needed = int(float(f"{people * (_HALF_WIDTHS * half_width / size) ** 2:.2g}"))
+    return dataclasses.replace(change, people_needed=needed if needed > people else None)

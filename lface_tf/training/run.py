@@ -1,4 +1,6 @@
-"""The layout of a run folder."""
+"""The files of a run folder. Reading them loads no framework."""
+
+from __future__ import annotations
 
 import dataclasses
 import itertools
@@ -14,9 +16,13 @@ from lface_tf.storage import open_arrays, read_stamped, stamp, unstamp, write_te
 BLOCKS = "class_blocks"
 
 
+class Diverged(LfaceError):
+    """Training stopped, because its numbers were not finite or its embeddings collapsed."""
+
+
 @dataclasses.dataclass(frozen=True)
 class RunRecord:
-    """What a run is: its network, its settings, and a description of its data."""
+    """What run.json holds: the run's network, its recipe, and a description of its data."""
 
     spec: ModelInfo
     recipe: dict[str, Any]
@@ -38,6 +44,8 @@ class Progress:
 
 
 class RunFolder:
+    """The path of each file of a run, and its checkpoints."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.record_file = path / "run.json"
@@ -54,6 +62,7 @@ class RunFolder:
         self.class_state = path / "class_state.csv"
         self.start = path / "start.npz"
         self.change = path / "change.csv"
+        self.benchmarks = path / "benchmarks.csv"
         self.exports = path / "export"
         self.lock = path / ".lock"
 
@@ -87,19 +96,19 @@ class RunFolder:
         return _block(self.checkpoint_at(step), start, stop)
 
     def keep_checkpoints(self, count: int) -> None:
-        """Deletes all but the last few, and every block up to them that they do not name."""
+        """Deletes all but the last `count` checkpoints, and the blocks that these do not need."""
         saved = self.saved_checkpoints()
         for old in saved[:-count]:
             old.unlink()
         if blocks := set(self.checkpoints.glob("classes-step-*.npz")):
             named = {block for path in saved[-count:] for *_, block in class_blocks(path)}
             for block in blocks - named:
-                # A later one is another worker's, which has gone on to the next checkpoint.
+                # A later block is from a worker that has already begun the next checkpoint.
                 if block.name.split("-")[2] <= saved[-1].stem.split("-")[1]:
                     block.unlink()
 
     def saved_checkpoints(self) -> list[Path]:
-        """Oldest first."""
+        """Their paths, with the oldest first."""
         return sorted(self.checkpoints.glob("step-*.npz"))
 
     def latest_checkpoint(self) -> Path:
@@ -112,6 +121,15 @@ class RunFolder:
                 "the training command again, which goes on from there."
             )
         return saved[-1]
+
+    def diverged(self, what: str, step: int) -> Diverged:
+        """Makes the error, which names the checkpoint that is still good."""
+        saved = self.saved_checkpoints()
+        kept = f"The last good checkpoint is {saved[-1]}." if saved else "No checkpoint was saved."
+        return Diverged(
+            f"Training diverged: {what} at step {step:,}. {kept} A lower `learning_rate`, more "
+            "`warmup_epochs` or a `clip_norm` usually cures it."
+        )
 
 
 def read_progress(checkpoint: Path) -> Progress:

@@ -4,6 +4,8 @@ Each replica has a head of its own for a slice of the classes, and scores the wh
 it. Only embeddings, their gradients and a few numbers an image pass between the replicas.
 """
 
+from __future__ import annotations
+
 import collections
 import dataclasses
 import functools
@@ -19,147 +21,15 @@ import tensorflow as tf
 from lface_tf.heads.base import MarginHead
 from lface_tf.heads.cosines import Softmax
 from lface_tf.heads.epoch import EpochSummary, apply_rules
+from lface_tf.heads.lookalike import References, reference_classes
 from lface_tf.training.distributed import Replicas, replica_number
 from lface_tf.training.optimizers import Parameter, without_loss_scaling
-
-# MERGED: A head's variables, under their names in a checkpoint.
-
-
-_SEED_STATE = "seed_generator_state"
-_NAMED_GENERATORS = ("sampler", "mixer")
-
-
-def head_variables(head: MarginHead) -> dict[str, keras.Variable]:
-    """Of variables that share a name, as all generators' states do, the earlier are numbered."""
-    generators = {name: getattr(head, name, None) for name in _NAMED_GENERATORS}
-    named = {f"head/{name}": found.state for name, found in generators.items() if found}
-    taken = {id(state) for state in named.values()}
-    uses: collections.Counter[str] = collections.Counter()
-    for variable in reversed(head.variables):
-        if id(variable) not in taken:
-            number = f"#{uses[variable.name]}" if uses[variable.name] else ""
-            named[f"head/{variable.name}{number}"] = variable
-            uses[variable.name] += 1
-    return named
-
-
-def is_seed(variable: keras.Variable) -> bool:
-    return bool(variable.name == _SEED_STATE)
-
-
-def may_be_absent(name: str) -> bool:
-    """Version 0.2 saved one variable of each name, and no generator of a sharded head."""
-    return "#" in name or name.removeprefix("head/") in (_SEED_STATE, *_NAMED_GENERATORS)
-
-
-# MERGED: Classes divided among the replicas, as in Partial FC (An et al., 2021).
-#
-# Each replica has a head of its own for a slice of the classes, and scores the whole batch against
-# it. Only embeddings, their gradients and a few numbers an image pass between the replicas.
-
 
 _log = logging.getLogger(__name__)
 # Class weights are made, saved and restored this many at a time, so that none is held twice.
 BLOCK = 1 << 18
-
-
-@dataclasses.dataclass
-class Shard:
-    """The classes from `start` up to `stop`, in plain variables on one device."""
-
-    start: int
-    stop: int
-    head: MarginHead
-    slots: dict[str, tf.Variable] = dataclasses.field(default_factory=dict)
-
-    def variables(self, *, by_class: bool) -> dict[str, tf.Variable]:
-        """Those with a row for each class, or the others, under their names in a checkpoint."""
-        found = {}
-        for name, variable in head_variables(self.head).items():
-            has_rows = variable.shape[:1] == (self.stop - self.start,) and not is_seed(variable)
-            if has_rows == by_class:
-                found[name] = variable.value
-        if by_class:
-            found |= {f"optimizer/{kind}/head/class_weights": v for kind, v in self.slots.items()}
-        return found
-
-    def put(self, variable: tf.Variable, classes: np.ndarray, values: np.ndarray) -> None:
-        """Takes this shard's rows of `values`, which has one for each of `classes`."""
-        own = (self.start <= classes) & (classes < self.stop)
-        if own.any():
-            rows = tf.cast(values[own], variable.dtype)
-            variable.scatter_update(tf.IndexedSlices(rows, tf.constant(classes[own] - self.start)))
-
-
-class Shards:
-    """This worker's shards, which stand for one head. Make it outside the strategy's scope.
-
-    Every worker must call `class_values` and `end_epoch` together.
-
-    Up to `BLOCK` classes start from the very weights that one head would draw in its place.
-    """
-
-    def __init__(
-        self,
-        new_head: Callable[[int], MarginHead],
-        shape: tuple[int, int],
-        slot_names: tuple[str, ...],
-        replicas: Replicas,
-        seed: int,
-    ) -> None:
-        self.num_classes, size = shape
-        self.replicas, self.seed = replicas, seed
-        self.edges = [self.num_classes * r // replicas.count for r in range(replicas.count + 1)]
-
-        def built(classes: int) -> MarginHead:
-            head = new_head(classes)
-            head.build((None, size))
-            return head
-
-        def unset(create: Callable[..., tf.Variable], **settings: Any) -> tf.Variable:
-            if settings["name"] == "class_weights":
-                settings["initial_value"] = lambda: tf.zeros((stop - start, size))
-            return create(**settings)
-
-        whole = built(min(BLOCK, self.num_classes))
-        if len(whole.trainable_weights) > 1:
-            _log.warning("With `shard_classes`, the class weights are all that a head learns.")
-        self.local: list[Shard] = []
-        for replica, device in enumerate(replicas.devices, replicas.rank * len(replicas.devices)):
-            start, stop = self.edges[replica : replica + 2]
-            with tf.device(device):
-                with tf.variable_creator_scope(unset):
-                    head = built(stop - start)
-                slots = {name: tf.Variable(tf.zeros((stop - start, size))) for name in slot_names}
-            for variable, shared in zip(head.variables, whole.variables, strict=True):
-                if is_seed(variable):  # Each shard sees the whole batch, so all must draw alike.
-                    variable.assign(shared.numpy())
-            self.local.append(Shard(start, stop, head, slots))
-        for first in range(self.local[0].start // BLOCK * BLOCK, self.local[-1].stop, BLOCK):
-            if first:
-                keras.utils.set_random_seed((seed + first) % 2**31)
-                whole = built(BLOCK)
-            block = whole.class_weights.numpy()
-            self.set_class_values("class_weights", block, first + np.arange(len(block)))
-
-    def class_values(self, name: str) -> np.ndarray:
-        shape = getattr(self.local[0].head, name).shape[1:]
-        values = np.zeros((self.num_classes, *shape), np.float32)
-        for shard in self.local:
-            values[shard.start : shard.stop] = shard.head.class_values(name)
-        return self.replicas.summed(values)
-
-    def set_class_values(self, name: str, values: np.ndarray, rows: Any = None) -> None:
-        classes = np.arange(self.num_classes) if rows is None else rows
-        for shard in self.local:
-            shard.put(getattr(shard.head, name).value, classes, values)
-
-    def reset_sums(self) -> None:
-        for shard in self.local:
-            shard.head.reset_sums()
-
-    def end_epoch(self, **settings: Any) -> EpochSummary:
-        return apply_rules(self.local[0].head, self, settings)
+_SEED_STATE = "seed_generator_state"
+_NAMED_GENERATORS = ("sampler", "mixer")
 
 
 class ShardedModel(keras.Model):
@@ -204,6 +74,118 @@ class ShardedModel(keras.Model):
         for metric in self.metrics:
             metric.update_state(loss if metric.name == "loss" else right)
         return self.get_metrics_result()
+
+
+@dataclasses.dataclass
+class Shard:
+    """The classes from `start` up to `stop`, in plain variables on one device."""
+
+    start: int
+    stop: int
+    head: MarginHead
+    slots: dict[str, tf.Variable] = dataclasses.field(default_factory=dict)
+
+    def variables(self, *, by_class: bool) -> dict[str, tf.Variable]:
+        """Those with a row for each class, or the others, under their names in a checkpoint."""
+        found = {}
+        for name, variable in head_variables(self.head).items():
+            has_rows = variable.shape[:1] == (self.stop - self.start,) and not is_seed(variable)
+            if has_rows == by_class:
+                found[name] = variable.value
+        if by_class:
+            found |= {f"optimizer/{kind}/head/class_weights": v for kind, v in self.slots.items()}
+        return found
+
+    def put(self, variable: tf.Variable, classes: np.ndarray, values: np.ndarray) -> None:
+        """Takes this shard's rows of `values`, which has one for each of `classes`."""
+        own = (self.start <= classes) & (classes < self.stop)
+        if own.any():
+            rows = tf.cast(values[own], variable.dtype)
+            variable.scatter_update(tf.IndexedSlices(rows, tf.constant(classes[own] - self.start)))
+
+
+class Shards:
+    """This worker's shards, with the methods of one head. Make it outside the strategy's scope.
+
+    Every worker must call `class_values`, `sampling_weights` and `end_epoch` together. With up to
+    `BLOCK` classes, the shards start from the same weights as an unsharded head would.
+    """
+
+    def __init__(
+        self,
+        new_head: Callable[[int], MarginHead],
+        shape: tuple[int, int],
+        slot_names: tuple[str, ...],
+        replicas: Replicas,
+        seed: int,
+    ) -> None:
+        self.num_classes, size = shape
+        self.replicas, self.seed = replicas, seed
+        self.edges = [self.num_classes * r // replicas.count for r in range(replicas.count + 1)]
+
+        def built(classes: int) -> MarginHead:
+            head = new_head(classes)
+            head.build((None, size))
+            return head
+
+        def zero_class_weights(create: Callable[..., tf.Variable], **settings: Any) -> tf.Variable:
+            if settings["name"] == "class_weights":
+                settings["initial_value"] = lambda: tf.zeros((stop - start, size))
+            return create(**settings)
+
+        whole = built(min(BLOCK, self.num_classes))
+        if len(whole.trainable_weights) > 1:
+            _log.warning("With `shard_classes`, the class weights are all that a head learns.")
+        self.local: list[Shard] = []
+        for replica, device in enumerate(replicas.devices, replicas.rank * len(replicas.devices)):
+            start, stop = self.edges[replica : replica + 2]
+            with tf.device(device):
+                with tf.variable_creator_scope(zero_class_weights):
+                    head = built(stop - start)
+                slots = {name: tf.Variable(tf.zeros((stop - start, size))) for name in slot_names}
+            for variable, shared in zip(head.variables, whole.variables, strict=True):
+                if is_seed(variable):  # Each shard sees the whole batch, so all must draw alike.
+                    variable.assign(shared.numpy())
+            self.local.append(Shard(start, stop, head, slots))
+        for first in range(self.local[0].start // BLOCK * BLOCK, self.local[-1].stop, BLOCK):
+            if first:
+                keras.utils.set_random_seed((seed + first) % 2**31)
+                whole = built(BLOCK)
+            block = whole.class_weights.numpy()
+            self.set_class_values("class_weights", block, first + np.arange(len(block)))
+
+    def class_values(self, name: str) -> np.ndarray:
+        shape = getattr(self.local[0].head, name).shape[1:]
+        values = np.zeros((self.num_classes, *shape), np.float32)
+        for shard in self.local:
+            values[shard.start : shard.stop] = shard.head.class_values(name)
+        return self.replicas.summed(values)
+
+    def set_class_values(self, name: str, values: np.ndarray, rows: Any = None) -> None:
+        classes = np.arange(self.num_classes) if rows is None else rows
+        for shard in self.local:
+            shard.put(getattr(shard.head, name).value, classes, values)
+
+    def sampling_weights(self, strength: float) -> np.ndarray:
+        """Only the reference classes' weights, and one number a class, pass between the workers."""
+        classes, head = reference_classes(self.num_classes), self.local[0].head
+        rows = np.zeros((len(classes), head.class_weights.shape[1]), np.float32)
+        for shard in self.local:
+            own = (shard.start <= classes) & (classes < shard.stop)
+            rows[own] = keras.ops.take(shard.head.class_weights, classes[own] - shard.start, axis=0)
+        references = References(classes, self.replicas.summed(rows))
+        contrast = np.zeros(self.num_classes, np.float32)
+        for shard in self.local:
+            weights = shard.head.class_weights.numpy()
+            contrast[shard.start : shard.stop] = references.contrast(weights, shard.start)
+        return head.sampling_weights(strength, self.replicas.summed(contrast))
+
+    def reset_sums(self) -> None:
+        for shard in self.local:
+            shard.head.reset_sums()
+
+    def end_epoch(self, **settings: Any) -> EpochSummary:
+        return apply_rules(self.local[0].head, self, settings)
 
 
 def _head_step(
@@ -264,9 +246,10 @@ def _over_all_shards(own_logsumexp: tf.Tensor, own_best: tf.Tensor) -> Any:
 def sampled_classes(
     labels: tf.Tensor, owned: tf.Tensor, classes: int, rate: float, seed: tf.Tensor
 ) -> tuple[tf.Tensor | None, tf.Tensor]:
-    """The owned labels' classes topped up at random, or None for all; and each label's place.
+    """Returns this step's classes, or None for all of them, and each label's place among them.
 
-    The fill is one class from each of equal stretches, so its cost follows the sample's size.
+    They are the classes of the owned labels, and others at random. One other is drawn from each of
+    equal stretches of the classes, so the cost depends on the size of the sample alone.
     """
     batch = labels.shape[0]
     count = max(math.ceil(rate * classes), batch)
@@ -278,3 +261,24 @@ def sampled_classes(
     fill = tf.cast((edges[:-1] + within + shift) % classes, "int32")
     rows, places = tf.unique(tf.concat([tf.where(owned, labels, fill[:batch]), fill], 0))
     return tf.ensure_shape(rows[:count], [count]), places[:batch]
+
+
+def head_variables(head: MarginHead) -> dict[str, keras.Variable]:
+    """A head's variables, by their names in a checkpoint.
+
+    Where several share a name, as the states of generators do, all but the last are numbered.
+    """
+    generators = {name: getattr(head, name, None) for name in _NAMED_GENERATORS}
+    named = {f"head/{name}": found.state for name, found in generators.items() if found}
+    taken = {id(state) for state in named.values()}
+    uses: collections.Counter[str] = collections.Counter()
+    for variable in reversed(head.variables):
+        if id(variable) not in taken:
+            number = f"#{uses[variable.name]}" if uses[variable.name] else ""
+            named[f"head/{variable.name}{number}"] = variable
+            uses[variable.name] += 1
+    return named
+
+
+def is_seed(variable: keras.Variable) -> bool:
+    return bool(variable.name == _SEED_STATE)

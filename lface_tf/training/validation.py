@@ -1,6 +1,13 @@
-"""Verification on photos that training never sees."""
+"""Holds people and photos out of training, and verifies the model on them."""
 
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
 import logging
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -8,91 +15,183 @@ import numpy as np
 from lface_tf.audit.evaluate import evaluate_run
 from lface_tf.audit.result import Evaluation
 from lface_tf.calibration.templates import Templates
-from lface_tf.formats.tables import csv_text
-from lface_tf.metrics.bootstrap import Runs, estimate_eer, paired_difference
-from lface_tf.metrics.pairs import AllPairs
+from lface_tf.data.pipeline import parse, read_pixels
+from lface_tf.data.prepared import PreparedData, is_prepared, own_name, shuffled
+from lface_tf.errors import LfaceError, some_of
+from lface_tf.metrics.pairs import AllPairs, first_of_each
 from lface_tf.metrics.rates import measure_curve, threshold_at
 from lface_tf.models.record import RUN_FMR, ModelInfo, supports_threshold
-from lface_tf.storage import open_arrays, write_arrays, write_text
-from lface_tf.training.command import Change
-from lface_tf.training.plan import Part
 from lface_tf.training.run import RunFolder
 
-# MERGED: Verification on photos that training never sees.
-
-
-class Validation:
-    """All pairs of some photos."""
-
-    def __init__(self, part: Part) -> None:
-        self.part = part
-        self.people = part.classes_of(part)
-        images = np.bincount(self.people)
-        self.impostors = (len(self.people) ** 2 - int(images @ images)) // 2
-
-    def pairs(self, embeddings: np.ndarray) -> AllPairs:
-        return AllPairs(Templates.of(embeddings), self.people, len(self.part.names))
-
-    def figures(self, embeddings: np.ndarray) -> dict[str, float]:
-        """They include the threshold that the model is served with, if the people support one."""
-        trials = self.pairs(embeddings)
-        curve = measure_curve(trials)
-        figures = {
-            "val_eer": curve.eer,
-            "val_auc": curve.auc,
-            "val_fmr": RUN_FMR,
-            "val_tar": curve.tar_at(RUN_FMR),
-            "val_people": len(self.part.names),
-            "val_impostors": self.impostors,
-        }
-        if supports_threshold(len(self.part.names)):
-            figures["val_threshold"] = threshold_at(trials, curve, RUN_FMR)
-        return figures
-
-    def report(
-        self, info: ModelInfo, embeddings: np.ndarray, run: Path, output: Path
-    ) -> Evaluation:
-        """Writes the full evaluation of the finished model."""
-        paths = [
-            f"{self.part.names[person]}/{row}"
-            for person, row in zip(self.people, self.part.rows, strict=True)
-        ]
-        evaluation = evaluate_run(run, info, embeddings, paths, RUN_FMR)
-        evaluation.save(output)
-        return evaluation
-
-
-# MERGED: Whether fine-tuning made the model better or worse on the held-out people.
-
-
 _log = logging.getLogger(__name__)
-_REPLICATES = 400
+_MAX_DEFAULT_HELD_OUT = 200
+_MAX_VALIDATION_IMAGES, _MAX_IMAGES_OF_A_PERSON = 10_000, 20
+_READ_AT_ONCE = 512
+# Guessing gives an EER of 0.5. One above this, or whose interval reaches 0.5, counts as chance.
+_CHANCE_EER = 0.45
 
 
-def save_start(path: Path, validation: Validation, embeddings: np.ndarray) -> None:
-    """Keeps the figures, since a run that has begun no longer needs the model it began from."""
-    start = _eer(validation, embeddings)
-    write_arrays(path, {**start._asdict(), "photos": validation.part.digest})
-    _log.info("Before the first step: held-out EER %.4f", start.values[0])
+@dataclasses.dataclass(frozen=True)
+class Subset:
+    """Some of the records of a prepared folder."""
+
+    data: PreparedData
+    rows: np.ndarray
+
+    @classmethod
+    def whole(cls, data: PreparedData) -> Subset:
+        return cls(data, np.arange(len(data.index)))
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self.data.index["label"][self.rows]
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        """The people, in the order of their labels."""
+        return [self.data.manifest.classes[label] for label in np.unique(self.labels)]
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.data.manifest.digest.encode() + self.rows.tobytes()).hexdigest()
+
+    def take(self, places: np.ndarray | slice) -> Subset:
+        return Subset(self.data, self.rows[places])
+
+    def classes_of(self, other: Subset) -> np.ndarray:
+        """Each image's place among `names`. `other` must have only people of this subset."""
+        return np.searchsorted(np.unique(self.labels), other.labels)
+
+    def pieces(self) -> Iterator[Subset]:
+        for start in range(0, len(self.rows), _READ_AT_ONCE):
+            yield self.take(slice(start, start + _READ_AT_ONCE))
+
+    def embedded(self, embed: Callable[[np.ndarray], np.ndarray], size: int) -> np.ndarray:
+        """Embeds the images, with only a few of them in memory at a time."""
+        return np.concatenate([embed(read_pixels(self.data, p.rows, size)) for p in self.pieces()])
+
+    def capped(self) -> Subset:
+        """Keeps so few images that all their pairs can be verified every epoch."""
+        kept = first_of_each(self.labels, _MAX_IMAGES_OF_A_PERSON)
+        return self.take(kept[:_MAX_VALIDATION_IMAGES])
 
 
-def measure_change(run: RunFolder, validation: Validation, embeddings: np.ndarray) -> Change | None:
-    """None if the start was not measured on these photos."""
-    if not run.start.exists():
-        return None
-    with open_arrays(run.start) as stored:
-        if stored["photos"] != validation.part.digest:
-            _log.warning("The held-out people have changed, so the start cannot be compared.")
-            return None
-        start = Runs(stored["values"], stored["replicates"])
-    end = _eer(validation, embeddings)
-    change = Change(float(start.values[0]), float(end.values[0]), paired_difference(start, end))
-    columns = ("figure", "start", "end", "change", "low", "high", "verdict")
-    figures = ("" if np.isnan(figure) else figure for figure in change.difference[:3])
-    row = ("eer", change.start, change.end, *figures, change.verdict)
-    write_text(run.change, csv_text([columns, row]))
-    return change
+def hold_out_people(
+    data: PreparedData,
+    count: int | None,
+    trained_on: Collection[str] = (),
+    *,
+    resuming: bool = False,
+) -> tuple[Subset, Subset | None]:
+    """Returns the training images and the held-out ones. Every seed holds out the same people.
+
+    People who would flatter the figures are taken last: those whom the network was `trained_on`,
+    and namesakes, who may be one person. For a run that is `resuming`, `trained_on` alone gives
+    back the choice that it made before.
+    """
+    classes, images = data.manifest.classes, np.bincount(data.index["label"])
+    eligible = {name: label for label, name in enumerate(classes) if images[label] > 1}
+    if count is None:
+        count = max(min(len(eligible) // 10, _MAX_DEFAULT_HELD_OUT), 2) if len(eligible) >= 8 else 0
+    if count > min(len(eligible), len(classes) - 2):
+        raise LfaceError(
+            f"`validation_people={count}` is too many: the data has {len(classes):,} people, "
+            f"{len(eligible):,} of them with two or more images, and training needs two."
+        )
+    namesakes = Counter(() if resuming else map(own_name, classes))
+    order = shuffled(eligible, "validation")
+    order.sort(key=lambda name: name in trained_on or namesakes[own_name(name)] > 1)
+    held = [eligible[name] for name in order[:count]]
+    return _split(Subset.whole(data), np.isin(data.index["label"], held))
 
 
-def _eer(validation: Validation, embeddings: np.ndarray) -> Runs:
-    return Runs.of(estimate_eer(validation.pairs(embeddings), _REPLICATES))
+def hold_out_photos(subset: Subset, count: int) -> tuple[Subset, Subset | None]:
+    """Holds out `count` photos of each person, but never over half. Every seed takes the same."""
+    if not count:
+        return subset, None
+    labels = subset.labels
+    order = np.lexsort((np.random.default_rng(0).random(len(labels)), labels))
+    rank = np.empty(len(labels), int)
+    rank[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
+    held = rank < np.minimum(count, np.bincount(labels) // 2)[labels]
+    if not held.any():
+        raise LfaceError("`validation_photos` needs people with two or more photos.")
+    return _split(subset, held)
+
+
+def other_people(folder: Path, training: PreparedData) -> Subset:
+    """Opens `validation_data`, and refuses it if it shares people with the training data.
+
+    Record files number their people from 0, so equal numbers count only if a photo is shared too.
+    """
+    if folder.is_dir() and not is_prepared(folder):
+        raise LfaceError(
+            f"`validation_data`: {folder} is not prepared data. Run `lface prepare` on a folder of "
+            "people. RFW's and IJB's folders go in `benchmarks`."
+        )
+    data = PreparedData(folder)
+    subset = Subset.whole(data).capped()
+    ours, theirs = training.manifest.classes, data.manifest.classes
+    if shared := set(ours) & set(theirs):
+        numbered = all(name.isdecimal() for name in (*ours, *theirs))
+        alike = Subset.whole(training).take(np.isin(ours, list(shared))[training.index["label"]])
+        if not numbered or not set(_digests(subset)).isdisjoint(_digests(alike)):
+            raise LfaceError(
+                f"`validation_data` has people who are in `data`: {some_of(sorted(shared))}."
+            )
+        _log.warning(
+            "Both sets number their people, and %s numbers are in both. They share no photo, so "
+            "they are taken to be other people. If they are not, the held-out figures flatter.",
+            f"{len(shared):,}",
+        )
+    if not 2 <= len(subset.names) < len(subset.rows):
+        raise LfaceError("`validation_data` needs two people, and two images of one of them.")
+    return subset
+
+
+def held_out_figures(held_out: Subset, embeddings: np.ndarray) -> dict[str, float]:
+    """An epoch's figures on all pairs. With enough people, they include the model's threshold."""
+    pairs, images = all_pairs(held_out, embeddings), np.bincount(held_out.labels)
+    curve = measure_curve(pairs)
+    figures = {
+        "val_eer": curve.eer,
+        "val_auc": curve.auc,
+        "val_fmr": RUN_FMR,
+        "val_tar": curve.tar_at(RUN_FMR),
+        "val_people": len(held_out.names),
+        "val_impostors": (len(held_out.rows) ** 2 - int(images @ images)) // 2,
+    }
+    if supports_threshold(len(held_out.names)):
+        figures["val_threshold"] = threshold_at(pairs, curve, RUN_FMR)
+    return figures
+
+
+def all_pairs(held_out: Subset, embeddings: np.ndarray) -> AllPairs:
+    return AllPairs(Templates.of(embeddings), held_out.classes_of(held_out), len(held_out.names))
+
+
+def audit_held_out(
+    run: RunFolder, info: ModelInfo, held_out: Subset, embeddings: np.ndarray
+) -> Evaluation:
+    """The audit that `lface evaluate` would make of these images."""
+    people = [held_out.names[place] for place in held_out.classes_of(held_out)]
+    paths = [f"{person}/{row}" for person, row in zip(people, held_out.rows, strict=True)]
+    return evaluate_run(run.path, info, embeddings, paths, RUN_FMR)
+
+
+def is_at_chance(evaluation: Evaluation | None, last_epoch: dict[str, float], people: int) -> bool:
+    """With nobody held out, it goes by how many training images were given the right class."""
+    if not evaluation:
+        return last_epoch["accuracy"] < min(3 / people, 1 / people + 0.1)
+    _, highest = evaluation.eer.interval or (0, 0)
+    return evaluation.eer > _CHANCE_EER or highest >= 0.5
+
+
+def _split(subset: Subset, held: np.ndarray) -> tuple[Subset, Subset | None]:
+    return subset.take(~held), subset.take(held) if held.any() else None
+
+
+def _digests(subset: Subset) -> Iterator[bytes]:
+    for piece in subset.pieces():
+        for image in parse(subset.data.read(piece.rows))[0].numpy():
+            yield hashlib.sha256(image).digest()
