@@ -36,7 +36,7 @@ def train_command(config: TrainConfig) -> int:
 class TrainArguments(TrainConfig):
     """The flags, and what only a program can give: callbacks, and a model as the backbone."""
 
-    backbone: str | Any = option(None, BACKBONE)
+    backbone: str | Any = option(None, BACKBONE)  # noqa: RUF009
     callbacks: Sequence[Any] | None = None
     network: ClassVar[Any] = None
 

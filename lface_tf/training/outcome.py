@@ -101,7 +101,9 @@ class Change:
         points = f"{100 * (self.end - self.start):+.2f} points"
         low, high = 100 * self.difference.low, 100 * self.difference.high
         interval = f"95% interval {low:+.2f} to {high:+.2f}"
-        said = f"{went} ({points}; {'too few people for an interval' if math.isnan(low) else interval})"
+        if math.isnan(low):
+            interval = "too few people for an interval"
+        said = f"{went} ({points}; {interval})"
         if self.people_needed:
             said += f". It would take about {self.people_needed:,} held-out people to tell"
         return said

@@ -1,4 +1,4 @@
-"""Settles a run's network, defaults and data before any training, and records them in its folder."""
+"""Settles a run's network, defaults and data before any training, and records them."""
 
 from __future__ import annotations
 

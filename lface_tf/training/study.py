@@ -42,8 +42,8 @@ from lface_tf.models.model import load_model
 from lface_tf.options import check_inputs, command
 from lface_tf.runtime import THREAD_VARIABLES, end_with, start_tensorflow
 from lface_tf.storage import read_stamped, replacing_files, stamp, write_text
-from lface_tf.training.command import Diverged, train
-from lface_tf.training.run import RunFolder, is_intact, read_progress
+from lface_tf.training.command import train
+from lface_tf.training.run import Diverged, RunFolder, is_intact, read_progress
 from lface_tf.training.settings import IMPLIED, TrainConfig
 from lface_tf.training.study_plan import (
     Method,

@@ -13,8 +13,8 @@ import lface_tf as lf
 from lface_tf.calibration.templates import unit
 from lface_tf.models import scaling
 from lface_tf.models.import_keras import convert_keras, open_embedder, scales_itself
-from lface_tf.training.origin import open_origin
 from lface_tf.models.scaling import Convention
+from lface_tf.training.origin import open_origin
 
 PIXELS = np.random.default_rng(0).integers(256, size=(3, 32, 32, 3), dtype=np.uint8)
 
@@ -105,7 +105,14 @@ def test_a_model_that_scales_its_own_pixels_is_told_from_one_that_does_not(first
 
 @pytest.mark.slow
 def test_scaling_that_was_done_outside_is_found_or_warned_of(tmp_path, monkeypatch, caplog):
-    file = saved(small(), tmp_path)
+    model = small()
+    model.set_weights(
+        [
+            weights + np.random.default_rng(0).normal(0, 0.01, weights.shape)
+            for weights in model.get_weights()
+        ]
+    )
+    file = saved(model, tmp_path)  # An untrained network would not be tried on faces.
     with pytest.raises(lf.LfaceError, match="No scaling tells"):
         convert_keras(file, Convention())
     assert open_origin(file).spec.embedding_size == 8

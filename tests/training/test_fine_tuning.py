@@ -1,6 +1,7 @@
 """Starting from a network that somebody else trained."""
 
 import contextlib
+from types import SimpleNamespace
 
 import keras
 import numpy as np
@@ -15,11 +16,19 @@ from lface_tf.faces.crops import Crop, Cropper
 from lface_tf.flags import read_flagfile
 from lface_tf.metrics.bootstrap import Difference
 from lface_tf.models.backbones import build_backbone
-from lface_tf.training.command import Change
-from lface_tf.training.fine_tuning import freeze_early_layers, freeze_statistics
-from lface_tf.training.plan import Framing, make_plan
+from lface_tf.models.record import ModelInfo
+from lface_tf.training.fine_tuning import (
+    freeze_early_layers,
+    freeze_statistics,
+    measure_changes,
+    save_start,
+)
+from lface_tf.training.origin import Framing
+from lface_tf.training.outcome import Change
+from lface_tf.training.plan import make_plan
 from lface_tf.training.run import RunFolder
 from lface_tf.training.settings import TrainConfig
+from lface_tf.training.validation import Subset, audit_held_out
 
 
 @pytest.fixture
@@ -35,6 +44,8 @@ def embedder(tmp_path):
         keras.layers.Flatten(),
         keras.layers.Dense(16, activation="tanh"),
     ])  # fmt: skip
+    model.save(tmp_path / "untrained.keras")
+    model.layers[-1].bias.assign(np.linspace(-0.01, 0.01, 16))
     model.save(tmp_path / "mine.keras")
     return model
 
@@ -55,7 +66,7 @@ def resolved(run):
 
 @pytest.mark.slow
 def test_an_outside_network_starts_gently_and_resumes_without_its_file(
-    embedder, tune, photos, lface, tmp_path
+    embedder, tune, photos, lface, tmp_path, no_export
 ):
     run = tmp_path / "run"
     assert "Before the first step: held-out EER" in lface(*tune, "--epochs=2", "--stop_at_step=1")
@@ -83,6 +94,72 @@ def test_an_outside_network_starts_gently_and_resumes_without_its_file(
     said = lface(*tune, "--epochs=2")
     assert "the held-out EER went from" in said and "WORSE" not in said
     assert read_rows(run / "change.csv")[0]["verdict"] == "undecided"
+    assert "FMR cannot be measured, as it takes 200 distinct photos of 50 people" in said
+
+
+def test_an_untrained_network_in_init_from_gets_the_defaults_for_scratch(
+    embedder, prepared, tmp_path, caplog
+):
+    places = {"data": prepared, "run_dir": tmp_path, "init_from": tmp_path / "untrained.keras"}
+    config = make_plan(TrainConfig(**places, batch_size=16), RunFolder(tmp_path)).config
+    assert (config.learning_rate, config.class_weights) == (0.004, "random")
+    assert not (config.freeze_batch_norm or config.relative_rate)
+    assert "has never been trained" in caplog.text
+    with pytest.raises(lf.LfaceError, match="`dropout` is for the built-in"):
+        make_plan(TrainConfig(**places, dropout=0.1), RunFolder(tmp_path))
+
+
+@pytest.mark.slow
+def test_a_users_backbone_learns_from_scratch_and_resumes_only_as_itself(prepared, tmp_path):
+    def network(width):
+        """It does not scale its pixels, and on raw ones its tanh would pass no gradient."""
+        layers = keras.layers
+        return keras.Sequential([
+            keras.Input((32, 32, 3)), layers.Conv2D(width, 8, 8, activation="tanh"),
+            layers.Flatten(), layers.Dropout(0.1), layers.Dense(16),
+        ])  # fmt: skip
+
+    keras.utils.set_random_seed(0)
+    mine, run = network(4), tmp_path / "run"
+    before = mine.get_weights()[0]
+    settings = {"data": prepared, "run_dir": run, "batch_size": 16, "scale": 16, "xla": False}
+    settings |= {"precision": "mixed_bfloat16"}
+    history = lf.train(**settings, backbone=mine, stop_at_step=25).history
+    assert history[-1]["accuracy"] > 0.8 and resolved(run)["learning_rate"] == "0.004"
+    np.testing.assert_array_equal(mine.get_weights()[0], before)
+    pixels = np.random.default_rng(0).uniform(0, 255, (2, 32, 32, 3)).astype("f4")
+    first = keras.saving.load_model(run / "untuned_network.keras")
+    np.testing.assert_allclose(first(pixels), mine(pixels / 127.5 - 1), atol=1e-5)
+
+    with pytest.raises(lf.LfaceError, match="the layers of `backbone` have changed"):
+        lf.train(**settings, backbone=network(5))
+    assert main(["train", f"--flagfile={run}/resolved.flags", "--stop_at_step=26"]) == 0
+    assert lf.load_model(run).embed(pixels.astype(np.uint8)).shape == (2, 16)
+
+
+@pytest.mark.slow
+def test_a_change_in_fairness_is_judged_or_the_people_that_it_needs_are_counted(tmp_path):
+    labels, generator = np.arange(1200) // 6, np.random.default_rng(0)
+    manifest = SimpleNamespace(classes=[f"p{n:03d}" for n in range(200)], digest="")
+    held_out = Subset(SimpleNamespace(index={"label": labels}, manifest=manifest), np.arange(1200))
+    run, info = RunFolder(tmp_path), ModelInfo("small", 16, 32)
+    centres, noise = generator.normal(size=(200, 32))[labels], generator.normal(size=(1200, 32))
+
+    def embedded(noise_of_a_tenth):
+        spread = np.where(labels < 20, noise_of_a_tenth, 0.8)[:, None]
+        return keras.utils.normalize(centres + spread * noise).astype("f4")
+
+    def changes_to(end):
+        return measure_changes(run, info, held_out, end, audit_held_out(run, info, held_out, end))
+
+    save_start(run, held_out, embedded(1.0))
+    worse = changes_to(embedded(3.0))["worst_tenth"]
+    assert worse.verdict == "worse" and worse.end > 2 * worse.start and not worse.people_needed
+    rows = read_rows(run.change)
+    assert [row["figure"] for row in rows] == ["eer", "lookalike_fmr", "worst_tenth"]
+    unclear = changes_to(embedded(1.02))["lookalike_fmr"]
+    assert unclear.verdict == "undecided" and unclear.people_needed > 200
+    assert f"about {unclear.people_needed:,} held-out people to tell" in str(unclear)
 
 
 @pytest.mark.slow
@@ -91,7 +168,7 @@ def test_a_run_that_wrecks_the_model_fails_and_publishes_nothing(tune, capfd, tm
     assert main([*tune, *wreck]) == 3
     assert "THE MODEL GOT WORSE" in capfd.readouterr().out
     assert not (tmp_path / "run/export").exists()
-    [row] = read_rows(tmp_path / "run/change.csv")
+    row = read_rows(tmp_path / "run/change.csv")[0]
     assert 0 < float(row["low"]) < float(row["end"]) - float(row["start"]) < float(row["high"])
     assert row["end"] == read_rows(tmp_path / "run/history.csv")[-1]["val_eer"]
 

@@ -12,9 +12,9 @@ from training import tiny
 from lface_tf import load_model
 from lface_tf.heads.registry import HEADS
 from lface_tf.models.backbones import build_backbone
-from lface_tf.models.record import BACKBONES
 from lface_tf.serving import export
 from lface_tf.serving.signatures import serving_module
+from lface_tf.training import distributed
 from lface_tf.training.distributed import Replicas
 from lface_tf.training.kernels import fuse
 from lface_tf.training.model import assemble
@@ -34,6 +34,7 @@ LOSSES = [
     {"shard_classes": True},
     {"shard_classes": True, "head": "adaface"},
     {"sync_batch_norm": True},
+    {"clip_norm": 5.0, "accumulate_steps": 2},
 ]
 # Each step and each loss, or all their combinations, which take two minutes.
 SETTINGS = [
@@ -96,7 +97,7 @@ def test_the_check_finds_an_operation_that_has_no_gpu_kernel():
 @needs_registry
 @pytest.mark.parametrize("settings", SETTINGS, ids=lambda s: "-".join(map(str, s.values())))
 def test_every_operation_on_floats_has_a_gpu_kernel(settings, monkeypatch):
-    monkeypatch.setitem(BACKBONES, "tiny", tiny.ENTRY)
+    tiny.install(monkeypatch)
     step = traced_step("tiny", **settings)
     assert "Conv2DBackpropFilter" in {node.op for node in nodes(step)}
     assert not stranded(step)
@@ -130,3 +131,11 @@ def test_an_export_decodes_on_the_cpu_and_is_checked_without_tf32(trained, tmp_p
     monkeypatch.setattr(export, "_check", lambda *_: during.append(enabled()))
     export.export_saved_model(model, tmp_path)
     assert during == [False] and enabled()
+
+
+@pytest.mark.parametrize(("gpus", "expected"), [(["GPU"], "NCCL"), ([], "RING")])
+def test_several_machines_use_nccl_if_they_have_gpus(gpus, expected, monkeypatch):
+    monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind: gpus)
+    monkeypatch.setattr(distributed, "_MultiWorkerStrategy", dict)
+    options = distributed._multi_worker.__wrapped__("")["communication_options"]
+    assert options.implementation.name == expected

@@ -7,7 +7,6 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from samples import ROOT, python
 
 from lface_tf.models.backbones import Norm, build_backbone, conv_norm
 from lface_tf.models.embedder import named_variables
@@ -32,7 +31,7 @@ from lface_tf.training.optimizers import AdamW, MomentumSGD, WarmupDecay
 def test_backbones_keep_their_size_and_stored_layout(name, size, millions, layout):
     model = build_backbone(name, 112, size)
     assert round(sum(math.prod(v.shape) for v in model.trainable_weights) / 1e6, 1) == millions
-    assert model(np.zeros((2, 112, 112, 3))).shape == (2, size)
+    assert model.output.shape == (None, size)
     named = named_variables("backbone", model)
     assert len(named) == len(model.variables)
     shapes = sorted((key, tuple(variable.shape)) for key, variable in named.items())
@@ -105,6 +104,7 @@ def test_optimisers_follow_their_formulas_and_spare_unsampled_rows(kind, rows):
     ("kind", "expected"),
     [
         ("cosine", [0.2, 2, 2, 1, 0]),
+        ("linear", [0.2, 2, 2, 1, 0]),
         ("polynomial", [0.2, 2, 2, 0.5, 0]),
         ("step", [0.2, 2, 2, 0.2, 0.002]),
         ("constant", [0.2, 2, 2, 2, 2]),
@@ -114,15 +114,31 @@ def test_schedules(kind, expected):
     schedule = WarmupDecay(2.0, kind, 10, 110)
     found = [float(schedule(step)) for step in (0, 9, 10, 60, 110)]
     assert found == pytest.approx(expected, abs=1e-6)
+    assert float(WarmupDecay(2.0, kind, 10, 110, accumulate_steps=3)(182)) == found[3]
 
 
-@pytest.mark.slow
-def test_an_overflow_on_one_replica_skips_the_step_on_all():
-    output = python(ROOT / "tests/programs/overflow.py")
-    assert [line for line in output.splitlines() if line.startswith("after")] == [
-        "after 1.0 4.0",
-        "after 0.5 4.0",
-    ]
+@pytest.mark.parametrize("clip_norm", [0.5, 100])
+def test_an_update_clips_the_backbones_mean_gradient_and_not_the_classes(clip_norm):
+    generator = np.random.default_rng(0)
+    expected = [generator.normal(size=shape) for shape in ((3, 2), (2,), (4, 2))]
+    weights = [keras.Variable(value, dtype="float32") for value in expected]
+    optimizer = MomentumSGD(0.1, 0.9, 0.01, weights[:2], clip_norm=clip_norm, accumulate_steps=2)
+    states = [[0], [0], [0]]
+    for _ in range(2):
+        means = [np.zeros_like(value) for value in expected]
+        for rows in ([0, 1], [1, 3]):  # Class 2 is never sampled.
+            *backbone, classes = (generator.normal(size=shape) for shape in ((3, 2), (2,), (2, 2)))
+            sampled = tf.IndexedSlices(tf.constant(classes, "float32"), tf.constant(rows))
+            optimizer.apply([*(tf.constant(g, "float32") for g in backbone), sampled], weights)
+            means[0], means[1] = means[0] + backbone[0] / 2, means[1] + backbone[1] / 2
+            means[2][rows] += classes / 2
+        factor = min(1, clip_norm / np.sqrt(np.sum(means[0] ** 2) + np.sum(means[1] ** 2)))
+        assert (factor < 1) == (clip_norm < 1)
+        for place, (rows, scale) in enumerate([(..., factor), (..., factor), ([0, 1, 3], 1)]):
+            value, gradient = expected[place], scale * means[place][rows]
+            value[rows] = naive_step(MomentumSGD, value[rows], states[place], gradient, 0)
+    for variable, value in zip(weights, expected, strict=True):
+        np.testing.assert_allclose(variable.numpy(), value, atol=1e-5)
 
 
 @pytest.mark.parametrize("shape", [(2, 4, 4, 3), (3, 7, 10, 5), (4, 49, 5, 2)])

@@ -1,37 +1,107 @@
-"""Real processes: stopping, resuming, replicas, workers and sharded classes."""
+"""Stopping and resuming, on one replica, on two, and on two workers, with or without shards.
+
+Tracing a step takes seconds and starting a process takes more. So one run is the reference for
+nearly all the others, and one process does everything that needs two replicas.
+"""
 
 import json
+import runpy
+import shutil
 import signal
 import socket
-import time
 
 import numpy as np
 import pytest
 from samples import ROOT, finish, last_checkpoint, read_rows, start
+from training import tiny
 
+from lface_tf.cli import main
+from lface_tf.heads.registry import HEADS
+from lface_tf.training.callbacks import Rebalancer
 from lface_tf.training.run import RunFolder, class_blocks
 
 pytestmark = pytest.mark.slow
-# SGD, because Adam turns rounding noise in a gradient that should be zero into full steps.
-STEADY = (
+# It has SGD, because Adam turns rounding noise in a gradient that should be zero into full steps.
+# An epoch is four steps and two updates, so a run that stops at an odd step holds half an update.
+RECIPE = (
     "--optimizer=sgd", "--learning_rate=0.002", "--sync_batch_norm", "--epochs=3",
-    "--rebalance=0.8",
+    "--rebalance=0.8", "--clip_norm=5", "--accumulate_steps=2", "--deterministic",
 )  # fmt: skip
-# One step short of the end, which spares the export.
-NEARLY = (*STEADY, "--stop_at_step=11")
-SAMPLED = ("--sample_rate=0.5", "--batch_size=4")
-SHARDED = ("--shard_classes", "--xla", *SAMPLED)
+NEARLY = (*RECIPE, "--stop_at_step=11")
+DISTANT = (*NEARLY, "--head=distant", "--head_options=rate=0.75")
+# Each of these has every kind of state that its head can have. Its first epoch ends at step 18.
+STATEFUL = {
+    "mixed": ("--head=mixfairface", "--lookalike=0.2", "--dropout=0.3", "--optimizer=sgd"),
+    "float16": ("--head=noisy", "--shard_classes", "--xla", "--precision=mixed_float16"),
+}
+SAMPLED = (
+    "--sample_rate=0.5", "--batch_size=4", "--accumulate_steps=2", "--deterministic",
+    "--checkpoint_steps=21", "--stop_at_step=25",
+)  # fmt: skip
 
 
-def trainings(*commands, **environment):
-    return start(ROOT / "tests/programs/trainings.py", json.dumps(commands), **environment)
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        tiny.install(patch)
+        yield tmp_path_factory.mktemp("runs")
 
 
-def wait_for_checkpoint(run, process):
-    deadline = time.monotonic() + 300
-    while not list(run.glob("checkpoints/step-*.npz")):
-        assert process.poll() is None and time.monotonic() < deadline, finish(process)
-        time.sleep(0.01)
+@pytest.fixture(scope="module")
+def command(prepared, runs):
+    shared = ("train", f"--data={prepared}", *tiny.FLAGS)
+    return lambda name, *flags: [*shared, f"--run_dir={runs / name}", *flags]
+
+
+@pytest.fixture(scope="module")
+def one(command, runs):
+    """The reference: one replica, with no interruption."""
+    assert main(command("one", *NEARLY)) == 0
+    saved = last_checkpoint(runs / "one")
+    assert np.ptp(saved["sampling_weights"]) > 1 and np.ptp(saved["head/d_c"]) > 0.05
+    assert saved["optimizer/gradient_sum/head/class_weights"].any()
+    return runs / "one"
+
+
+@pytest.fixture(scope="module")
+def terminated(command, runs):
+    """The reference's recipe, paused by a SIGTERM that came during its fifth step."""
+
+    def terminate(_, batch, logs):
+        if batch == 0 and (runs / "terminated/history.csv").exists():
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Rebalancer, "on_train_batch_begin", terminate)
+        assert main(command("terminated", *NEARLY)) == 128 + signal.SIGTERM
+    return runs / "terminated"
+
+
+@pytest.fixture(scope="module")
+def two_replicas(command, runs):
+    """What the process with two replicas printed."""
+
+    def on_two(name, *flags):
+        return command(name, *flags, "--cpu_replicas=2")
+
+    entries = [
+        {"overflow": []},
+        {"dropout_masks": []},
+        on_two("two", *NEARLY),
+        on_two("shards", *RECIPE, "--shard_classes", "--stop_at_step=3"),
+        on_two("distant_shards", *DISTANT, "--shard_classes"),
+    ]
+    for name, flags in STATEFUL.items():
+        entries += [
+            on_two(name, *SAMPLED, *flags),
+            {"rewind": [str(runs / name), str(runs / f"{name}_resumed")]},
+            on_two(f"{name}_resumed", *SAMPLED, *flags),
+        ]
+    return finish(trainings(*entries, on_two("uneven", "--batch_size=15")), 1)
+
+
+def trainings(*entries, **environment):
+    return start(ROOT / "tests/programs/trainings.py", json.dumps(entries), **environment)
 
 
 def variables(run):
@@ -47,65 +117,59 @@ def assert_equal_runs(a, b, tolerance=0):
     for name, value in first.items():
         if not tolerance:
             np.testing.assert_array_equal(value, second[name], err_msg=name)
-        elif value.shape == second[name].shape and not name.startswith("optimizer/velocity"):
+        elif name.startswith("optimizer/"):  # A wrong clipping shows here first.
+            scale = max(1, np.abs(value).max())
+            np.testing.assert_allclose(value, second[name], 0, 1e-3 * scale, err_msg=name)
+        elif value.shape == second[name].shape:  # A sum has a row for each replica.
             np.testing.assert_allclose(value, second[name], tolerance, tolerance, err_msg=name)
 
 
-def test_a_stopped_and_resumed_run_equals_an_uninterrupted_one(flags, lface, tmp_path):
-    own = ("--deterministic", "--xla", "--epochs=5", "--checkpoint_steps=1", "--rebalance=0.8")
-    process = trainings([*flags("parts"), *own, "--stop_at_step=7"])
-    wait_for_checkpoint(tmp_path / "parts", process)
-    process.send_signal(signal.SIGTERM)
-    assert "Saved at step" in finish(process, 128 + signal.SIGTERM)
-    assert "Resuming" in lface(*flags("parts"), *own, "--stop_at_step=14")
-    assert "Resuming at step 14" in lface(*flags("parts"), *own, "--stop_at_step=16")
-    lface(*flags("whole"), *own, "--stop_at_step=16")
-    assert_equal_runs(tmp_path / "whole", tmp_path / "parts")
-    runs = [tmp_path / name for name in ("whole", "parts")]
-    assert len({(run / "favoritism.csv").read_text() for run in runs}) == 1
-    rates = [[row["learning_rate"] for row in read_rows(run / "history.csv")] for run in runs]
-    assert rates[0] == rates[1]
+def test_a_terminated_and_resumed_run_equals_an_uninterrupted_one(
+    one, terminated, command, runs, lface
+):
+    resumed = shutil.copytree(terminated, runs / "resumed")
+    assert "Resuming at step 5" in lface(*command("resumed", *NEARLY))
+    assert_equal_runs(one, resumed)
+    assert len({(run / "favoritism.csv").read_text() for run in (one, resumed)}) == 1
+    histories = [read_rows(run / "history.csv") for run in (one, resumed)]
+    assert len({tuple(row["learning_rate"] for row in rows) for rows in histories}) == 1
 
 
-def test_every_head_with_a_state_saves_and_resumes_within_an_epoch_on_two_replicas(flags, tmp_path):
-    heads = {
-        "sampled": ["--head=noisy", "--optimizer=sgd", *SAMPLED],
-        "lookalike": ["--lookalike=0.2", "--batch_size=36"],  # Its first epoch ends at step 2.
-        "sharded": [*SHARDED, "--head=noisy", "--precision=mixed_float16"],
-        "mixfairface": ["--head=mixfairface", *SAMPLED],
-    }
-    shared = ("--cpu_replicas=2", "--deterministic", "--checkpoint_steps=2", "--stop_at_step=3")
-    commands = []
-    for name, own in heads.items():
-        rewind = {"rewind": [str(tmp_path / name), str(tmp_path / f"{name}_resumed")]}
-        commands += [
-            [*flags(name), *shared, *own],
-            rewind,
-            [*flags(f"{name}_resumed"), *shared, *own],
-        ]
-    assert finish(trainings(*commands)).count("Resuming at step 2") == len(heads)
-    assert last_checkpoint(tmp_path / "lookalike_resumed")["head/isolation"].any()
-    for name in heads:
-        assert_equal_runs(tmp_path / name, tmp_path / f"{name}_resumed")
+def test_two_replicas_clip_and_accumulate_to_the_weights_of_one(one, two_replicas, runs):
+    assert_equal_runs(one, runs / "two", 1e-5)
+    assert two_replicas.strip().endswith("by the 2 replicas, with at least 2 images for each.")
 
 
-def test_the_manuals_head_trains_alike_sharded_or_not_and_resumes_after_a_kill(flags, tmp_path):
-    whole = ("--head=distant", "--head_options=rate=0.75", "--cpu_replicas=2", *NEARLY)
-    sharded = (*whole, "--shard_classes", "--deterministic", "--checkpoint_steps=1")
-    process = trainings([*flags("whole"), *whole], [*flags("killed"), *sharded])
+def test_an_overflow_on_one_replica_skips_the_step_on_all(two_replicas):
+    after = [line for line in two_replicas.splitlines() if line.startswith("after")]
+    assert after == ["after 1.0 4.0", "after 0.5 4.0"]
+
+
+def test_no_dropout_mask_repeats_across_replicas_or_steps(two_replicas):
+    assert "masks 4" in two_replicas.splitlines()
+
+
+def test_every_kind_of_state_resumes_exactly_within_an_update(two_replicas, runs):
+    assert two_replicas.count("Resuming at step 21") == len(STATEFUL)
+    for name in STATEFUL:
+        assert_equal_runs(runs / name, runs / f"{name}_resumed")
+    mixed = variables(runs / "mixed")
+    assert mixed["head/isolation"].any()
+    assert mixed["backbone/seed_generator/seed_generator_state"][1] >= 25
+    velocity = variables(runs / "float16")["optimizer/velocity/head/class_weights"]
+    assert velocity[:6].any(axis=1).sum() >= 4 and velocity[6:].any(axis=1).sum() >= 4
+
+
+def test_the_manuals_head_trains_alike_sharded_or_not(two_replicas, command, runs, lface):
+    runpy.run_path(str(ROOT / "examples/own_head.py"))
     try:
-        wait_for_checkpoint(tmp_path / "killed", process)
+        lface(*command("distant", *DISTANT))
     finally:
-        process.kill()
-        process.communicate()
-    assert RunFolder(tmp_path / "killed").latest_checkpoint().name < "step-0000000011"
-    said = finish(trainings([*flags("killed"), *sharded], [*flags("sharded"), *sharded]))
-    assert said.count("Resuming") == 1
-    assert_equal_runs(tmp_path / "sharded", tmp_path / "killed")
-    assert_equal_runs(tmp_path / "sharded", tmp_path / "whole", 1e-5)
-    distance = last_checkpoint(tmp_path / "whole")["head/distance"]
+        del HEADS["distant"]
+    assert_equal_runs(runs / "distant", runs / "distant_shards", 1e-5)
+    distance = last_checkpoint(runs / "distant")["head/distance"]
     assert np.ptp(distance) > 0.05
-    for run in (tmp_path / "whole", tmp_path / "killed"):
+    for run in (runs / "distant", runs / "distant_shards"):
         rows = read_rows(run / "class_state.csv")
         assert [float(row["distance"]) for row in rows] == pytest.approx(distance, abs=1e-5)
         assert sum(float(row["photos"]) for row in rows) == 64
@@ -113,62 +177,36 @@ def test_the_manuals_head_trains_alike_sharded_or_not_and_resumes_after_a_kill(f
         assert float(logged) == pytest.approx(distance.mean(), abs=1e-5)
 
 
-def workers(*commands):
+def test_two_workers_resume_what_others_began_and_survive_a_kill(
+    one, terminated, two_replicas, command, runs, lface
+):
+    whole, sharded = shutil.copytree(terminated, runs / "workers"), runs / "shards"
+    entries = (
+        command("workers", *RECIPE, "--checkpoint_steps=1"),
+        {"die_while_saving": [10]},
+        command("shards", *NEARLY, "--shard_classes", "--checkpoint_steps=1"),
+    )
     with socket.socket() as first, socket.socket() as second:
         for listener in (first, second):
             listener.bind(("127.0.0.1", 0))
         cluster = {"worker": [f"127.0.0.1:{s.getsockname()[1]}" for s in (first, second)]}
     tasks = [{"cluster": cluster, "task": {"type": "worker", "index": index}} for index in (0, 1)]
-    return [trainings(*commands, TF_CONFIG=json.dumps(task)) for task in tasks]
-
-
-def test_replicas_and_workers_match_one_process_whether_or_not_sharded(flags, lface, tmp_path):
-    lface(*flags("one"), *NEARLY)
-    assert np.ptp(last_checkpoint(tmp_path / "one")["sampling_weights"]) > 1
-    assert np.ptp(last_checkpoint(tmp_path / "one")["head/d_c"]) > 0.05
-
-    halves = {"two": (), "two_shards": ("--shard_classes",)}
-    begun = [
-        [*flags(n), *STEADY, *own, "--cpu_replicas=2", "--stop_at_step=6"]
-        for n, own in halves.items()
-    ]
-    said = finish(trainings(*begun, [*flags(), "--cpu_replicas=2", "--batch_size=15"]), 1)
-    assert said.strip().endswith("divisible by the 2 replicas, with at least 2 images for each.")
-    for name, own in halves.items():  # One replica resumes what two began.
-        lface(*flags(name), *NEARLY, *own)
-        assert_equal_runs(tmp_path / "one", tmp_path / name, 1e-5)
-
-    sharded = (*NEARLY, "--shard_classes", "--deterministic", "--checkpoint_steps=1")
-    processes = workers(
-        [*flags("workers"), *STEADY, "--stop_at_step=6"],
-        [*flags("sampled"), *STEADY, *SHARDED, "--nosync_batch_norm", "--stop_at_step=2"],
-        [*flags("unharmed"), *sharded],
-        [*flags("killed"), *sharded],
-    )
+    chief, other = (trainings(*entries, TF_CONFIG=json.dumps(task)) for task in tasks)
     try:
-        wait_for_checkpoint(tmp_path / "killed", processes[0])
+        said = finish(chief, -signal.SIGKILL)
     finally:
-        for process in processes[::-1]:
-            process.kill()
-            process.communicate()
-    processes = workers(
-        [*flags("killed"), *sharded], [*flags("workers"), *STEADY, "--checkpoint_steps=1"]
-    )
-    try:
-        assert [finish(process).count("Resuming") for process in processes] == [2, 2]
-    finally:
-        processes[1].kill()
-    velocity = variables(tmp_path / "sampled")["optimizer/velocity/head/class_weights"]
-    assert velocity[:6].any(axis=1).sum() >= 4 and velocity[6:].any(axis=1).sum() >= 4
-    assert_equal_runs(tmp_path / "unharmed", tmp_path / "killed")
-    assert_equal_runs(tmp_path / "one", tmp_path / "killed", 1e-5)
-    assert len(list(tmp_path.glob("killed/checkpoints/classes-*"))) == 2 * 2
+        other.kill()
+    assert said.count("Resuming") == 2 and said.count("exporting") == 1
+    assert "exporting" not in other.communicate()[0]
+    RunFolder(whole).latest_checkpoint().unlink()
+    assert_equal_runs(one, whole, 1e-5)
 
-    assert [path.name for path in (tmp_path / "workers/export").iterdir()] == ["1"]
-    RunFolder(tmp_path / "workers").latest_checkpoint().unlink()
-    assert_equal_runs(tmp_path / "one", tmp_path / "workers", 1e-5)
+    assert "Resuming at step 9" in lface(*command("shards", *NEARLY, "--shard_classes"))
+    assert_equal_runs(one, sharded, 1e-5)
+    # Step 9 has a block from each worker, step 11 has one, and those of step 10 are gone.
+    assert len(list(sharded.glob("checkpoints/classes-*"))) == 3
     seen = [
-        [row["images_seen"] for row in read_rows(tmp_path / name / "favoritism.csv")][:24]
-        for name in ("one", "workers", "killed")
+        tuple(row["images_seen"] for row in read_rows(run / "favoritism.csv"))[:24]
+        for run in (one, whole, sharded)
     ]
-    assert seen[0] == seen[1] == seen[2]
+    assert len(set(seen)) == 1

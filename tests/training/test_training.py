@@ -7,13 +7,16 @@ import filelock
 import numpy as np
 import pytest
 import tensorflow as tf
+from benchmark_sets import write_bin, write_ijb
 from samples import ROOT, last_checkpoint, read_metrics, read_rows, write_people
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import lface_tf as lf
 from lface_tf import load_model
+from lface_tf.audit import benchmarks
 from lface_tf.cli import main
-from lface_tf.training.checkpoints import Journal
+from lface_tf.training.history import Journal
+from lface_tf.training.run import RunFolder
 
 pytestmark = pytest.mark.slow
 
@@ -37,7 +40,8 @@ def test_a_run_learns_and_leaves_its_records(trained):
     held_out = {row["person"] for row in read_rows(trained / "validation/people.csv")}
     assert len(held_out) == 4 and not held_out & set(classes)
     assert read_metrics(trained / "validation")["eer"] == float(history[-1]["val_eer"])
-    assert "Favoritism during training" in (trained / "validation/report.html").read_text("utf-8")
+    page = (trained / "validation/report.html").read_text("utf-8")
+    assert "Favoritism during training" in page
     board = EventAccumulator(str(trained / "logs")).Reload()
     assert {"d_c", "loss", "val_eer"} <= set(board.Tags()["tensors"])
     assert board.SummaryMetadata("d_c").plugin_data.plugin_name == "histograms"
@@ -65,6 +69,11 @@ def test_mistakes_are_refused_before_training(flags, refused, prepared, tmp_path
         (f"--data={tmp_path}/empty", "holds no images"),
         (f"--data={tmp_path}/one", "only one identity"),
         ("--batch_size=80", "larger than the 72 training images"),
+        ("--accumulate_steps=5", "times --accumulate_steps=5 is larger"),
+        ("--validation_data=agedb_30.bin", "--benchmarks=agedb_30.bin"),
+        (f"--benchmarks={tmp_path}/absent.bin", "absent.bin"),
+        ("--backbone=resnet", "or a .keras file"),
+        (f"--backbone={tmp_path}/absent.keras", "there is no file"),
         ("--validation_people=15", "too many"),
         ("--freeze_trunk=0.5", "need --init_from"),
         ("--cpu_replicas=3", "cannot change that once it has started"),
@@ -154,8 +163,25 @@ def test_a_truncated_export_is_made_again(trained, trained_copy, lface):
     assert "export/1 is damaged" in said and f"SavedModel:  {trained_copy}/export/2" in said
 
 
-def test_held_out_photos_fill_the_class_table_and_a_report(flags, lface, tmp_path):
-    said, run = lface(*flags(), "--validation_photos=2", "--epochs=3"), tmp_path / "run"
+def test_held_out_photos_and_benchmarks_are_measured_each_epoch(
+    flags, lface, tmp_path, no_export, monkeypatch
+):
+    write_bin(tmp_path / "lfw.bin")
+    write_ijb(tmp_path / "IJBC")
+    run, decoded, crop = tmp_path / "run", [], benchmarks.aligned_crop
+    monkeypatch.setattr(benchmarks, "aligned_crop", lambda *a: decoded.append(a[0]) or crop(*a))
+    sets = f"--benchmarks={tmp_path}/lfw.bin,{tmp_path}/IJBC"
+    said = lface(*flags(), "--validation_photos=2", "--epochs=3", sets)
+    history, rows = read_rows(run / "history.csv"), read_rows(run / "benchmarks.csv")
+    assert all(float(epoch["lfw_accuracy"]) > 0.6 for epoch in history)
+    assert float(history[-1]["lfw_accuracy"]) == pytest.approx(float(rows[0]["accuracy"]))
+    assert [bool(epoch["IJBC_tar_at_1e-04"]) for epoch in history] == [False, False, True]
+    # Each image is decoded once, apart from one of IJB's, which is also tried before training.
+    assert len(decoded) == len(set(map(id, decoded))) + 1
+    board = EventAccumulator(str(run / "logs")).Reload()
+    assert {"lfw_accuracy", "IJBC_tar_at_1e-04"} <= set(board.Tags()["tensors"])
+    assert "benchmarks" not in RunFolder(run).read_record().recipe
+
     assert "on 48 images of 12 people (4 others and 24 photos held out)" in said
     assert "held-out photos of 12 people who were trained on" in said
     table, favoritism = read_rows(run / "classes.csv"), read_rows(run / "favoritism.csv")[-12:]
@@ -187,7 +213,7 @@ def test_from_python_it_prints_nothing_and_passes_ctrl_c_on(
     tf.random.normal([])  # It would raise if the kernels were still deterministic.
 
 
-def test_the_demo_draws_no_warning_and_ends_with_three_lines(tmp_path, capfd):
+def test_the_demo_draws_no_warning_and_ends_with_three_lines(tmp_path, capfd, no_export):
     assert main(["train", f"--flagfile={ROOT}/configs/demo.flags", f"--run_dir={tmp_path}"]) == 0
     out, err = capfd.readouterr()
     assert "Warning" not in out + err
@@ -197,7 +223,6 @@ def test_the_demo_draws_no_warning_and_ends_with_three_lines(tmp_path, capfd):
     assert read_metrics(tmp_path / "validation")["eer"] < 0.2
 
 
-@pytest.mark.slow
 def test_a_run_whose_embeddings_collapse_stops_and_exports_nothing(flags, refused, tmp_path):
     # Each step's decay takes all of each weight away.
     decay = ("--learning_rate=1", "--weight_decay=1", "--schedule=constant", "--warmup_epochs=0")
@@ -208,8 +233,7 @@ def test_a_run_whose_embeddings_collapse_stops_and_exports_nothing(flags, refuse
     assert not (tmp_path / "run/export").exists()
 
 
-@pytest.mark.slow
-def test_a_run_that_ends_at_chance_says_so_in_its_last_line(flags, capfd, tmp_path):
+def test_a_run_that_ends_at_chance_says_so_in_its_last_line(flags, capfd, tmp_path, no_export):
     photos = write_people(tmp_path / "photos", people=64, images=1)
     for number, file in enumerate(sorted(photos.glob("*/*"))):
         (tmp_path / f"mixed/{number // 4}").mkdir(parents=True, exist_ok=True)

@@ -4,16 +4,20 @@ import keras
 from samples import TINY
 
 from lface_tf import AdaFace
-from lface_tf.models.backbones import conv_norm, dense_neck
-from lface_tf.models.record import Backbone
+from lface_tf.models import backbones
+from lface_tf.models.record import BACKBONES, Backbone
 
-ENTRY = Backbone("training.tiny")
 FLAGS = (*TINY, "--backbone=tiny")
-neck = dense_neck
+
+
+def install(patch):
+    """Adds the backbone `tiny`, which takes the IResNets' place while `patch` lasts."""
+    patch.setitem(BACKBONES, "tiny", Backbone("iresnet"))
+    patch.setattr(backbones, "iresnet_trunk", trunk)
 
 
 def trunk(x):
-    x = conv_norm(x, 8, "stem", stride=4)
+    x = backbones.conv_norm(x, 8, "stem", stride=4)
     return x + keras.layers.DepthwiseConv2D(3, padding="same", use_bias=False, name="mix")(x)
 
 

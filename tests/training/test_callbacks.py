@@ -13,16 +13,13 @@ from lface_tf.data.prepared import PreparedData
 from lface_tf.flags import parse
 from lface_tf.heads import lookalike
 from lface_tf.heads.registry import HEADS
-from lface_tf.models.record import BACKBONES
-from lface_tf.training import train as ending
 from lface_tf.training.settings import TrainConfig
 
 
 @pytest.fixture
-def train(prepared, tmp_path, monkeypatch):
+def train(prepared, tmp_path, monkeypatch, no_export):
     """Four steps an epoch, and no export."""
-    monkeypatch.setitem(BACKBONES, "tiny", tiny.ENTRY)
-    monkeypatch.setattr(ending, "_export", lambda model, run: run.exports)
+    tiny.install(monkeypatch)
     shared = {"data": prepared, "run_dir": tmp_path / "run", "backbone": "tiny", "xla": False}
     shared |= {"batch_size": 16, "scale": 16, "embedding_size": 16, "validation_people": 4}
     return lambda **settings: lf.train(**shared | settings)

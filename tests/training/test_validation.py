@@ -8,12 +8,17 @@ from samples import write_people
 
 import lface_tf as lf
 from lface_tf.data.prepared import PreparedData
-from lface_tf.training.plan import Part, hold_out_people, hold_out_photos, other_people, whole
-from lface_tf.training.validation import Validation
+from lface_tf.training.validation import (
+    Subset,
+    held_out_figures,
+    hold_out_people,
+    hold_out_photos,
+    other_people,
+)
 
 
 def test_held_out_photos_are_never_trained_on_and_never_over_half(prepared):
-    everyone = whole(PreparedData(prepared))
+    everyone = Subset.whole(PreparedData(prepared))
     photos = np.arange(16) % 6 + 1
     rows = [np.flatnonzero(everyone.labels == label)[:count] for label, count in enumerate(photos)]
     part = everyone.take(np.sort(np.concatenate(rows)))
@@ -64,7 +69,7 @@ def test_a_threshold_is_for_one_in_a_thousand_and_needs_enough_people(people):
     data = SimpleNamespace(index={"label": labels}, manifest=SimpleNamespace(classes=range(people)))
     embeddings = np.random.default_rng(0).normal(size=(len(labels), 16)).astype("f4")
     embeddings /= np.linalg.norm(embeddings, axis=1, keepdims=True)
-    figures = Validation(Part(data, np.arange(len(labels)))).figures(embeddings)
+    figures = held_out_figures(Subset(data, np.arange(len(labels))), embeddings)
     assert ("val_threshold" in figures) == (people >= 142)
     if "val_threshold" in figures:
         impostors = (embeddings @ embeddings.T)[labels[:, None] < labels]
