@@ -214,6 +214,7 @@ class MarginHead(keras.layers.Layer):
         as it builds no logits, and it is where `sample_rate` applies. A row that is not `counted`
         stays out of the head's state.
         """
+        self._build_for(embeddings)
         training = workarounds.note_call(self, embeddings, labels, training=True)
         scores = self.scores(embeddings, labels, self._sampled_softmax, training, offsets, counted)
         return scores.loss(), scores.right()
@@ -274,9 +275,15 @@ class MarginHead(keras.layers.Layer):
 
     def plain_logits(self, embeddings: Any) -> Any:
         """The scaled cosines to every class, with no margin."""
+        self._build_for(embeddings)
         directions = unit(ops.cast(embeddings, "float32"))
         with workarounds.without_autocast(directions):
             return self.scale * cosines_to(directions, self._read_weights())
+
+    def _build_for(self, embeddings: Any) -> None:
+        """Keras builds a layer when it is called, but not when another of its methods is."""
+        if not self.built:
+            self.build(tuple(embeddings.shape))
 
     def _logits(
         self, embeddings: Any, labels: Any, training: bool | None, offsets: Any = None

@@ -74,6 +74,8 @@ def test_the_class_weights_are_parameters_from_the_start_or_the_head_raises():
     assert not list(lazy.parameters())
     with pytest.raises(ValueError, match="embedding_size=5"):
         lazy(x, y)
+    with pytest.raises(ValueError, match="embedding_size=5"):
+        lazy.head.training_loss(x, y)
 
 
 @pytest.mark.parametrize("kind", [lf.LookalikeMargin, lf.AdaFace])

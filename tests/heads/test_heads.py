@@ -117,6 +117,14 @@ def test_without_labels_the_logits_are_scaled_cosines_and_training_is_refused(ki
         built(kind, w)(x, training=True)
 
 
+def test_a_head_builds_itself_whichever_method_is_used_first():
+    x, _, labels = problem(0)
+    assert lface_tf.ArcFace(6).plain_logits(x).shape == (len(x), 6)
+    head = lface_tf.FairClassMargin(6)
+    tf.function(head.training_loss)(tf.constant(x), tf.constant(labels))
+    assert head.images_seen.numpy().sum() == len(x)
+
+
 def test_mixfairface_does_not_train_without_its_bias():
     x, w, labels = problem(0)
     head = built("MixFairFace", w)
