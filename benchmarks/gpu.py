@@ -1,6 +1,6 @@
 """Checks the head on a GPU, and times a training step there beside PyTorch's.
 
-    pip install keras "jax[cuda12]" torch
+    pip install keras filelock torch "jax[cuda13]"  # Choose the CUDA that PyTorch is built for.
     pip install --no-deps -e .
     python benchmarks/gpu.py
 
@@ -112,7 +112,7 @@ def check_and_time_ours(works: tuple[Work, ...], needs_gpu: bool) -> dict[Work, 
 
     device = jax.devices()[0]
     if needs_gpu and device.platform != "gpu":
-        sys.exit("JAX sees no GPU. Install jax[cuda12], or try the script with --miniature.")
+        sys.exit("JAX sees no GPU. Install its build for CUDA, or try --miniature.")
     print(f"JAX {jax.__version__} is on {device.device_kind}.", flush=True)
     with jax.default_matmul_precision("highest"):  # TF32 keeps only three digits.
         errors = errors_of_head()
