@@ -16,13 +16,13 @@ from lface_tf.gallery.enrolling import Enrolment
 from lface_tf.gallery.gallery import Gallery, Identification
 from lface_tf.gallery.store import check_exists
 from lface_tf.models.model import load_model
-from lface_tf.models.settings import ALIGN, ALIGNS, MODEL, PERSON_DEPTH, SUBSET, ModelOptions
+from lface_tf.models.settings import ALIGN, ALIGNS, FACES, MODEL, PERSON_DEPTH, SUBSET, ModelOptions
 from lface_tf.options import Options, PathLike, check_inputs, option, reads, running, writes
 from lface_tf.text import counted, printable
 
 _log = logging.getLogger(__name__)
 _GALLERY = "The gallery's file."
-_PHOTOS, _RISKS = "Photos", "Overriding a refusal"
+_RISKS = "Overriding a refusal"
 _JSON = "Print one JSON object a line."
 
 
@@ -30,7 +30,7 @@ _JSON = "Print one JSON object a line."
 class GalleryOptions(ModelOptions):
     """A model, and how it searches a gallery."""
 
-    align: str = option("auto", ALIGN, choices=ALIGNS, group=_PHOTOS)
+    align: str = option("auto", ALIGN, choices=ALIGNS, group=FACES)
     fpir: float | None = option(
         None,
         "The share of strangers that may be taken for someone enrolled. Enrolling stores it. "
@@ -57,8 +57,8 @@ class EnrollConfig(GalleryOptions):
 
     gallery: PathLike = writes(f"{_GALLERY} It is made if it is not there.", required=True)
     images: PathLike = reads("A folder of <person>/<photo>.")
-    subset: PathLike = reads(SUBSET, group=_PHOTOS)
-    person_depth: int = option(0, PERSON_DEPTH, at_least=0, group=_PHOTOS)
+    subset: PathLike = reads(SUBSET)
+    person_depth: int = option(0, PERSON_DEPTH, at_least=0)
     name: str = option("", "Enrol one person, from the photos that are given as arguments.")
     from_gallery: PathLike = reads(
         "Copy everyone from this uncalibrated gallery to a new, calibrated one, without photos."
