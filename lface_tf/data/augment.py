@@ -32,10 +32,7 @@ def augment(images: tf.Tensor, draws: tf.Tensor, kind: str) -> tf.Tensor:
     if kind == "none":
         return tf.cast(images, tf.float32)
     light = draws[:, 0]
-    chosen = tf.where(light[:, 0] < 0)
-    mirrored = tf.tensor_scatter_nd_update(
-        images, chosen, tf.reverse(tf.gather_nd(images, chosen), [2])
-    )
+    mirrored = _mirror(images, light)
     if kind == "flip":
         return tf.cast(mirrored, tf.float32)
     pixels = _contrast_and_brightness(_shift(mirrored, light), light)
@@ -48,6 +45,12 @@ def augment(images: tf.Tensor, draws: tf.Tensor, kind: str) -> tf.Tensor:
         changed = change(tf.gather_nd(pixels, chosen), tf.gather_nd(uniform[:, 1:], chosen))
         pixels = tf.tensor_scatter_nd_update(pixels, chosen, changed)
     return pixels
+
+
+def _mirror(images: tf.Tensor, draws: tf.Tensor) -> tf.Tensor:
+    chosen = tf.where(draws[:, 0] < 0)
+    mirrored = tf.reverse(tf.gather_nd(images, chosen), [2])
+    return tf.tensor_scatter_nd_update(images, chosen, mirrored)
 
 
 def _shift(images: tf.Tensor, draws: tf.Tensor) -> tf.Tensor:

@@ -40,8 +40,7 @@ def kept_whole(*signature: object) -> Callable[[Callable[..., Any]], Any]:
 
 
 def served_finder(layers: Any, size: int) -> Any:
-    """Builds the function that takes one file's bytes to a crop. It never fails, and runs on the
-    CPU.
+    """Builds the function that turns one file's bytes into a crop, on the CPU. It never fails.
 
     `layers` are the detector's Keras layers. The function's second argument is a flag: if it is
     true, an image of `size` pixels a side is taken as an aligned crop, and is not searched.

@@ -87,10 +87,9 @@ class Decoded(NamedTuple):
 def decode_reduced(
     data: bytes, ratio_for: Callable[[tuple[int, int]], float]
 ) -> tuple[Image.Image, int]:
-    """Decodes a JPEG at 1 / ratio of its size, which is much faster. Returns the image and the
-    ratio.
+    """Returns the image at 1 / ratio of its size, and that ratio. This is much faster.
 
-    `ratio_for` chooses 1, 2, 4 or 8 from the JPEG's two sides. Any other format has a ratio of 1.
+    `ratio_for` chooses 1, 2, 4 or 8 from a JPEG's two sides. Any other format has a ratio of 1.
     """
     image = _open(data)
     ratio = int(ratio_for(image.size)) if data.startswith(_JPEG_START) else 1

@@ -241,9 +241,8 @@ def test_a_changed_folder_is_never_served_from_stale_records(tmp_path):
     assert open_data(str(source), cache, 32).manifest.digest != first.digest
 
 
-@pytest.mark.slow
 def test_sorted_classes_are_shuffled_globally_and_anew_each_epoch(pack, tmp_path):
-    file = encoded(pattern(0))
+    file = encoded(pattern(0).convert("L"))
     body = b"".join(rec_record(n, n // 50, file) for n in range(10_000))
     batches = Batches(pack(write(tmp_path / "sorted.rec", body)), np.arange(10_000), 32, 64)
     epochs = [np.stack([y for _, y in batches.epoch(n).as_numpy_iterator()]) for n in (0, 1)]
