@@ -121,7 +121,7 @@ def run_verification(checkout, views, same):
     """Their `test`, with a network that gives the stored embeddings. Each image is its number."""
     script = runpy.run_path(str(checkout / "eval/verification.py"))
     # This gives a figure that they do not report, by a call that today's SciPy refuses.
-    script["test"].__globals__["calculate_val"] = lambda *_, **__: (0, 0, 0)
+    script["evaluate"].__globals__["calculate_val"] = lambda *_, **__: (0, 0, 0)
     stored = torch.from_numpy(np.concatenate(views))
 
     def network(scaled):
