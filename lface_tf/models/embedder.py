@@ -46,7 +46,9 @@ class Embedder(tf.Module):
         @of_floats
         def forward(pixels: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
             if info.mirror:
-                pixels = tf.concat([pixels, tf.reverse(pixels, [2])], 0)
+                # In an ONNX file, tf.reverse would become an operator that OpenCV lacks.
+                mirrored = tf.gather(pixels, np.arange(info.image_size)[::-1], axis=2)
+                pixels = tf.concat([pixels, mirrored], 0)
             maps = trunk(scaling(pixels), training=False)
             embeddings = tf.cast(neck(maps, training=False), tf.float32)
             positions = list(range(1, len(maps.shape) - 1))

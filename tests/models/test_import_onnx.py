@@ -58,6 +58,7 @@ def test_our_own_mirrored_export_comes_back_as_layers(trained_copy, tmp_path, lf
     record["spec"]["mirror"] = True
     write(trained_copy / "run.json", json.dumps(record))
     file = lf.export(model=trained_copy, format="onnx", output=tmp_path / "own.onnx")
+    assert b"ReverseSequence" not in file.read_bytes()  # OpenCV has no such operator.
     assert "Warning" not in lface("import", file, f"--output={tmp_path}/m")
     ours, back = lf.load_model(trained_copy), lf.load_model(tmp_path / "m")
     assert back.info.spec == dataclasses.replace(ours.info.spec, backbone="onnx")
