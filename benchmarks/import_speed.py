@@ -4,11 +4,11 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 from timing import interleaved, report
 
 import lface_tf as lf
 from lface_tf.formats.networks import read_onnx
+from lface_tf.onnx_session import onnxruntime  # That module switches its telemetry off.
 
 model, source = lf.load_model(sys.argv[1]), read_onnx(Path(sys.argv[2]))
 layers = model.graph

@@ -9,7 +9,7 @@ from timing import interleaved, report
 
 from lface_tf.runtime import start_tensorflow
 
-os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # As docs/serving.md advises for serving.
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # As the Compose file has it.
 start_tensorflow()
 import tensorflow as tf  # noqa: E402
 

@@ -27,7 +27,7 @@ from lface_tf.options import PathLike, command, reads, writes
 from lface_tf.storage import clear_partials, open_arrays, write_arrays
 
 _log = logging.getLogger(__name__)
-# A journal stores its progress after each of this many images.
+# `embed` saves its progress after each of this many images.
 PART = 256
 # The side of a face on a sheet, the faces in a row, and the margin around a face's box.
 _SIDE, _COLUMNS, _MARGIN = 96, 8, 0.15
@@ -57,8 +57,8 @@ def embed(config: EmbedConfig) -> Embeddings:
     ('p000/p000_0001.jpg', (96, 16))
     """
     model = load_model(config.model).with_settings(**config.decisions())
-    journal = Journal(Path(config.output), model)
-    embedded = embed_subset(photo_set(model, Path(config.images), config, journal), config.subset)
+    saved = SavedParts(Path(config.output), model)
+    embedded = embed_subset(photo_set(model, Path(config.images), config, saved), config.subset)
     if model.calibration:
         templates = model.templates(embedded.vectors, embedded.features)
         # As in `embed_photos`, a photo whose largest face was passed over matches nothing.
@@ -66,7 +66,7 @@ def embed(config: EmbedConfig) -> Embeddings:
         templates.vectors[crowded], templates.offsets[crowded] = 0, NO_MATCH
         embedded = dataclasses.replace(embedded, templates=templates)
     write_embeddings(Path(config.output), embedded)
-    journal.discard()
+    saved.discard()
     return embedded
 
 
@@ -106,14 +106,14 @@ def stored_set(path: Path) -> ImageSet:
 
 
 def photo_set(
-    model: LoadedModel, folder: Path, options: PhotoOptions, journal: "Journal | None" = None
+    model: LoadedModel, folder: Path, options: PhotoOptions, saved: "SavedParts | None" = None
 ) -> ImageSet:
     if is_prepared(folder):
         raise LfaceError(f"`images`: {folder} is prepared data. Give the folder of photos.")
     faces = [SourceImage(path, person_of(path), folder) for path in list_folder(folder).paths]
     if options.landmarks:
         faces = with_landmarks(faces, Path(options.landmarks))
-    return face_set(model, folder, faces, options.align, journal)
+    return face_set(model, folder, faces, options.align, saved)
 
 
 def face_set(
@@ -121,13 +121,13 @@ def face_set(
     origin: Path,
     faces: Sequence[SourceImage],
     align: str,
-    journal: "Journal | None" = None,
+    saved: "SavedParts | None" = None,
 ) -> ImageSet:
     named = {face.name: face for face in faces}
     return ImageSet(
         origin,
         sorted(named),
-        lambda paths: embed_faces(model, [named[p] for p in paths], align, journal),
+        lambda paths: embed_faces(model, [named[p] for p in paths], align, saved),
     )
 
 
@@ -143,7 +143,7 @@ def embed_faces(
     model: LoadedModel,
     faces: Sequence[SourceImage],
     align: str = "auto",
-    journal: "Journal | None" = None,
+    saved: "SavedParts | None" = None,
 ) -> Embeddings:
     """Embeds these faces.
 
@@ -154,9 +154,7 @@ def embed_faces(
     # A data set that comes aligned is taken whole, so that every model is judged on the same faces.
     gated = model if alignment == "detect" else model.with_settings(quality_gate=False)
     path = photo_embedder(gated, alignment)
-    outcomes = (
-        journal.embed(path, faces) if journal else path.embed(crop_images(path.cropper, faces))
-    )
+    outcomes = saved.embed(path, faces) if saved else path.embed(crop_images(path.cropper, faces))
     names = [face.name for face in faces]
     failures = {name: why for name, why in zip(names, outcomes.failures, strict=True) if why}
     if not outcomes.ok.any():
@@ -173,7 +171,7 @@ def embed_faces(
     )
 
 
-class Journal:
+class SavedParts:
     """Keeps the finished parts of a long embedding, so that a command that was killed goes on.
 
     It is a hidden folder beside `output`, with a file for each `PART` images that are done.

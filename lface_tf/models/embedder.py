@@ -83,11 +83,6 @@ class TensorFlowEngine:
         return _in_batches(migrations.raw_embedding_function(self.graph), pixels)[0]
 
 
-def embed_pixels(embedder: Embedder, pixels: np.ndarray) -> np.ndarray:
-    """Unit float32 embeddings of uint8 crops."""
-    return _in_batches(embedder.describe, pixels)[0]
-
-
 def _in_batches(function: Any, pixels: np.ndarray) -> list[np.ndarray]:
     """Each of the function's outputs, computed in full float32 even on a GPU."""
     parts = []

@@ -126,7 +126,7 @@ def _translate(
     If there is no obstacle, the graph gains its features as a second output.
     """
     start_tensorflow()
-    from lface_tf.models.embedder import Embedder, embed_pixels
+    from lface_tf.models.embedder import TensorFlowEngine
     from lface_tf.models.translate import Untranslatable, translate_embedder
 
     plain = ModelInfo("onnx", size, expected.shape[1], False, alignment)
@@ -135,8 +135,8 @@ def _translate(
     except Untranslatable as error:
         return plain, error.obstacles
     info = ModelInfo("onnx", size, expected.shape[1], found.mirrors, alignment)
-    with exact_float32():
-        difference = np.abs(embed_pixels(Embedder(found.backbone, info), probes) - expected).max()
+    embeddings = TensorFlowEngine.of(found.backbone, info).describe(probes)[0]
+    difference = np.abs(embeddings - expected).max()
     if not difference <= TOLERANCE:
         return plain, [f"a translation that differs from ONNX Runtime by {difference:.2g}"]
     _log.info("Its Keras layers agree with ONNX Runtime to %.1g.", difference)

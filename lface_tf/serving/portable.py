@@ -30,6 +30,7 @@ def to_onnx(model: LoadedModel, crops: np.ndarray, channels_first: bool) -> Conv
     graph, _ = tf2onnx.convert.from_function(
         function, function.input_signature, opset=17, inputs_as_nchw=transposed
     )
+    _replace_erfc(graph.graph)
     if channels_first:
         _ask_for_raw_pixels(graph.graph)
         pixels = pixels.transpose(0, 3, 1, 2)
@@ -40,6 +41,17 @@ def to_onnx(model: LoadedModel, crops: np.ndarray, channels_first: bool) -> Conv
     content = graph.SerializeToString()
     names = list(function.get_concrete_function().structured_outputs)
     return content, dict(zip(names, Session(content).run(pixels, names), strict=True))
+
+
+def _replace_erfc(graph: onnx.GraphProto) -> None:
+    """Writes erfc(x) as 1 − erf(x). TensorFlow's GELU uses it, and ONNX has no such operator."""
+    for place, node in reversed(list(enumerate(graph.node))):
+        if node.op_type == "Erfc":
+            result = node.output[0]
+            one, erf = f"{result}/one", f"{result}/erf"
+            graph.initializer.append(onnx.numpy_helper.from_array(np.array(1, np.float32), one))
+            node.op_type, node.output[0] = "Erf", erf
+            graph.node.insert(place + 1, onnx.helper.make_node("Sub", [one, erf], [result]))
 
 
 def _ask_for_raw_pixels(graph: onnx.GraphProto) -> None:

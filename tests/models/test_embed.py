@@ -10,7 +10,6 @@ from samples import encoded, pattern, write
 import lface_tf as lf
 from lface_tf.faces.crops import Cropper
 from lface_tf.formats.images import read_photo
-from lface_tf.models import embed as journal
 from lface_tf.models.model import PhotoEmbedder
 
 
@@ -53,7 +52,7 @@ def test_it_goes_on_where_it_stopped_and_does_again_what_changed(
     files = sorted(folder.glob("*/*"))
     for file in files[:10]:  # A whole part with no embedding.
         write(file, b"junk")
-    monkeypatch.setattr(journal, "PART", 10)
+    monkeypatch.setattr("lface_tf.models.embed.PART", 10)
     embed_part, done, stop_at = PhotoEmbedder.embed_part, [], [5]
 
     def counted(self, results):
@@ -74,7 +73,7 @@ def test_it_goes_on_where_it_stopped_and_does_again_what_changed(
     assert len(done) == 10 + 1
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["e.npz"]
 
-    monkeypatch.setattr(journal, "PART", 1000)
+    monkeypatch.setattr("lface_tf.models.embed.PART", 1000)
     lf.embed(**settings, output=tmp_path / "whole.npz")
     resumed, whole = np.load(tmp_path / "out/e.npz"), np.load(tmp_path / "whole.npz")
     assert list(resumed) == list(whole) and len(whole["failed_paths"]) == 10

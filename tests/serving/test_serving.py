@@ -11,6 +11,7 @@ import time
 import urllib.request
 from pathlib import Path
 
+import keras
 import numpy as np
 import onnx
 import pytest
@@ -330,6 +331,18 @@ def test_a_channels_first_file_is_what_insightface_and_opencv_feed(
     publish = ("export", "--channels_first", f"--model={export}", f"--output={tmp_path}/other")
     assert "format=onnx" in refused(*publish)
     assert "without its calibration" in refused(*publish, "--format=onnx")
+
+
+def test_a_transformers_attention_and_gelu_reach_onnx(tmp_path):
+    pixels, layers = keras.Input((16, 16, 3)), keras.layers
+    x = layers.Reshape((4, 8))(layers.Conv2D(8, 8, 8)(layers.Rescaling(1 / 255)(pixels)))
+    x = layers.Dense(8, "gelu")(layers.MultiHeadAttention(2, 4)(x, x) + x)
+    network = keras.Model(pixels, layers.Flatten()(layers.Dense(2, "gelu")(x)))
+    lf.import_model(network, output=tmp_path / "model")
+    file = lf.export(model=tmp_path / "model", format="onnx", output=tmp_path / "m.onnx")
+    crops = np.array([pattern(0, (16, 16))], "f4")
+    expected = keras.ops.normalize(network(crops))
+    np.testing.assert_allclose(run_onnx(file, crops)["embedding"], expected, atol=1e-4)
 
 
 def test_mistakes_with_a_model(trained, trained_copy, export, mixed, refused, tmp_path):
