@@ -14,8 +14,6 @@ import lface_tf as lf
 from lface_tf.audit.benchmarks import BenchmarkRow, headline_figures, read_benchmarks
 from lface_tf.cli import main
 from lface_tf.heads.registry import HEADS, Head
-from lface_tf.models.record import BACKBONES
-from lface_tf.training import train as ending
 from lface_tf.training.callbacks import Supervisor
 from lface_tf.training.study import share_gpus
 from lface_tf.training.study_plan import StudyConfig, read_methods, read_recipe
@@ -63,10 +61,13 @@ def settings(test_set, prepared, tmp_path):
 
 
 @pytest.fixture
-def quickly(monkeypatch):
+def quickly(monkeypatch, no_export):
     """The tiny backbone, and no export."""
-    monkeypatch.setitem(BACKBONES, "tiny", tiny.ENTRY)
-    monkeypatch.setattr(ending, "_export", lambda model, run: run.exports)
+    tiny.install(monkeypatch)
+
+
+def interrupt(*_, **__):
+    signal.raise_signal(signal.SIGINT)
 
 
 def methods_of(settings, methods, recipe=""):
@@ -190,7 +191,7 @@ def test_a_study_resumes_grows_and_keeps_its_recipe(settings, quickly, lface, mo
     output, recipe = settings["output"], settings["recipe"]
     write(recipe, recipe.read_text() + "\n--backbone=tiny")
     with monkeypatch.context() as patch:
-        patch.setattr(Supervisor, "on_epoch_begin", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr(Supervisor, "on_train_batch_begin", interrupt)
         with pytest.raises(KeyboardInterrupt):
             lf.study(**settings, methods="arcface")
     flags = [f"--{name}={value}" for name, value in settings.items()]
@@ -274,7 +275,6 @@ def test_the_papers_config_on_folders_laid_out_as_bupt_and_rfw(quickly, lface, t
     assert ", ".join(RACES) in (tmp_path / "study/table.md").read_text(encoding="utf-8")
 
 
-@pytest.mark.slow
 def test_the_table_has_the_audits_figures_and_keeps_names_as_text(tmp_path):
     people, generator = np.arange(160) // 4, np.random.default_rng(0)
     faces, noise = generator.normal(size=(40, 8))[people], generator.normal(size=(160, 8))
