@@ -3,7 +3,6 @@
 LISTS and MODEL are as for cohorts.py. Verdicts come from `lf.monitor`, and true rates are counted
 here, with the names.
 
-    choose    `quiet` and `power` within LFW's cohort half, on which the constants were chosen
     quiet     20 draws of 1,000 of LFW's test people, on the cohort's default threshold
     power     the same people, on thresholds that are too loose
     shift     other traffic than the cohort's: NAME=COHORT,TRAFFIC, each FILE or FILE@LIST
@@ -87,16 +86,6 @@ def draws(name, kind, calibration, traffic, count):
     )  # fmt: skip
 
 
-def choose(lists, models):
-    heading(COLUMNS)
-    for name, files in models:
-        half = halves(lists, files)[0]
-        people = np.random.default_rng(0).permutation(owners(half).max() + 1)
-        calibration = calibrate(of_people(half, people[:1500]))
-        for kind, own in (("default", calibration), *too_loose(calibration)):
-            draws(name, kind, own, of_people(half, people[1500:]), 4 if kind == "default" else 2)
-
-
 def quiet(lists, models):
     heading(COLUMNS)
     for name, files in models:
@@ -148,7 +137,7 @@ def logs(lists, models):
                 )  # fmt: skip
 
 
-TABLES = {own.__name__: own for own in (choose, quiet, power, shift, logs)}
+TABLES = {own.__name__: own for own in (quiet, power, shift, logs)}
 
 if __name__ == "__main__":
     if len(sys.argv) < 4 or sys.argv[1] not in TABLES:
