@@ -103,7 +103,8 @@ def folder(model, sface, photos, count=2000, parts=4):
 
 
 def start(model, other, photos, rounds=2):
-    pair = sorted(Path(photos).glob("*/*.jpg"))[:2]
+    # Both photos show one person, since `verify` has another exit status for two.
+    pair = sorted(min(Path(photos).glob("*/*_0002.jpg")).parent.glob("*.jpg"))[:2]
     command = [sys.executable, "-P", "-m", "lface_tf", "verify", f"--model={model}", *pair]
     checkouts = {"this": Path(lf.__file__).parents[1], "the other": other}
     seconds = {name: [] for name in checkouts}
