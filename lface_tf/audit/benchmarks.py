@@ -14,6 +14,7 @@ import dataclasses
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -175,7 +176,7 @@ class Benchmark:
                 f"`embeddings` lacks {found.count(None):,} of the images of {self.path}, such as "
                 f"{self.images[found.index(None)].name}."
             )
-        parts = np.array_split(found, 1 + len(found) // _IMAGES_AT_A_TIME)
+        parts = np.array_split(np.array(found), 1 + len(found) // _IMAGES_AT_A_TIME)
         return self._rows((stored.vectors[rows] for rows in parts), fmr)
 
     def _batches(self, size: int) -> Iterator[np.ndarray]:
@@ -242,10 +243,12 @@ def benchmarks_text(rows: Sequence[BenchmarkRow]) -> str:
         figures = ["" if own[name] is None else f"{own[name]:.2%}" for name in shown]
         lines.append([f"{row.benchmark} {row.group}".strip(), *figures])
         if row.worst_fmr is not None:
+            errors = text.counted(round(row.impostor * (row.fmr or 0)), "pair")
+            worst = f" The worst race is {row.worst_group}, at {text.percent(row.worst_fmr)}."
             notes.append(
                 f"{row.benchmark}: each race has its own threshold for accuracy, and the last row "
                 f"is their mean. FMR and FNMR are at one shared threshold, {row.threshold:.4f}, "
-                f"where the worst race is {row.worst_group}, at {text.percent(row.worst_fmr)}."
+                f"which accepts {errors} of strangers.{worst if row.worst_fmr else ''}"
             )
         if row.tars and row.impostor < 1 / min(TAR_FMRS.values()):
             notes.append(
@@ -296,6 +299,8 @@ def _read_rfw(root: Path) -> tuple[list[SourceImage], FoldedPairs]:
         images = [image._replace(landmarks=points) for image, points in located]
     for race, mask in pairs.groups.items():
         _check_pairs(pairs.same[mask], f"{root}: {race}")
+        if len(set(pairs.same[mask])) < 2:
+            raise LfaceError(f"{root}: {race} needs both genuine and impostor pairs.")
     return images, FoldedPairs(numbers.reshape(2, -1), pairs.same, pairs.groups)
 
 
@@ -349,7 +354,7 @@ def _score_pairs(
     impostors = np.sort(cosines[~same])[::-1]
     threshold = float(impostors[min(allowed_errors(fmr, len(impostors)), len(impostors) - 1)])
 
-    def shared_rates(mask: np.ndarray) -> dict[str, float]:
+    def shared_rates(mask: np.ndarray) -> dict[str, Any]:
         return {
             "threshold": threshold,
             "fmr": float(np.mean(cosines[mask & ~same] > threshold)),

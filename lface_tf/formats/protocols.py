@@ -229,7 +229,7 @@ def _names_images(path: Path) -> bool:
 
 def _read_two_images_and_a_label(path: Path) -> PairList:
     """Reads lines of `a.jpg b.jpg 1` or of `1 a.jpg b.jpg`, below any title or header."""
-    first, second, same, places = [], [], [], []
+    first, second, same, places = [], [], [], list[tuple[Path, int]]()
     for number, line in content_lines(path):
         fields = split_fields(line)
         if not places and not any(map(is_image_name, fields)):

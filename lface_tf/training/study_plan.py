@@ -250,8 +250,8 @@ def check_test_files(config: StudyConfig, benchmarks: Sequence[Benchmark], data:
     """Refuses files that cannot be read, and test people who are in `data` or in the cohort."""
     for benchmark in benchmarks:
         benchmark.check_images()
-        if people := {person_of(image.name) for image in benchmark.images} - {""}:
-            _check_untrained("benchmarks", people, data)
+        if named := {person_of(image.name) for image in benchmark.images} - {""}:
+            _check_untrained("benchmarks", named, data)
     if config.pairs and not str(config.pairs).lower().endswith(".bin"):
         pairs = read_pairs(Path(config.pairs))
         _check_untrained("pairs", map(person_of, {*pairs.first, *pairs.second}), data)

@@ -189,6 +189,9 @@ def test_what_cannot_be_scored_is_refused_with_its_cause(sets, tmp_path):
         file.unlink()
     with pytest.raises(LfaceError, match="too large to be an aligned crop"):
         score(rfw)
+    write(rfw / "txts/Asian/Asian_pairs.txt", "m.10\t1\t2\n" * 10)
+    with pytest.raises(LfaceError, match="Asian needs both genuine and impostor"):
+        score(rfw)
 
 
 def test_evaluate_needs_no_other_test_set(sets, imported, lface, tmp_path):
