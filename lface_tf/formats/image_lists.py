@@ -134,7 +134,7 @@ def read_landmarks(path: Path, known: Sequence[str]) -> np.ndarray:
 
 def _coordinate_columns(rows: list[np.ndarray]) -> slice:
     """If most rows end in a number from 0 to 1, that is IJB's score: no mouth is so high up."""
-    scores = sum(len(row) == 11 and 0 <= row[-1] <= 1 for row in rows)
+    scores = sum(len(row) == 11 and 0 <= row[-1] <= 1 < row[-2] for row in rows)
     return slice(0, 10) if 2 * scores > len(rows) else slice(-10, None)
 
 
@@ -153,7 +153,7 @@ def _refuse_lost_column(path: Path, lines: list[tuple[int, str, np.ndarray]]) ->
             "every line has a whole number, like RFW's label, and only nine coordinates after it. "
             "Is a column empty or missing?",
         )
-    if ((numbers[:, -1] >= 0) & (numbers[:, -1] <= 1)).all() and numbers.max() > 1:
+    if all(0 <= row[-1] <= 1 < row[-2] for row in numbers):
         raise line_error(
             path,
             lines[0][0],
