@@ -178,7 +178,7 @@ def test_an_imported_model_and_its_export_give_the_same_templates(values, folder
 )
 def test_a_gallery_keeps_everyone_even_in_its_write_ahead_log(values, file):
     model = lf.load_model("imported").with_settings("imported.npz")
-    with lf.Gallery(file, model, align="none") as gallery:
+    with lf.Gallery(file, model, align="none", uncalibrated=True) as gallery:
         assert gallery.names == [f"p{person:03d}" for person in range(10)]
         found = [gallery.identify(path) for path in sorted(Path("visitors").glob("*/*3.jpg"))]
     assert [one.name or "" for one in found] == list(values["identified"])
@@ -188,7 +188,7 @@ def test_a_gallery_keeps_everyone_even_in_its_write_ahead_log(values, file):
 @since_b488062
 def test_an_uncalibrated_gallery_lists_and_erases(values, lface):
     assert "9 people left" in lface("unenroll", "--gallery=uncalibrated.db", "p003")
-    with lf.Gallery("uncalibrated.db", lf.load_model("imported")) as gallery:
+    with lf.Gallery("uncalibrated.db", lf.load_model("imported"), align="none") as gallery:
         assert gallery.names == [f"p{person:03d}" for person in range(10) if person != 3]
 
 
@@ -208,7 +208,7 @@ def test_a_photo_that_an_older_finder_cut_is_noticed_when_enrolled_again(values)
     moved = photo.transform(photo.size, Image.Transform.AFFINE, (1, 0, 1, 0, 1, 0))
     assert 0.95 < np.prod(model.embed_photos([photo, moved]).embeddings, axis=0).sum() < 0.9999
     for file, added in (("gallery.db", 0), ("new.db", 1)):
-        with lf.Gallery(file, model, align="detect") as gallery:
+        with lf.Gallery(file, model, align="detect", uncalibrated=True) as gallery:
             gallery.enroll("new", photo)
             assert gallery.enroll("new", moved).added == added
 
