@@ -89,7 +89,7 @@ def main() -> None:
     network = their_network(recipe.embedding_size, given.prelu)
     with their_trainer(given.checkout) as trainer:
         config = trainer.get_config("configs/ms1mv3_r50")
-        failures = other_differences(recipe, config)
+        check_other_settings(recipe, config)
         theirs = run_theirs(trainer, config, network, epochs)
         again = run_theirs(trainer, config, with_rounding_errors(network), epochs)
 
@@ -103,29 +103,26 @@ def main() -> None:
     print("The largest difference from it, at any step:")
     gap("theirs, from weights that differ by rounding", again.losses)
     if not gap("ours", run_ours(recipe, theirs, epochs, given.prelu)) <= TOLERANCE:
-        failures.append(f"Our losses are not within {TOLERANCE} of theirs.")
+        sys.exit(f"Our losses are not within {TOLERANCE} of theirs.")
     for name, change in CONTROLS.items():
         losses = run_ours(dataclasses.replace(recipe, **change), theirs, epochs, given.prelu)
         if gap(f"ours with {name}", losses) <= TOLERANCE:
-            failures.append(f"The check does not notice {name}.")
-    if failures:
-        sys.exit("\n".join(failures))
+            sys.exit(f"The check does not notice {name}.")
     print(f"Our losses are within {TOLERANCE} of theirs, and no control's are.")
 
 
-def other_differences(recipe: TrainConfig, config: Any) -> list[str]:
+def check_other_settings(recipe: TrainConfig, config: Any) -> None:
     """Compares the settings that a small run on a CPU replaces, or does not use."""
-    theirs = {
-        "backbone": config.network.replace("r", "iresnet"),
-        "batch_size": config.batch_size * THEIR_GPUS,
-        "precision": "mixed_float16" if config.fp16 else "float32",
-        "augment": "light" if config.dali_aug else "flip",
+    benchmarks = [Path(file).stem for file in recipe.benchmarks.split(",")]
+    compared = {
+        "backbone": (recipe.backbone, config.network.replace("r", "iresnet")),
+        "batch_size": (recipe.batch_size, config.batch_size * THEIR_GPUS),
+        "precision": (recipe.precision, "mixed_float16" if config.fp16 else "float32"),
+        "benchmarks": (benchmarks, config.val_targets),
     }
-    return [
-        f"{RECIPE.name} has --{name}={getattr(recipe, name)}, where their config means {value}."
-        for name, value in theirs.items()
-        if getattr(recipe, name) != value
-    ]
+    for name, (ours, theirs) in compared.items():
+        if ours != theirs:
+            sys.exit(f"{RECIPE.name} has {ours} for --{name}, where their config means {theirs}.")
 
 
 def draw_batches(epochs: int, seed: int) -> list[list[Batch]]:
