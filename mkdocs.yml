@@ -31,23 +31,6 @@ plugins:
             filters: ["!^_"]
 nav:
   - index.md
-  - Guides: [study.md, layer.md, deploy.md]
-  - Models and photos: [models.md, photos.md, detection.md]
-  - Fairness: [evaluation.md, found-groups.md, calibration.md, monitoring.md, responsible-use.md]
-  - Deployment: [serving.md, gallery.md]
-  - Training: [training.md, fine-tuning.md, scaling.md, heads.md, method.md]
-  - Reference: [glossary.md, flags.md, python.md, reference.md, limits.md, upgrading.md, architecture.md]
-  - Results:
-      - results/groups.md
-      - results/individuals.md
-      - results/rebalancing.md
-      - results/evaluation.md
-      - results/found-groups.md
-      - results/calibration.md
-      - results/cohorts.md
-      - results/detection.md
-      - results/quality.md
-      - results/gallery.md
-      - results/serving.md
-      - results/training.md
-      - results/fine-tuning.md
+  - Deploy: [deploy.md, models.md, photos.md, audit.md, calibration.md, serving.md, gallery.md, responsible-use.md]
+  - Train: [training.md, fine-tuning.md, study.md, scaling.md, arcface-torch.md, layer.md, method.md]
+  - Reference: [results.md, flags.md, python.md, reference.md, limits.md, upgrading.md, architecture.md]

@@ -7,7 +7,7 @@ layer by name is what registers it with Keras.
 import importlib
 from typing import TYPE_CHECKING
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 _MODULES = {
     "AdaFace": "heads.baselines",
