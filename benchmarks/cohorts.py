@@ -54,10 +54,12 @@ def read(files, listed=None):
     faces = read_embeddings(Path(first))
     wanted = set(listed.read_text().split() if listed else faces.paths)
     faces = faces.only(sorted(wanted.intersection(faces.paths)))
-    if plus:
-        features = read_embeddings(Path(second)).only(faces.paths).features if second else None
-        faces = dataclasses.replace(faces, features=features)
-    return faces
+    if second:
+        other = read_embeddings(Path(second)).only(faces.paths)
+        return dataclasses.replace(
+            faces, features=other.features, features_model=other.features_model
+        )
+    return dataclasses.replace(faces, features=None) if plus else faces
 
 
 def found_group(file, faces):

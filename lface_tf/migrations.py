@@ -165,7 +165,7 @@ def upgrade_evaluation(content: dict[str, Any], replicates: dict[tuple[str, ...]
 
     content["by_group"] = [{"group": name, "kind": "label"} for name in content["groups"]]
     if (alike := content.get("lookalikes", {})).get("fmr") is not None:
-        row = {"group": "lookalikes", "kind": "lookalikes"}
+        row: dict[str, Any] = {"group": "lookalikes", "kind": "lookalikes"}
         for rate, name in (("fmr", "fmr"), ("fnmr", "high_fnmr")):
             low, high = content["intervals"]["lookalikes"].get(name) or (None, None)
             row |= {rate: alike[name], f"{rate}_low": low, f"{rate}_high": high}
