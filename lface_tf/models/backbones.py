@@ -27,11 +27,12 @@ def build_backbone(
     training drops before the last dense layer. It adds no weight.
     """
     entry = BACKBONES[name]
-    make_trunk, make_neck = {
+    families: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
         "small": (small_trunk, dense_neck),
         "iresnet": (iresnet_trunk, dense_neck),
         "mobilefacenet": (mobilefacenet_trunk, mobilefacenet_neck),
-    }[entry.family]
+    }
+    make_trunk, make_neck = families[entry.family]
     scaled = keras.Input((image_size, image_size, 3))
     trunk = keras.Model(scaled, make_trunk(scaled, **entry.arguments), name="trunk")
     features = keras.Input(trunk.output.shape[1:], dtype=trunk.output.dtype)
