@@ -103,14 +103,14 @@ def folder(model, sface, photos, count=2000, parts=4):
 
 
 def start(model, other, photos, rounds=2):
-    # Both photos show one person, since `verify` has another exit status for two.
-    pair = sorted(min(Path(photos).glob("*/*_0002.jpg")).parent.glob("*.jpg"))[:2]
+    pair = sorted(Path(photos).glob("*/*.jpg"))[:2]
     command = [sys.executable, "-P", "-m", "lface_tf", "verify", f"--model={model}", *pair]
     checkouts = {"this": Path(lf.__file__).parents[1], "the other": other}
     seconds = {name: [] for name in checkouts}
     for name, checkout in [*checkouts.items()] * int(rounds):
         began, environment = time.perf_counter(), os.environ | {"PYTHONPATH": str(checkout)}
-        subprocess.run(command, env=environment, check=True, capture_output=True)
+        ran = subprocess.run(command, env=environment, check=False, capture_output=True)
+        assert ran.returncode in (0, 3, 4), ran.stderr  # The status is the decision.
         seconds[name].append(round(time.perf_counter() - began, 2))
     ours, theirs = map(np.median, seconds.values())
     print(f"Seconds: {seconds}. The other takes {theirs / ours:.1f} times as long.")
