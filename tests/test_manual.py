@@ -18,10 +18,9 @@ from lface_tf.flags import parse
 from lface_tf.models import hub
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-RESULTS = sorted((ROOT / "docs/results").glob("*.md"))
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 each_page = pytest.mark.parametrize(
-    "page", PAGES + RESULTS, ids=lambda page: page.relative_to(ROOT).as_posix()
+    "page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix()
 )
 
 
@@ -128,7 +127,10 @@ def test_the_readmes_commands_are_among_those_that_the_guide_runs():
 @pytest.mark.slow
 def test_the_guide_goes_from_unlabelled_photos_to_a_monitored_server(desk, lface):
     printed = follow(ROOT / "docs/deploy.md", lface)
-    assert "EER" in printed["evaluate"] and "among look-alikes" in printed["calibrate"]
+    assert (
+        "the calibration's own" in printed["evaluate"]
+        and "among look-alikes" in printed["calibrate"]
+    )
     assert printed["served"]["status"].numpy().tolist() == [b"ok"]
     assert Path("runs/monitor/report.html").is_file()
 

@@ -220,7 +220,8 @@ def test_an_export_is_published_again_with_the_same_signatures(values, lface):
     files = tf.constant([path.read_bytes() for path in sorted(Path("photos").glob("*/*1.jpg"))])
     for name, inputs in {
         "serving_default": {"image_bytes": files},
-        "embed_pixels": {"pixels": tf.constant(values["pixels"])},
+        # The stored pixels are white noise, which the gate refuses. Sorted, they are stripes.
+        "embed_pixels": {"pixels": tf.constant(np.sort(values["pixels"], axis=2))},
         "template": {"image_bytes": files},
         "verify": {"image_a": files, "image_b": files[::-1]},
     }.items():
