@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 import lface_tf as lf
-from lface_tf.audit.duplicates import find_copies, thumbnail
+from lface_tf.audit.dataset import find_copies, thumbnail
 
 # The scale of each kind of copy, and its JPEG quality.
 KINDS = {"Re-saved": (1, 75), "Re-saved poorly": (1, 30), "Doubled": (2, 75), "Halved": (0.5, 75)}

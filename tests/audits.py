@@ -6,7 +6,7 @@ import numpy as np
 from samples import synthetic_faces
 
 from lface_tf.audit.performance import measure_performance
-from lface_tf.metrics.bootstrap import Bootstrap
+from lface_tf.metrics.intervals import Bootstrap
 from lface_tf.metrics.rates import measure_curve
 
 

@@ -25,7 +25,7 @@ from samples import (
 
 import lface_tf as lf
 from lface_tf import storage as writing
-from lface_tf.audit import plots
+from lface_tf.audit import page
 from lface_tf.cli import COMMANDS, main
 from lface_tf.options import PathLike
 from lface_tf.storage import PARTIAL
@@ -73,8 +73,8 @@ def partials():
 @pytest.fixture(scope="module", autouse=True)
 def undrawn():
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("favoritism_bands", "entries"):
-            patch.setattr(plots, name, lambda *_: '<g id="figure_1">')
+        for name in ("favoritism_bands", "comparison_plot"):
+            patch.setattr(page, name, lambda *_: '<g id="figure_1">')
         yield
 
 

@@ -14,7 +14,7 @@ from methods import CONTROLLED, FAMILIES, HEADS
 from lface_tf.cli import help_text
 from lface_tf.errors import LfaceError
 from lface_tf.flags import parse
-from lface_tf.metrics.bootstrap import Runs, paired_difference
+from lface_tf.metrics.intervals import Runs, paired_difference
 from lface_tf.options import Options, option
 from lface_tf.runtime import start_tensorflow
 

@@ -13,7 +13,7 @@ from methods import RECIPES, Method
 from network import Network, train
 
 from lface_tf.heads.epoch import Favoritism, class_table
-from lface_tf.metrics.bootstrap import Runs
+from lface_tf.metrics.intervals import Runs
 from lface_tf.storage import write_arrays, write_text
 
 _REPLICATES = 200

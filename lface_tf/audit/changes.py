@@ -1,28 +1,46 @@
-"""Paired differences between the entries of a comparison: in each summary and in each group."""
+"""Sorts evaluations into the entries of a comparison, and measures their paired differences."""
 
 import dataclasses
+import itertools
+import logging
 import math
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from lface_tf.audit.figures import SUMMARIES, Summary
+from lface_tf.audit.dataset import first_other_group
 from lface_tf.audit.groups import MIN_GENUINE, MIN_PEOPLE
-from lface_tf.audit.stored import Entry, StoredAudit
+from lface_tf.audit.provenance import portable_path
+from lface_tf.audit.stored import RECIPE, SUMMARIES, StoredAudit, Summary
 from lface_tf.audit.verdict import Verdict, against_limit
-from lface_tf.metrics.bootstrap import (
+from lface_tf.errors import LfaceError
+from lface_tf.metrics.intervals import (
+    LEVEL,
     Difference,
     Estimate,
+    RateEvidence,
     Runs,
+    bound_unseen_rate,
     direction,
     interval_around,
     paired_difference,
     resample_rate,
 )
-from lface_tf.metrics.bounds import LEVEL, RateEvidence, bound_unseen_rate
 from lface_tf.metrics.lookalikes import impostor_pairs
 from lface_tf.metrics.rates import RATES
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """The evaluations of one method. `shown_as` is its name without any absolute path."""
+
+    name: str
+    shown_as: str
+    seeds: list[StoredAudit]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -282,3 +300,135 @@ def _size(counts: dict[str, Any], rate: str) -> tuple[int, float, bool]:
     trials = min(counts.get("people_with_genuine") or people or genuine, genuine)
     unseen = bound_unseen_rate(counts.get("people_worth", trials))
     return trials, unseen, trials >= MIN_PEOPLE and genuine >= MIN_GENUINE
+
+
+# Which evaluations are the seeds of one entry, and whether they can be compared at all.
+
+
+def gather_entries(given: Sequence[tuple[str, StoredAudit]]) -> list[Entry]:
+    """Each evaluation comes with its entry's name, or "" to join the others of its method."""
+    pools: dict[tuple[str, object], list[StoredAudit]] = {}
+    for name, record in given:
+        pool = pools.setdefault((name, None if name else _method(record)), [])
+        if any(_place(record) == _place(other) for other in pool):
+            _log.warning("%s is given twice, and counts once.", record.label)
+        else:
+            pool.append(record)
+    everything = [record for pool in pools.values() for record in pool]
+    if len(given) < 2:
+        raise LfaceError("Give two or more evaluation folders to compare.")
+    for first, second in itertools.combinations(everything, 2):
+        if problem := _difference(first, second):
+            raise LfaceError(f"{first.label} and {second.label} {problem}.")
+    entries: list[tuple[str, list[StoredAudit]]] = []
+    for (name, _), pool in pools.items():
+        seeds = _without_copies(pool) if len(pools) > 1 else pool
+        repeats = len({_model(seed) for seed in seeds}) < len(seeds)
+        if name and repeats and len(pools) > 1:
+            raise LfaceError(f"{name} has the same model twice, which would count as two seeds.")
+        # With nothing but one method, it is the runs themselves that are compared.
+        if repeats or len(pools) == 1:
+            entries += [("", [seed]) for seed in seeds]
+        else:
+            entries.append((name, seeds))
+    names = _names(entries, lambda seed: seed.label)
+    shown = _names(entries, _shown_label)
+    return [*map(Entry, names, shown, (seeds for _, seeds in entries))]
+
+
+def _shown_label(record: StoredAudit) -> str:
+    """A folder outside the working one goes by its name alone."""
+    path = portable_path(record.folder) if record.folder else record.name
+    return path.rpartition("/")[2] if path.startswith(("../", "~/")) else path
+
+
+def _place(record: StoredAudit) -> object:
+    return record.folder.resolve() if record.folder else id(record)
+
+
+def _method(record: StoredAudit) -> tuple[object, ...]:
+    return record.content["method"] or _place(record), record.calibration
+
+
+def _model(record: StoredAudit) -> object:
+    return record.content.get("model") or (record.roster.source if record.roster else id(record))
+
+
+def _without_copies(pool: list[StoredAudit]) -> list[StoredAudit]:
+    kept: dict[str, StoredAudit] = {}
+    for record in pool:
+        figures = repr([record.value((key,)) for key in ("threshold", "eer", "auc", "fnmr")])
+        if (first := kept.setdefault(figures, record)) is not record:
+            _log.warning("%s repeats %s, and counts once.", record.label, first.label)
+    return list(kept.values())
+
+
+def _names(
+    entries: list[tuple[str, list[StoredAudit]]], label: Callable[[StoredAudit], str]
+) -> list[str]:
+    """By the name that was given, else the model's folder, else the evaluation's `label`."""
+
+    def joined(names: list[str]) -> str:
+        return f"{names[0]} and {len(names) - 1} more" if len(set(names)) > 1 else names[0]
+
+    choices = []
+    for name, seeds in entries:
+        by_folder, own = joined([*map(label, seeds)]), joined([seed.name for seed in seeds])
+        first = seeds[0].content
+        telling = (first["method"] or first.get("model")) and not RECIPE.fullmatch(own)
+        choices.append((name, name or (own if telling else by_folder), by_folder))
+    times = Counter(best for _, best, _ in choices)
+    names = [best if given or times[best] == 1 else last for given, best, last in choices]
+    return [
+        name if names.count(name) == 1 else f"{number}: {name}"
+        for number, name in enumerate(names, 1)
+    ]
+
+
+def _difference(first: StoredAudit, second: StoredAudit) -> str:
+    if (seed := first.bootstrap.seed) != second.bootstrap.seed:
+        return f"were made with different `seed`: {seed} and {second.bootstrap.seed}"
+    if first.roster and second.roster:
+        pairs = first.roster.other_pairs(second.roster)
+        groups = first.roster.other_groups(second.roster)
+    else:
+        pairs, groups = _older_pairs(first, second), _older_groups(first, second)
+    if pairs:
+        return f"were made on different pairs: {pairs}"
+    return groups and f"were made with different groups: {groups}"
+
+
+def _older_pairs(first: StoredAudit, second: StoredAudit) -> str:
+    """An evaluation with no roster has only a digest of the pairs that were scored."""
+    asked = {
+        own.roster.digest if own.roster else own.content["pairs_digest"] for own in (first, second)
+    }
+    if first.content["pairs_digest"] == second.content["pairs_digest"] or len(asked) == 1:
+        return ""
+    for path in sorted(first.left_out.keys() ^ second.left_out.keys()):
+        which, record = ("first", first) if path in first.left_out else ("second", second)
+        return (
+            f"only the {which} left out {path} ({record.left_out[path]}). "
+            "Evaluate both with this version, which can count a missed face against its model"
+        )
+    for key, what in (
+        ("people", "people"),
+        ("genuine", "genuine pairs"),
+        ("impostor", "impostor pairs"),
+    ):
+        ours, theirs = first.content[key], second.content[key]
+        if ours != theirs:
+            return f"they have {ours or 0:,} and {theirs or 0:,} {what}"
+    return "the images' names differ. Evaluate both with this version to be told which"
+
+
+def _older_groups(first: StoredAudit, second: StoredAudit) -> str:
+    same_pairs = first.content["pairs_digest"] == second.content["pairs_digest"]
+    keys = ("people", "genuine", "impostor") if same_pairs else ("images",)
+
+    def sizes(record: StoredAudit) -> dict[str, object]:
+        return {
+            name: [own.get(key) for key in keys] for name, own in record.content["groups"].items()
+        }
+
+    return first_other_group(sizes(first), sizes(second))

@@ -1,16 +1,31 @@
-"""`lface compare` and `lf.compare`: audits of the same pairs, each at its own threshold."""
+"""`lface compare` and `lf.compare`: which of some audited models to deploy, and why.
+
+The audits are of the same pairs, and each model is taken at its audit's threshold.
+"""
 
 import dataclasses
+import json
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from lface_tf.audit import changes
-from lface_tf.audit.comparison import PAGE, Comparison, cautions, doubts_of, prefer
-from lface_tf.audit.figures import Summary
+from lface_tf import text
+from lface_tf.audit import page
+from lface_tf.audit.changes import (
+    Entry,
+    RateChange,
+    compared_summaries,
+    gather_entries,
+    over_seeds,
+    rate_changes,
+    summary_change,
+)
+from lface_tf.audit.groups import MIN_PEOPLE
+from lface_tf.audit.page import Cell, Dot, render_page
 from lface_tf.audit.provenance import (
     Provenance,
     Setting,
@@ -19,19 +34,44 @@ from lface_tf.audit.provenance import (
     python_call,
     shell_command,
 )
-from lface_tf.audit.report import NextStep
+from lface_tf.audit.report import (
+    OPEN_ROWS,
+    RATE_NAMES,
+    THIN,
+    NextStep,
+    safe_groups,
+    scope,
+    subject_of,
+)
 from lface_tf.audit.result import Evaluation
-from lface_tf.audit.stored import Entry, StoredAudit, gather_entries, read_evaluation
-from lface_tf.audit.verdict import overall
+from lface_tf.audit.stored import SUMMARIES, StoredAudit, Summary, as_json, read_evaluation
+from lface_tf.audit.verdict import Verdict, overall
 from lface_tf.errors import STATUS, LfaceError
 from lface_tf.formats.folders import loose_tail
+from lface_tf.formats.tables import csv_text
 from lface_tf.options import Options, PathLike, check_inputs, option, running, writes
-from lface_tf.text import printable
+from lface_tf.storage import replacing_files, stamp, write_text
+from lface_tf.text import counted, people, percent, printable, quoted, round_percent
 
 One = str | Path | Evaluation
 Some = One | Iterable[One]
 Named = list[tuple[str, StoredAudit]]
 OUTPUT = "runs/comparison"
+PAGE = "comparison.html"
+# The columns of comparison.csv: what an operator pays, the paper's five, and then the rest.
+_MAIN = (
+    "safe_fnmr", "worst_over_target", "eer", "auc", "std", "gini", "ser", "fnmr", "fmr_max_min",
+    "fmr_gini", "fmr_mean", "fmr_worst", "spread", "worst_tenth", "rank1", "fnir",
+)  # fmt: skip
+_PLOTTED = ("safe_fnmr", "worst_over_target", "eer", "fnmr", "gini", "fmr_max_min")
+_SUMMARIES_SHOWN = (
+    "eer", "auc", "accuracy", "safe_fnmr", "lookalike_fnmr", "std", "gini", "ser", "worst_tenth",
+    "rank1", "fnir",
+)  # fmt: skip
+_TERMINAL_ROWS = 6
+# Entries at different thresholds trade one error for the other. These figures do not depend on
+# that, so the first of them that differs beyond chance decides.
+_COSTS = {"safe_fnmr": "safe", "lookalike_fnmr": "lookalikes"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -71,7 +111,7 @@ def compare(
     tolerance: float | None = None,
     fmr_tolerance: float | None = None,
     output: str | Path = OUTPUT,
-) -> Comparison:
+) -> "Comparison":
     """Compares evaluations of the same pairs with the first, and writes the page to `output`.
 
     Each is a folder or a result. A dictionary gives names to them, or to lists of seeds. With a
@@ -103,13 +143,13 @@ def _measure(entries: list[Entry]) -> dict[str, Any]:
     """Most of comparison.json. The first entry is the baseline."""
     baseline, *others = entries
     audits = [audit for entry in entries for audit in entry.seeds]
-    first, figures = audits[0].content, changes.compared_summaries(audits)
+    first, figures = audits[0].content, compared_summaries(audits)
     missed_others = len({frozenset(map(loose_tail, own.missed_faces)) for own in audits}) > 1
     for audit in audits:
         if missed_others and not audit.counts_missed_faces:
             raise LfaceError(f"Evaluate {audit.label} again, so that its missed faces can count.")
     tests = len(figures) * len(others)
-    rates = {other.name: changes.rate_changes(baseline, other) for other in others}
+    rates = {other.name: rate_changes(baseline, other) for other in others}
     return {
         "baseline": baseline.name,
         **{key: first[key] for key in ("target_fmr", "people", "genuine", "impostor")},
@@ -121,7 +161,7 @@ def _measure(entries: list[Entry]) -> dict[str, Any]:
         "entries": {entry.name: _entry_figures(entry, figures) for entry in entries},
         "differences": {
             other.name: {
-                name: changes.summary_change(figure, baseline, other, tests)
+                name: summary_change(figure, baseline, other, tests)
                 for name, figure in figures.items()
             }
             for other in others
@@ -144,7 +184,7 @@ def _entry_figures(entry: Entry, figures: dict[str, Summary]) -> dict[str, Any]:
             for name in ("fmr", "over_target", "high_fnmr", "threshold", "fnmr")
         },
         "metrics": {
-            name: changes.over_seeds([seed.estimate(figure.key) for seed in entry.seeds])
+            name: over_seeds([seed.estimate(figure.key) for seed in entry.seeds])
             for name, figure in figures.items()
         },
     }
@@ -159,7 +199,7 @@ def _judge(
     for other in entries[1:]:
         rates = content["overall_changes"][other.name] + content["group_changes"][other.name]
         own = [rate.check(fmr_tolerance if rate.rate == "fmr" else tolerance) for rate in rates]
-        doubted = ["undecided"] if doubts_of(other) else []
+        doubted = ["undecided"] if _doubts_of(other) else []
         checks[other.name] = own
         verdicts[other.name] = overall([*(check["verdict"] for check in own), *doubted])
     requirement: dict[str, Any] = {"tolerance": tolerance, "fmr_tolerance": fmr_tolerance}
@@ -169,10 +209,10 @@ def _judge(
 
 def _conclude(
     content: dict[str, Any], given: Named, entries: list[Entry], config: CompareConfig
-) -> Comparison:
+) -> "Comparison":
     """Adds which entry to deploy. Of several that beat the baseline, it takes the cheapest."""
     baseline, *others = entries
-    found = [prefer(baseline, other, content) for other in others]
+    found = [_prefer(baseline, other, content) for other in others]
     winners = [own.winner for own in found if own.winner and own.winner is not baseline]
     deploy, command = None, _command(given, entries, config)
 
@@ -199,7 +239,7 @@ def _conclude(
     content["deploy"] = deploy.name if deploy else None
     reasons = [reason for own in found for reason in own.reasons]
     content["reasons"] = reasons or ["These are all one evaluation."]
-    content["cautions"] = list(cautions(entries, content))
+    content["cautions"] = list(_cautions(entries, content))
     return Comparison(content, {entry.name: entry.shown_as for entry in entries}, heading, step)
 
 
@@ -252,3 +292,333 @@ def _records(given: object, name: str = "") -> Iterator[tuple[str, StoredAudit]]
             yield from _records(one, name)
     else:
         raise LfaceError(f"An evaluation is a folder, or what lf.audit returns; got {given!r:.80}.")
+
+
+# The result, in words, as a page and as files.
+
+
+class Comparison:
+    """What `lf.compare` returns. A notebook shows it as its page.
+
+    Attributes:
+        deploy: the name of the entry to deploy, or None if the evidence does not say.
+        verdict: whether every entry is within the tolerance of the baseline, if one was given.
+        entries: for each entry's name, the mean over its seeds of each figure.
+    """
+
+    def __init__(
+        self, content: dict[str, Any], shown: dict[str, str], heading: str, step: NextStep
+    ) -> None:
+        """`content` is that of comparison.json, and `shown` has names without absolute paths."""
+        self._content, self._shown, self._heading, self._step = content, shown, heading, step
+        self.baseline: str = content["baseline"]
+        self.deploy: str | None = content["deploy"]
+        self.verdict: Verdict | None = content.get("verdict")
+        self.entries: dict[str, dict[str, float | None]] = {
+            name: {metric: as_json(found["mean"]) for metric, found in entry["metrics"].items()}
+            for name, entry in content["entries"].items()
+        }
+
+    def to_dict(self) -> dict[str, Any]:
+        """What comparison.json holds."""
+        return dict(json.loads(stamp("comparison", as_json(self._content))))
+
+    def save(self, folder: str | Path) -> Path:
+        """Writes what `lface compare` writes, and returns the page's path."""
+        entries = self._content["entries"]
+        main = [metric for metric in _MAIN if metric in self.entries[self.baseline]]
+        plotted = [metric for metric in _PLOTTED if metric in main][:4]
+        rows = [["Method", "Seeds", *(SUMMARIES[metric].name for metric in main)]]
+        for name, entry in entries.items():
+            rows.append([name, str(len(entry["folders"])), *(self._mean(name, m) for m in main)])
+        metrics = {self._shown[name]: entry["metrics"] for name, entry in entries.items()}
+        with replacing_files(Path(folder), "comparison") as draft:
+            write_text(draft / "comparison.svg", page.comparison_plot(metrics, plotted))
+            write_text(draft / "comparison.csv", csv_text(rows))
+            write_text(draft / PAGE, self._repr_html_())
+            write_text(draft / "comparison.json", stamp("comparison", self.to_dict()))
+        return Path(folder, PAGE)
+
+    def __repr__(self) -> str:
+        verdict = f"Verdict: {self.verdict}. " if self.verdict else ""
+        said = [" ".join([f"{verdict}{self._heading}.", *self._content["reasons"]])]
+        parts = [text.paragraphs([*said, *(f"{k}: {v}" for k, v in self._facts().items())])]
+        for name in self._content["differences"]:
+            rows = self._group_rows(name)
+            heading, *body = self._group_table(rows[:_TERMINAL_ROWS])
+            cells = [[f"{own.text} {own.mark}".strip() for own in row] for row in body]
+            parts += [text.printable(f"{self._title(name)}:"), text.table([heading, *cells])]
+            if len(rows) > _TERMINAL_ROWS:
+                parts.append(f"  and {len(rows) - _TERMINAL_ROWS} more on the page")
+        parts.append(text.paragraphs([f"Next: {self._step.text}"]))
+        parts.append(self._step.command and f"  {text.printable(self._step.command)}")
+        parts.append(text.paragraphs(self._content["cautions"], "Warning: "))
+        return "\n".join(filter(None, parts))
+
+    def _repr_html_(self) -> str:
+        content, entries = self._content, []
+        for name in content["differences"]:
+            rows = self._group_rows(name)
+            plotted = [row for n, row in enumerate(rows) if row[0].kind != "complement" or n < 4]
+            opened = plotted[: OPEN_ROWS + 1]
+            entry = {
+                "title": self._title(name),
+                "plot": [(_label(row[0]), *map(_dots, row)) for row in plotted],
+                "groups": self._group_table(opened),
+                "other_groups": self._group_table([row for row in rows if row not in opened]),
+                "summaries": list(self._summary_table(name)),
+            }
+            entries.append(entry)
+        left_out = content["safe_left_out"]
+        return render_page(
+            PAGE,
+            title="Comparison of face models",
+            provenance=content["provenance"],
+            scope=scope(content["people"], content["genuine"], content["impostor"]),
+            verdict=self.verdict,
+            heading=self._heading,
+            reasons=content["reasons"],
+            facts=self._facts(),
+            step=self._step,
+            warnings=content["cautions"],
+            entries=entries,
+            left_out=left_out and f"The safe FNMR leaves out, as too small, {quoted(left_out)}.",
+        )
+
+    def _title(self, name: str) -> str:
+        return f"From “{self._shown[self.baseline]}” to “{self._shown[name]}”"
+
+    def _facts(self) -> dict[str, str]:
+        entries, all_changes = self._content["entries"], self._content["group_changes"]
+        thresholds = [
+            f"{own['threshold']:.4f} for “{self._shown[n]}”" for n, own in entries.items()
+        ]
+        facts = {"Thresholds": f"each audit's own, {' and '.join(thresholds)}."}
+        for name, changes in all_changes.items():
+            which = f" with “{self._shown[name]}”" if len(all_changes) > 1 else ""
+            for verdict, title in (("worse", "Who pays"), ("better", "Who gains")):
+                if changes and self._content["replicates"]:
+                    facts[title + which] = _who(changes, verdict)
+        if not any(own.kind == "label" for changes in all_changes.values() for own in changes):
+            facts["Not known"] = "how any demographic group fares, as there are no labels."
+        return facts
+
+    def _group_rows(self, name: str) -> list[tuple[RateChange, RateChange]]:
+        """Each group's FMR and FNMR. Everyone is first, and then the highest FMRs."""
+        overall = [own for own in self._content["overall_changes"][name] if own.rate in RATE_NAMES]
+        changes = self._content["group_changes"][name]
+        rows = sorted(
+            zip(changes[::2], changes[1::2], strict=True),
+            key=lambda row: (not row[0].enough_data, -_highest(row[0])),
+        )
+        return [(overall[0], overall[1]), *rows]
+
+    def _group_table(self, rows: list[tuple[RateChange, RateChange]]) -> list[list[Any]]:
+        table: list[list[Any]] = [["Group", *RATE_NAMES.values()]]
+        return table + [[Cell(_label(row[0])), *map(_cell, row)] for row in rows]
+
+    def _summary_table(self, name: str) -> Iterator[list[Any]]:
+        yield ["Figure", self._shown[self.baseline], self._shown[name]]
+        for metric in _SUMMARIES_SHOWN:
+            if change := self._content["differences"][name].get(metric):
+                moved = change["verdict"] if change["verdict"] in ("better", "worse") else ""
+                mark = moved if change["robust"] or not moved else f"{moved} (weak)"
+                figure, after = SUMMARIES[metric], Cell(self._mean(name, metric), "", mark, moved)
+                yield [Cell(figure.name, figure.meaning), self._mean(self.baseline, metric), after]
+
+    def _mean(self, name: str, metric: str) -> str:
+        """An entry's mean over seeds, ± their standard deviation."""
+        figure, found = SUMMARIES[metric], self._content["entries"][name]["metrics"][metric]
+        mean, spread = figure.format(found["mean"]), found["seed_std"]
+        return mean if math.isnan(spread) else f"{mean} ± {figure.format(spread)}"
+
+
+def _highest(change: RateChange) -> float:
+    return max((own for own in (change.before, change.after) if own.known), default=0.0)
+
+
+def _label(change: RateChange) -> str:
+    names = {"lookalikes": "Look-alikes", "everyone": "Everyone"}
+    return names.get(change.kind, change.group or "")
+
+
+def _cell(change: RateChange) -> Cell:
+    went = f"{percent(change.before)} → {percent(change.after)}"
+    if not change.enough_data:
+        return Cell(went, mark=THIN, style="thin")
+    moved = change.verdict if change.verdict in ("better", "worse") else ""
+    return Cell(went, mark=moved, style=moved)
+
+
+def _dots(change: RateChange) -> list[Dot]:
+    before, after = change.before, change.after
+    return [Dot(before, before.low, before.high, "before"), Dot(after, after.low, after.high)]
+
+
+def _who(changes: list[RateChange], verdict: str) -> str:
+    """The groups that are better or worse off beyond chance, the largest changes first."""
+    said = []
+    for rate, verb in (("fmr", "falsely matched"), ("fnmr", "refused")):
+        moved = [own for own in changes if own.verdict == verdict and own.rate == rate]
+        # Any group that seems to pay is named, but a gain must hold among all the tests.
+        moved = [own for own in moved if own.robust or verdict == "worse"]
+        moved.sort(key=lambda own: (own.kind == "complement", -abs(own.after - own.before)))
+        if moved:
+            often = "more" if verdict == "worse" else "less"
+            said.append(f"{verb} {often} often are {quoted([*map(_label, moved)], 2)}")
+    return f"{'; '.join(said) or 'no group, beyond chance'}."
+
+
+# Which entry to deploy, and why.
+
+
+class Preference(NamedTuple):
+    """One entry against the baseline. `winner` is None where the evidence does not say."""
+
+    winner: Entry | None
+    reasons: list[str]
+    needs_people: bool = False
+
+
+def _prefer(baseline: Entry, other: Entry, content: dict[str, Any]) -> Preference:
+    """`content` is that of comparison.json, as far as the differences and the requirement."""
+    if not content["replicates"]:
+        return Preference(None, ["An audit has no bootstrap, so no difference can be judged."])
+    by_cost = _by_cost(baseline, other, content)
+    if "requirement" in content:
+        found = _by_tolerance(baseline, other, content["requirement"])
+        return found._replace(reasons=found.reasons + (by_cost.reasons if by_cost else []))
+    if 0 < (content["people"] or 0) < MIN_PEOPLE:
+        return Preference(None, [f"With only {people(content['people'])}, it is too rough."], True)
+    found = (
+        _by_limits(baseline, other, "meets")
+        or by_cost
+        or _by_limits(baseline, other, "undecided")
+        or _by_rates(baseline, other, content)
+    )
+    if found.winner and (doubts := _doubts_of(found.winner)):
+        return Preference(None, [*found.reasons, *doubts])
+    return found
+
+
+def _doubts_of(entry: Entry) -> list[str]:
+    """Why an entry's audits cannot show that it is fit to deploy."""
+    doubts = {doubt for seed in entry.seeds for doubt in seed.content.get("doubts", [])}
+    return [f"In the audit of “{entry.shown_as}”, {doubt}." for doubt in sorted(doubts)]
+
+
+def _cautions(entries: list[Entry], content: dict[str, Any]) -> Iterator[str]:
+    """What the audits warned of, and what weakens the comparison."""
+    for entry in entries:
+        audit, name = entry.seeds[0].content, f"“{entry.shown_as}”"
+        if audit.get("verdict") == "fails":
+            yield f"{name} fails the limits of its own audit."
+        if seen := (audit.get("calibration") or {}).get("people_in_cohort"):
+            count = counted(len(seen), "test person is", "test people are")
+            yield f"{count} in the cohort of the calibration of {name}."
+        if seen := audit.get("people_in_training"):
+            count = counted(len(seen), "test person has", "test people have")
+            yield f"{count} the name of someone whom {name} was trained on."
+    if content["counting_missed"]:
+        missed = ", ".join(f"“{e.shown_as}” {len(e.seeds[0].missed_faces):,}" for e in entries)
+        yield f"The models found no face in different photos ({missed}). The FNMRs count those."
+    changes = (own for changes in content["group_changes"].values() for own in changes)
+    if any(own.kind == "found" and not (own.before.known and own.after.known) for own in changes):
+        yield "A found group cannot be measured in every audit. Evaluate each again, with features."
+    if not content["paired"]:
+        yield "An earlier version resampled an audit over other people, so the intervals are wide."
+
+
+def _by_tolerance(baseline: Entry, other: Entry, requirement: dict[str, Any]) -> Preference:
+    verdict, checks = requirement["verdicts"][other.name], requirement["checks"][other.name]
+    if verdict == "meets":
+        said = f"With “{other.shown_as}”, no rate of any group rises by more than the tolerance."
+        return Preference(other, [said])
+    deciding = [check for check in checks if check["verdict"] == verdict]
+    if not deciding:
+        return Preference(None, _doubts_of(other))
+    end = 0 if verdict == "fails" else 1
+    check = max(deciding, key=lambda own: _or_zero(own["interval"][end] - own["limit"]))
+    subject = _subject(check["rate"], check["group"])
+    went = f"{subject} goes from {percent(check['baseline'])} to {percent(check['value'])}"
+    allowed = f"the {round_percent(check['limit'])[:-1]}-point tolerance"
+    if verdict == "fails":
+        return Preference(baseline, [f"{went}, which is surely past {allowed}."])
+    if math.isnan(check["interval"][1]):
+        said = f"{subject} cannot be compared, since an audit does not measure it."
+        return Preference(None, [said])
+    said = f"{went}, but {people(check['people'])} leave room for a rise past {allowed}."
+    return Preference(None, [said], needs_people=True)
+
+
+def _by_limits(baseline: Entry, other: Entry, verdict: Verdict) -> Preference | None:
+    """Where both audits had the same limits, and one has `verdict` while the other fails."""
+
+    def limits(entry: Entry) -> dict[str, float]:
+        asked = entry.seeds[0].content.get("requirement") or {}
+        return {name: own for name, own in asked.items() if name.startswith("max_") and own}
+
+    for winner, loser in ((baseline, other), (other, baseline)):
+        verdicts = [{seed.content.get("verdict") for seed in own.seeds} for own in (winner, loser)]
+        if verdicts == [{verdict}, {"fails"}] and limits(winner) == limits(loser):
+            stands = "meets them" if verdict == "meets" else "may meet them"
+            said = f"“{loser.shown_as}” fails the audits' limits, and “{winner.shown_as}” {stands}."
+            return Preference(winner, [said])
+    return None
+
+
+def _by_cost(baseline: Entry, other: Entry, content: dict[str, Any]) -> Preference | None:
+    """Which refuses fewer genuine users once its threshold holds the groups to the target."""
+    for metric, key in _COSTS.items():
+        change = content["differences"][other.name].get(metric, {})
+        if metric == "safe_fnmr" and change and not other.seeds[0].content["safe"]["worst_group"]:
+            continue  # No labelled group is large enough to be held.
+        if change.get("verdict") in ("better", "worse"):
+            winner, loser = (
+                (other, baseline) if change["verdict"] == "better" else (baseline, other)
+            )
+            less, more = (content["entries"][e.name]["metrics"][metric] for e in (winner, loser))
+            groups = safe_groups(content["safe_left_out"]) if key == "safe" else "the look-alikes"
+            at = winner.seeds[0].value((key, "threshold"))
+            where = f" at a threshold of {at:.4f}" if len(winner.seeds) == 1 else ""
+            said = (
+                f"To hold {groups} to an FMR of {round_percent(content['target_fmr'])}, "
+                f"“{winner.shown_as}” refuses {percent(less['mean'])} of genuine users{where}, and "
+                f"“{loser.shown_as}” refuses {percent(more['mean'])}."
+            )
+            return Preference(winner, [said])
+    return None
+
+
+def _by_rates(baseline: Entry, other: Entry, content: dict[str, Any]) -> Preference:
+    """An entry wins if some rate is surely better with it, and none is surely worse."""
+    changes: list[RateChange] = content["overall_changes"][other.name]
+    changes = changes + content["group_changes"][other.name]
+    moved = {
+        verdict: next((own for own in changes if own.verdict == verdict and own.robust), None)
+        for verdict in ("better", "worse")
+    }
+    said = [
+        f"{_subject(own.rate, own.group)} goes from {percent(own.before)} to {percent(own.after)} "
+        f"with “{other.shown_as}”."
+        for own in moved.values()
+        if own
+    ]
+    if not said:
+        text = f"No rate differs beyond chance with “{other.shown_as}”, though a small one may."
+        return Preference(None, [text], needs_people=True)
+    if len(said) > 1:
+        return Preference(
+            None, [*said, "Each is better in some way, so it depends on your limits."]
+        )
+    return Preference(
+        other if moved["better"] else baseline, [*said, "No rate surely goes the other way."]
+    )
+
+
+def _subject(rate: str, group: str | None) -> str:
+    return "The error of the worst tenth" if rate == "worst_tenth" else subject_of(rate, group)
+
+
+def _or_zero(value: float) -> float:
+    return 0.0 if math.isnan(value) else value

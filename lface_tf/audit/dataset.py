@@ -1,29 +1,44 @@
-"""What is audited: images with their people and groups, and the scores of their pairs."""
+"""What is audited: images with their people and groups, their pairs' scores, and any duplicates."""
+
+from __future__ import annotations
 
 import dataclasses
 import functools
 import hashlib
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
+from PIL import Image
 
-from lface_tf.audit.duplicates import Copies, Recurring, find_copies, find_recurring
 from lface_tf.calibration.calibration import Calibration
-from lface_tf.calibration.templates import Templates
+from lface_tf.calibration.linking import merge_names
+from lface_tf.calibration.templates import Templates, unit
+from lface_tf.faces.crops import SourceImage
 from lface_tf.formats.attributes import Attributes
 from lface_tf.formats.embeddings import Embeddings
 from lface_tf.formats.folders import loose_name, loose_tail
-from lface_tf.formats.images import LOW_QUALITY, NO_FACE, TOO_LARGE
+from lface_tf.formats.images import LOW_QUALITY, NO_FACE, TOO_LARGE, BadImage, decode_reduced
 from lface_tf.metrics.pairs import AllPairs, ListedPairs, Pairs, Trials
 
 Masks = dict[str, np.ndarray]
 # A user would be turned away for these, so their genuine pairs count as refused.
 REFUSED = (NO_FACE, LOW_QUALITY, TOO_LARGE)
 _LINES_KEPT = 100
+# A copy's cosine distance is under this share of the mean one. Chosen on LFW's photos.
+NEAR = 0.06
+# A weak model fills fewer directions than this, and puts different photos close by chance.
+_ROOMY = 32
+# Shrinking a small photo moves its embedding as far as another photo would, but not its thumbnail.
+_SAME_PIXELS, _DRIFT = 0.997, 0.5
+_BLOCK = 4_000_000
+# A thumbnail's side. A JPEG is decoded at no less than `_LEAST_DECODED`, so that rounding its
+# sides hardly shifts the picture.
+_SIDE, _LEAST_DECODED = 16, 100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +93,7 @@ class AuditSet:
     unscored_lines: list[int] = dataclasses.field(default_factory=list)
     unscored_genuine: int = 0
 
-    def labelled(self, attributes: Attributes, rows: np.ndarray | list[int]) -> "AuditSet":
+    def labelled(self, attributes: Attributes, rows: np.ndarray | list[int]) -> AuditSet:
         """Adds groups. `rows` has each image's place in the masks of `attributes`."""
 
         def taken(masks: Masks) -> Masks:
@@ -97,7 +112,7 @@ class AuditSet:
         embedded: Embeddings,
         calibration: Calibration | None = None,
         thumbnails: np.ndarray | None = None,
-    ) -> "AuditSet":
+    ) -> AuditSet:
         """`embedded` is in the order of `paths`."""
         vectors, features = embedded.vectors, embedded.features
         if calibration:
@@ -269,7 +284,7 @@ class AuditSet:
         people = self.ids[self.present]
         return find_recurring(self.embedded.vectors, people, self.num_people, self.calibration)
 
-    def without_duplicates(self) -> "AuditSet | None":
+    def without_duplicates(self) -> AuditSet | None:
         """The same pairs with each photo and each person once, or None if that changes nothing."""
         if not (self.embedded and self.templates):
             return None
@@ -323,7 +338,7 @@ class AuditSet:
         }
 
     @functools.cached_property
-    def roster(self) -> "Roster":
+    def roster(self) -> Roster:
         asked, listed = self.asked, self.pairs
         paths = [*itertools.compress(self.paths, asked)] if self.named else []
         if listed and not self.paths:
@@ -400,7 +415,7 @@ class Roster:
     pairs: np.ndarray
     groups: np.ndarray
 
-    def other_pairs(self, other: "Roster") -> str:
+    def other_pairs(self, other: Roster) -> str:
         """The first difference in the images, the people or the pairs, or ""."""
         if bool(len(self.pairs)) != bool(len(other.pairs)):
             return "one is of all pairs, and the other of a list"
@@ -430,7 +445,7 @@ class Roster:
             return f"they have {len(self.pairs):,} and {len(other.pairs):,} pairs, with repeats"
         return ""
 
-    def other_groups(self, other: "Roster") -> str:
+    def other_groups(self, other: Roster) -> str:
         """The first difference in the groups, or ""."""
         column = 1 if len(self.pairs) or (len(self.images) and len(other.images)) else 2
         return first_other_group(
@@ -459,3 +474,110 @@ def _name(person: str) -> str:
 
 def sorted_digest(values: np.ndarray) -> str:
     return digest_of([np.sort(values).tobytes()])
+
+
+# Photos that are copies of others, and people who are there under two names.
+#
+# A re-saved or resized photo lands far nearer to its original than a second photo of the person
+# does. Models differ in how widely they spread faces, so nearness is a share of that spread.
+
+
+class Copies(NamedTuple):
+    """Masks over the photos. Of each set of copies, the first is in neither."""
+
+    of_own: np.ndarray
+    of_others: np.ndarray
+
+
+def find_copies(
+    embeddings: np.ndarray,
+    people: np.ndarray,
+    thumbnails: np.ndarray | None = None,
+    labels: Sequence[np.ndarray] = (),
+) -> Copies:
+    """Those that copy another photo of the same person, and else one of another person.
+
+    The dot product of two `thumbnails` is the correlation of their pixels. The masks in `labels`
+    settle which of two equal vectors is first.
+    """
+    vectors = unit(embeddings)
+    copies = Copies(np.zeros(len(vectors), bool), np.zeros(len(vectors), bool))
+    spread = 1 - np.sum(vectors.mean(axis=0) ** 2)
+    if spread < 1e-9:
+        return copies
+    order = _order(vectors, people, labels)
+    # Centred, so that float32 keeps the small distances of a model that spreads faces little.
+    points = ((vectors[order] - vectors.mean(axis=0)) / np.sqrt(spread)).astype(np.float32)
+    halves, people = np.sum(points**2, axis=1) / 2, people[order]
+    covariance = points.T @ points / len(points)
+    directions = np.trace(covariance) ** 2 / np.sum(covariance**2)
+    reach = NEAR * min(1, directions / _ROOMY) ** 2
+    pictures = None if thumbnails is None else thumbnails[order]
+    step = max(64, _BLOCK // len(points))
+    for start in range(0, len(points), step):
+        end = min(start + step, len(points))
+        distances = halves[start:end, None] + halves[:end] - points[start:end] @ points[:end].T
+        near = distances < reach
+        if pictures is not None:
+            near |= (pictures[start:end] @ pictures[:end].T > _SAME_PIXELS) & (distances < _DRIFT)
+        near[:, start:] &= np.tri(end - start, k=-1, dtype=bool)
+        own = (near & (people[start:end, None] == people[:end])).any(axis=1)
+        copies.of_own[order[start:end]] = own
+        copies.of_others[order[start:end]] = near.any(axis=1) & ~own
+    return copies
+
+
+def _order(vectors: np.ndarray, people: np.ndarray, labels: Sequence[np.ndarray]) -> np.ndarray:
+    """Person by person, and by the vectors alone, so that no name decides which copy is first."""
+    keys = vectors @ np.sin(np.arange(1, vectors.shape[1] + 1))
+    return np.lexsort((*labels, keys, people, np.bincount(people, keys)[people].round(9)))
+
+
+def thumbnail(data: bytes) -> np.ndarray:
+    """A unit vector. The dot product of two is the correlation of their pixels."""
+    image, _ = decode_reduced(data, _reduction)
+    small = image.convert("L").resize((_SIDE, _SIDE), Image.Resampling.BICUBIC)
+    pixels = np.asarray(small, np.float64).reshape(1, -1)
+    return np.asarray(unit(pixels - pixels.mean())[0])
+
+
+def read_thumbnails(folder: Path, paths: Sequence[str]) -> np.ndarray:
+    """Zeros for a photo that can no longer be read."""
+    thumbnails = np.zeros((len(paths), _SIDE**2), np.float32)
+    for row, path in enumerate(paths):
+        try:
+            thumbnails[row] = thumbnail(SourceImage(path, "", folder).read())
+        except BadImage:
+            continue
+    return thumbnails
+
+
+def _reduction(size: tuple[int, int]) -> int:
+    return next((ratio for ratio in (8, 4, 2) if min(size) >= ratio * _LEAST_DECODED), 1)
+
+
+class Recurring(NamedTuple):
+    """For each person: the first of those who are the same person, and whether in the cohort."""
+
+    same_as: np.ndarray
+    in_cohort: np.ndarray
+
+    def sets(self) -> list[np.ndarray]:
+        """The people of each set that is one person."""
+        shared = np.flatnonzero(np.bincount(self.same_as) > 1)
+        return [np.flatnonzero(self.same_as == first) for first in shared]
+
+
+def find_recurring(
+    embeddings: np.ndarray, people: np.ndarray, num_people: int, calibration: Calibration | None
+) -> Recurring:
+    """Each photo of the cohort stands for a person, since a calibration keeps no names."""
+    present, firsts, labels = np.unique(people, return_index=True, return_inverse=True)
+    cohort = calibration.cohort.embeddings if calibration else embeddings[:0]
+    labels = np.append(labels, len(present) + np.arange(len(cohort)))
+    merged = merge_names(np.vstack([unit(embeddings), cohort]), labels)
+    _, leaders, sets = np.unique(merged[firsts], return_index=True, return_inverse=True)
+    same_as, in_cohort = np.arange(num_people), np.zeros(num_people, bool)
+    same_as[present] = present[leaders[sets]]
+    in_cohort[present] = np.isin(merged[firsts], merged[len(people) :])
+    return Recurring(same_as, in_cohort)

@@ -18,8 +18,14 @@ from lface_tf.audit.performance import Performance
 from lface_tf.calibration.formulas import CohortSample
 from lface_tf.calibration.templates import unit
 from lface_tf.calibration.threshold import find_looks
-from lface_tf.metrics.bootstrap import Bootstrap, Estimate, resample_rate
-from lface_tf.metrics.bounds import RateEvidence, RatioEvidence, ScaledEvidence
+from lface_tf.metrics.intervals import (
+    Bootstrap,
+    Estimate,
+    RateEvidence,
+    RatioEvidence,
+    ScaledEvidence,
+    resample_rate,
+)
 from lface_tf.metrics.lookalikes import (
     PERCENTILE,
     FoundFaces,
@@ -57,7 +63,7 @@ class Measurement(NamedTuple):
 
     @classmethod
     def of(cls, errors: Errors) -> "Measurement":
-        return cls(errors.evidence(), errors.rates)
+        return cls(RateEvidence.of_errors(errors), errors.rates)
 
     @property
     def counts(self) -> RateEvidence:
@@ -177,7 +183,7 @@ def list_unlabelled(
     rates = {
         "fmr": Measurement(LookalikeEvidence.of(drawn.tails, thresholds[0]), high_percentile(fmrs)),
         "fnmr": Measurement(
-            LookalikeEvidence([own.evidence() for own in refusals]),
+            LookalikeEvidence([*map(RateEvidence.of_errors, refusals)]),
             np.percentile(fnmrs, PERCENTILE, axis=0),
         ),
     }
@@ -205,7 +211,7 @@ def _ratio(own: Errors, whole: Errors) -> Measurement:
     rest = whole - own
     with np.errstate(invalid="ignore"):
         values = own.rates / whole.rates if rest.pairs else own.rates * math.nan
-    return Measurement(RatioEvidence(own.evidence(), rest.evidence()), values)
+    return Measurement(RatioEvidence(*map(RateEvidence.of_errors, (own, rest))), values)
 
 
 def _scaled(own: Measurement, over: np.ndarray) -> Measurement:
@@ -309,7 +315,7 @@ class Neighbourhoods:
         return GenuineScores.of(self.population, self.measured)
 
     def refusals(self, members: np.ndarray, threshold: float) -> RateEvidence:
-        return self.genuine.refusals(members, np.array([threshold])).evidence()
+        return RateEvidence.of_errors(self.genuine.refusals(members, np.array([threshold])))
 
 
 def draw_neighbourhoods(

@@ -1,24 +1,46 @@
-"""What every page shares. A page is one file, with no script and nothing to fetch.
+"""What every page shares, and the plots. A page is one file, with no script and nothing to fetch.
 
 A page extends `page.html`. It opens with the macro `answer` of `parts.html`, and puts whatever a
 reviewer would skip into the macro `fold`.
 """
 
+from __future__ import annotations
+
 import base64
+import contextlib
 import functools
+import io
 import math
 import re
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jinja2
+import numpy as np
 from markupsafe import Markup, escape
 
 from lface_tf import text
+from lface_tf.audit.stored import SUMMARIES
 from lface_tf.errors import SETTING
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 _MARKED = re.compile(r"“(?P<name>[^”]*)”|`(?P<code>[^`]+)`")
-_LONGEST_LABEL = 22
+BLUE, GREY = "#0b5cad", "#9aa3ad"
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "lface",
+    "text.parse_math": False,  # A name is never a formula.
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.color": "#e6e9ec",
+    "axes.axisbelow": True,
+}
 
 
 class Cell(NamedTuple):
@@ -46,7 +68,7 @@ class LogScale(NamedTuple):
     last: int
 
     @classmethod
-    def covering(cls, rates: Iterable[float]) -> "LogScale":
+    def covering(cls, rates: Iterable[float]) -> LogScale:
         powers = [math.log10(rate) for rate in rates if 0 < rate < math.inf] or [-1]
         return cls(math.ceil(min(powers)) - 1, math.ceil(max(powers)))
 
@@ -78,7 +100,7 @@ def prose(sentence: str) -> Markup:
     return Markup().join(map(escape, [*parts, sentence[end:]]))
 
 
-def short_labels(names: list[str], longest: int = _LONGEST_LABEL) -> list[str]:
+def short_labels(names: list[str], longest: int = 22) -> list[str]:
     """A long name loses its middle. If two are then alike, all are numbered."""
     labels = []
     for name in names:
@@ -106,3 +128,82 @@ def _pages() -> jinja2.Environment:
     pages.filters.update(base64=lambda data: base64.b64encode(data).decode())
     pages.globals.update(Cell=Cell, scale_of=_scale_of, short_labels=short_labels)
     return pages
+
+
+# The plots that Matplotlib draws, as SVG. One for a page is narrow enough for a phone.
+
+
+@contextlib.contextmanager
+def drawing(
+    height: float, panels: int = 1, width: float = 4.2, **options: Any
+) -> Iterator[tuple[list[Axes], io.StringIO]]:
+    """A row of axes, and the buffer that holds their SVG once the block ends."""
+    import matplotlib.figure  # It is slow to load, and most pages do without it.
+
+    out, document = io.StringIO(), io.StringIO()
+    # The browser draws the text, so glyphs that Matplotlib's own font lacks are no loss.
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
+        figure = matplotlib.figure.Figure((width, height), layout="constrained")
+        yield list(figure.subplots(1, panels, squeeze=False, **options)[0]), out
+        blank = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        figure.savefig(document, format="svg", metadata=blank)
+    out.write("<svg" + document.getvalue().partition("<svg")[2])
+
+
+def _percent_axis(axes: Axes) -> None:
+    """No rate is below 0 or above 1, however few values there are to scale the axis by."""
+    axes.xaxis.set_major_formatter(lambda value, _: text.round_percent(value))
+    high = axes.dataLim.x1 * 1.05
+    axes.set_xlim(0, min(high, 1) if high > 0 else 0.01)
+    for line in axes.lines:
+        line.set_clip_on(False)
+
+
+def favoritism_plots(file: Path | None) -> list[str]:
+    """f_c and d_c over the epochs, from a run's favoritism.csv if it has one."""
+    if not (file and file.stat().st_size):
+        return []
+    epochs, f_c, d_c = np.loadtxt(
+        file, delimiter=",", skiprows=1, usecols=(0, 4, 5), unpack=True, quotechar='"',
+        comments=None, encoding="utf-8",
+    )  # fmt: skip
+    return [favoritism_bands("f_c", epochs, f_c), favoritism_bands("d_c", epochs, d_c)]
+
+
+def favoritism_bands(name: str, epochs: np.ndarray, values: np.ndarray) -> Markup:
+    """The median over classes by epoch, within their middle 50% and 90%."""
+    steps, levels = np.unique(epochs), (0.05, 0.25, 0.5, 0.75, 0.95)
+    bands = np.transpose([np.quantile(values[epochs == step], levels) for step in steps])
+    with drawing(2.4) as ([axes], out):
+        for low, high in ((0, 4), (1, 3)):
+            axes.fill_between(steps, bands[low], bands[high], color=BLUE, alpha=0.18, lw=0)
+        axes.plot(steps, bands[2], ".-", color=BLUE)
+        axes.set(xlabel="Epoch", title=name)
+        axes.locator_params(axis="x", integer=True)
+    low, _, median, _, high = bands[:, -1]
+    said = f"{name} by epoch. In the last it is {median:.2f}, and {low:.2f} to {high:.2f} for 90%."
+    # Matplotlib has escaped its own text.
+    opening = Markup('<svg role="img" aria-label="{}"').format(said)
+    return opening + Markup(out.getvalue().removeprefix("<svg"))
+
+
+def comparison_plot(compared: Mapping[str, Mapping[str, Any]], shown: Sequence[str]) -> str:
+    """comparison.svg: a panel for each figure, with a row for each entry."""
+    with drawing(1 + 0.3 * len(compared), len(shown), 9.5, sharey=True) as (panels, out):
+        for axes, metric in zip(panels, shown, strict=True):
+            figure = SUMMARIES[metric]
+            for row, entry in enumerate(compared.values()):
+                summary = entry[metric]
+                seeds = [value for value in summary["seeds"] if np.isfinite(value)]
+                axes.plot(seeds, [row + 0.22] * len(seeds), ".", color=GREY)
+                if np.isfinite(summary["interval"]).all():
+                    axes.hlines(row, *summary["interval"], color=BLUE, linewidth=1.2)
+                if np.isfinite(summary["mean"]):
+                    axes.plot(summary["mean"], row, "o", color=BLUE, markersize=5)
+            axes.set_title(figure.name)
+            axes.locator_params(axis="x", nbins=4)
+            if figure.form == "rate":
+                _percent_axis(axes)
+        panels[0].set_yticks(range(len(compared)), short_labels(list(compared), 32))
+        panels[0].set_ylim(len(compared) - 0.5, -0.5)
+    return out.getvalue()

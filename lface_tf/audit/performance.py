@@ -9,10 +9,24 @@ from typing import Any
 import numpy as np
 
 from lface_tf.audit.dataset import AuditSet
-from lface_tf.audit.people import Individuals, PerPerson, measure_individuals, measure_per_person
-from lface_tf.metrics.bootstrap import Bootstrap, Estimate, Replicate, Thinner, pair_weights
-from lface_tf.metrics.bounds import bound_unseen_rate, count_effective_people
-from lface_tf.metrics.fairness import explain_undefined, fairness
+from lface_tf.metrics.fairness import (
+    Individuals,
+    PerPerson,
+    explain_undefined,
+    fairness,
+    measure_individuals,
+    measure_per_person,
+)
+from lface_tf.metrics.intervals import (
+    Bootstrap,
+    Estimate,
+    RateEvidence,
+    Replicate,
+    Thinner,
+    bound_unseen_rate,
+    count_effective_people,
+    pair_weights,
+)
 from lface_tf.metrics.pairs import ListedPairs, Trials
 from lface_tf.metrics.rates import (
     RATES,
@@ -177,7 +191,7 @@ class GroupBootstrap:
     def rate(self, rate: Rate) -> Estimate:
         """With the verdict's interval. The replicates are kept for paired comparisons."""
         value, *replicates = self.drawn[rate]
-        interval = self.errors[rate].evidence().interval()
+        interval = RateEvidence.of_errors(self.errors[rate]).interval()
         return Estimate(value, replicates, interval=interval, reason=self.size)
 
     def safe_rates(self) -> SafeRates:

@@ -7,11 +7,11 @@ from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lface_tf import text
-from lface_tf.audit.figures import SUMMARIES, estimates_in
 from lface_tf.audit.groups import MIN_PEOPLE
-from lface_tf.audit.page import Cell, Dot, render_page
+from lface_tf.audit.page import Cell, Dot, favoritism_plots, render_page
 from lface_tf.audit.provenance import Setting, python_call, shell_command
 from lface_tf.audit.settings import EvaluateConfig
+from lface_tf.audit.stored import SUMMARIES, estimates_in
 from lface_tf.audit.verdict import Check
 from lface_tf.errors import some_of
 from lface_tf.metrics.rates import MIN_ERRORS, RATES
@@ -120,7 +120,7 @@ def render_report(result: "Evaluation") -> str:
         other_groups=_group_table(result, [row for row in rows if row not in opened]),
         thresholds=_threshold_table(result),
         summaries=_summary_table(result),
-        favoritism=_favoritism_plots(result),
+        favoritism=favoritism_plots(result.favoritism_file),
     )
 
 
@@ -335,14 +335,6 @@ def _summary_table(result: "Evaluation") -> list[list[Any]]:
         if estimates[figure.key].known and (enough or figure.key[0] != "fairness"):
             table.append([Cell(figure.name, figure.meaning), _summary_cell(result, figure.path)])
     return table
-
-
-def _favoritism_plots(result: "Evaluation") -> list[str]:
-    if not (result.favoritism_file and result.favoritism_file.stat().st_size):
-        return []
-    from lface_tf.audit.plots import favoritism_plots  # Matplotlib is slow to load.
-
-    return favoritism_plots(result.favoritism_file)
 
 
 # Cautions.

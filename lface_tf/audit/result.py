@@ -1,7 +1,8 @@
-"""The one result of an audit, and the folder that it is saved as."""
+"""The one result of an audit, and the steps that lead to it from scored pairs."""
 
 import dataclasses
 import functools
+import itertools
 import json
 import math
 from pathlib import Path
@@ -10,21 +11,49 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lface_tf.audit import report
+from lface_tf.audit import groups, report, verdict
 from lface_tf.audit.benchmarks import BenchmarkRow, benchmarks_csv
-from lface_tf.audit.dataset import Roster
-from lface_tf.audit.figures import Key, as_json, estimates_in, put
-from lface_tf.audit.groups import Lookalikes
-from lface_tf.audit.people import SearchAudit
-from lface_tf.audit.performance import Performance
-from lface_tf.audit.provenance import Provenance
-from lface_tf.audit.settings import Criteria
-from lface_tf.audit.stored import BENCHMARKS, METRICS, REPLICATES, REPORT, StoredAudit
+from lface_tf.audit.dataset import AuditSet, Roster, digest_of
+from lface_tf.audit.groups import GroupRow, Lookalikes
+from lface_tf.audit.identification import SearchAudit, measure_identification
+from lface_tf.audit.performance import TAR_FMRS, Performance, measure_performance
+from lface_tf.audit.provenance import Provenance, portable_path
+from lface_tf.audit.settings import DEFAULT_FMR, Criteria, RateLimits
+from lface_tf.audit.stored import (
+    BENCHMARKS,
+    METRICS,
+    RECIPE,
+    REPLICATES,
+    REPORT,
+    SUMMARIES,
+    Key,
+    StoredAudit,
+    as_json,
+    estimates_in,
+    put,
+)
 from lface_tf.audit.verdict import Requirement, Verdict
 from lface_tf.errors import LfaceError
 from lface_tf.formats.tables import csv_text
-from lface_tf.metrics.bootstrap import Bootstrap
+from lface_tf.metrics.intervals import Bootstrap, Runs, direction, paired_difference
+from lface_tf.metrics.rates import (
+    RATES,
+    Curve,
+    Errors,
+    Rate,
+    measure_curve,
+    supports,
+    thresholds_at,
+)
+from lface_tf.models.record import ModelInfo
 from lface_tf.storage import replacing_files, stamp, write_arrays, write_text
+from lface_tf.training.run import RunFolder
+
+# Scores with this EER or more tell people apart no better than chance.
+_CHANCE = 0.45
+# If the model or its threshold was fitted on more than this share of the test people, they
+# cannot show that it meets a limit.
+_MOST_SEEN = 0.1
 
 
 class GroupAtThreshold(NamedTuple):
@@ -230,3 +259,340 @@ class Evaluation(Performance):
             for key, estimate in estimates_in(self)
             if len(estimate.replicates) == self.bootstrap.replicates and key[0] != "uncalibrated"
         }
+
+
+# The steps of an audit.
+
+
+@dataclasses.dataclass(frozen=True)
+class Subject:
+    """What is being audited.
+
+    Attributes:
+        method: `compare` takes evaluations of one method as its seeds.
+        threshold, fmr: the model's or the calibration's own, and the FMR that it was set for.
+        run: the run that trained it, if it is one.
+    """
+
+    name: str
+    method: str | None = None
+    threshold: float | None = None
+    fmr: float | None = None
+    fingerprint: str = ""
+    run: RunFolder | None = None
+
+    @classmethod
+    def of_model(cls, folder: Path, info: ModelInfo) -> "Subject":
+        """It is named by its folder, and `mine/export/3` is still `mine`."""
+        run, named = RunFolder(folder), folder.resolve()
+        if named.name.isdecimal() and not run.exists():
+            named = named.parent
+        if named.name == run.exports.name and RunFolder(named.parent).exists():
+            named = named.parent
+        trained = run if run.exists() else None
+        method = info.method if RECIPE.fullmatch(info.method) else None
+        return cls(named.name, method, info.threshold, info.fmr, info.fingerprint, trained)
+
+
+def measure(
+    dataset: AuditSet,
+    subject: Subject,
+    settings: Criteria,
+    provenance: Provenance,
+    arguments: list[str] | None = None,
+) -> Evaluation:
+    """`arguments` are those of the call of `lf.audit`, if that is where the pairs came from."""
+    if not dataset.scored.any():
+        raise LfaceError("No pair is left to evaluate.")
+    curve = measure_curve(dataset.trials)
+    if not (curve.genuine or curve.impostors):
+        raise LfaceError("There is no pair to evaluate.")
+    replicates = settings.bootstrap if curve.genuine and curve.impostors else 0
+    bootstrap = Bootstrap(replicates, settings.seed, dataset.num_people)
+    all_equal = bool(np.allclose(curve.edges, curve.edges[0], rtol=1e-5, atol=0))
+
+    # The one threshold, and the rates of everyone and of the labelled groups at it.
+    target = settings.fmr or subject.fmr or DEFAULT_FMR
+    by_fmr = _thresholds_by_fmr(dataset, curve, target)
+    role, roles = _choose_threshold(dataset, subject, settings, by_fmr[target])
+    fixed = None if role == "target" else roles[role]
+    performance = measure_performance(dataset, curve, target, fixed, bootstrap)
+    threshold = float(performance.threshold)
+
+    # The look-alikes, and the groups that stand out among them.
+    if all_equal or not performance.fmr < 0.5:
+        drawn: groups.Neighbourhoods | str = "this threshold does not tell people apart"
+    else:
+        loosest = min(*roles.values(), *by_fmr.values())
+        highest = max(target, settings.max_group_fmr or 0)
+        drawn = groups.draw_neighbourhoods(dataset, threshold, loosest, highest, settings.seed)
+    if isinstance(drawn, str):
+        alike, photo_errors = Lookalikes.unknown(drawn), {}
+    else:
+        alike = groups.measure_lookalikes(
+            drawn, dataset, performance, target, by_fmr[target], bootstrap
+        )
+        photo_errors = groups.photo_errors(drawn, dataset, threshold)
+
+    # The list of groups: at that threshold, at the others on offer, and at any to advise from.
+    if performance.safe.worst_group:
+        roles["safe"] = float(performance.safe.threshold)
+    if alike.threshold.known:
+        roles["lookalikes"] = float(alike.threshold)
+    offered = sorted(own for own in {*roles.values(), *by_fmr.values()} if not math.isnan(own))
+    tried = verdict.thresholds_to_try(dataset.trials) if any(settings.limits) else np.empty(0)
+    thresholds = np.array([threshold, *offered, *tried])
+    overall = groups.count_group_errors(dataset, None, thresholds)
+    rows = groups.list_labelled(dataset, overall, thresholds, target)
+    if not isinstance(drawn, str):
+        rows += groups.list_unlabelled(drawn, rows, thresholds)
+    points = _operating_points(rows, offered, roles, by_fmr)
+
+    # The verdict.
+    calibration, in_training = _calibration(dataset), _people_in_training(dataset, subject.run)
+    useless = all_equal or performance.eer >= _CHANCE
+    doubts = _doubts(dataset, useless, role, calibration, in_training or [])
+    if settings.limits.of_groups() and len(rows) == 1:
+        doubts.append(f"there are no labels, and no look-alikes to judge: {drawn}")
+    requirement = decision = None
+    if any(settings.limits):
+        requirement = _judge(dataset, rows, settings.limits, threshold, role, tried, target)
+        decision = verdict.overall(check.verdict for check in requirement.checks)
+        decision = "undecided" if doubts and decision == "meets" else decision
+
+    suffix = "+calibration" if calibration else ""
+    sizes = [(name, own.genuine, own.impostor) for name, own in performance.groups.items()]
+    copies = np.array(list(bootstrap.draws()))[1:]
+    logged = subject.run and subject.run.favoritism.is_file()
+    return Evaluation(
+        **vars(performance),
+        **dataset.coverage(),
+        name=settings.name or subject.name + suffix,
+        # Two files may share a stem by chance, so only a given name or a recipe makes seeds.
+        method=settings.name or (subject.method + suffix if subject.method else None),
+        model=subject.fingerprint or None,
+        verdict=decision,
+        doubts=doubts,
+        threshold_role=role,
+        target_fmr=target,
+        fmr_supported=supports(curve.impostors, target),
+        tar_unsupported=[k for k, fmr in TAR_FMRS.items() if not supports(curve.impostors, fmr)],
+        scores_all_equal=all_equal,
+        by_group=_by_group(rows[1:], performance, requirement),
+        worst_group={rate: _name_of(groups.worst_row(rows[1:], rate)) for rate in RATES},
+        requirement=requirement,
+        thresholds=points,
+        stored_threshold=next((point for point in points if "stored" in point.roles), None),
+        given_threshold=next((point for point in points if "given" in point.roles), None),
+        lookalikes=alike,
+        identification=measure_identification(
+            dataset, settings.fpir, settings.bootstrap, settings.seed
+        ),
+        calibration=calibration,
+        uncalibrated=_uncalibrated(dataset, performance, target, fixed, bootstrap),
+        duplicates=_duplicates(dataset),
+        people_in_training=in_training,
+        groups_digest=digest_of(sorted(sizes)),
+        bootstrap=bootstrap,
+        provenance=provenance,
+        has_enough_data=not useless and all(map(rows[0].has_enough_data, RATES)),
+        settings=settings,
+        arguments=arguments,
+        favoritism_file=subject.run.favoritism.resolve() if subject.run and logged else None,
+        people_csv=_people_table(overall, dataset.names, performance.threshold.known),
+        roster=dataset.roster,
+        group_replicates={
+            ("by_group", row.name, rate): row.rates[rate].replicates(copies)
+            for row, rate in itertools.product(rows, RATES)
+            if row.kind in ("complement", "lookalikes")
+        },
+        photo_errors=photo_errors,
+    )
+
+
+def _thresholds_by_fmr(dataset: AuditSet, curve: Curve, target: float) -> dict[float, float]:
+    """The threshold for the target, and for ten times more and less where the pairs allow."""
+    if not curve.impostors:
+        return {target: math.nan}
+    others = (float(f"{target * factor:.6g}") for factor in (10, 0.1))
+    fmrs = [target, *(fmr for fmr in others if fmr <= 0.1 and supports(curve.impostors, fmr))]
+    return dict(zip(fmrs, thresholds_at(dataset.trials, curve, fmrs), strict=True))
+
+
+def _choose_threshold(
+    dataset: AuditSet, subject: Subject, settings: Criteria, for_target: float
+) -> tuple[str, dict[str, float]]:
+    """The role of the audit's one threshold, and the threshold of each role that has one."""
+    roles = {"target": for_target}
+    if subject.threshold is not None:
+        roles["stored"] = subject.threshold
+    if settings.threshold is not None:
+        roles["given"] = -settings.threshold if dataset.distances else settings.threshold
+        return "given", roles
+    return "stored" if "stored" in roles and settings.fmr is None else "target", roles
+
+
+def _operating_points(
+    rows: list[GroupRow], offered: list[float], roles: dict[str, float], by_fmr: dict[float, float]
+) -> list[OperatingPoint]:
+    """`offered` are the rows' thresholds from the second on."""
+
+    def point(place: int, threshold: float) -> OperatingPoint:
+        at = {
+            row: GroupAtThreshold(row.name, *(float(row.rates[r].values[place]) for r in RATES))
+            for row in rows
+        }
+
+        def worst(rate: Rate) -> GroupAtThreshold | None:
+            row = groups.worst_row(rows[1:], rate, place)
+            return at[row] if row else None
+
+        return OperatingPoint(
+            threshold=threshold,
+            fmr=at[rows[0]].fmr,
+            fnmr=at[rows[0]].fnmr,
+            roles=[role for role, own in roles.items() if own == threshold],
+            for_fmr=next((fmr for fmr, own in by_fmr.items() if own == threshold), None),
+            worst_fmr=worst("fmr"),
+            worst_fnmr=worst("fnmr"),
+            groups={row.name: at[row] for row in rows if row.kind == "label"},
+        )
+
+    return [point(place, threshold) for place, threshold in enumerate(offered, 1)]
+
+
+def _judge(
+    dataset: AuditSet,
+    rows: list[GroupRow],
+    limits: RateLimits,
+    threshold: float,
+    role: str,
+    tried: np.ndarray,
+    target: float,
+) -> Requirement:
+    checks = [] if math.isnan(threshold) else verdict.judge(rows, limits)
+    if any(own.verdict == "meets" for own in checks) and (once := dataset.without_duplicates()):
+        at = np.array([threshold])
+        distinct = groups.list_labelled(once, groups.count_group_errors(once, None, at), at, target)
+        checks = verdict.discount_duplicates(checks, verdict.judge(distinct, limits))
+    return Requirement(
+        **limits._asdict(),
+        threshold=threshold,
+        role=role,
+        checks=checks,
+        meeting_range=verdict.find_meeting_range(rows, limits, tried) if checks else None,
+    )
+
+
+def _doubts(
+    dataset: AuditSet,
+    useless: bool,
+    role: str,
+    calibration: SimpleNamespace | None,
+    in_training: list[str],
+) -> list[str]:
+    most_seen = _MOST_SEEN * dataset.num_people
+    in_cohort = calibration.people_in_cohort if calibration and role == "stored" else []
+    doubts = {
+        "the scores tell people apart no better than chance": useless,
+        "the calibration seems to be for another model": calibration and calibration.looks_foreign,
+        "the calibration's threshold was set on these same people": len(in_cohort) > most_seen,
+        "the model was trained on people of the same names": len(in_training) > most_seen,
+    }
+    return [doubt for doubt, applies in doubts.items() if applies]
+
+
+def _by_group(
+    rows: list[GroupRow], performance: Performance, requirement: Requirement | None
+) -> list[dict[str, Any]]:
+    table = []
+    for row in rows:
+        eer = performance.groups[row.name].eer if row.kind == "label" else math.nan
+        checks = requirement.checks if requirement else []
+        verdicts = [check.verdict for check in checks if check.group == row.name]
+        decision = verdict.overall(verdicts) if verdicts else None
+        table.append(row.to_dict() | {"eer": float(eer), "verdict": decision})
+    if not performance.threshold.known:
+        table = [row | dict.fromkeys(("fnmr", "fnmr_low", "fnmr_high"), math.nan) for row in table]
+    return sorted(table, key=lambda row: -np.nan_to_num(row["fmr"], nan=-1))
+
+
+def _name_of(row: GroupRow | None) -> str | None:
+    return row.name if row else None
+
+
+def _calibration(dataset: AuditSet) -> SimpleNamespace | None:
+    calibration, embedded = dataset.calibration, dataset.embedded
+    if not (calibration and embedded):
+        return None
+    summary = calibration.summary()
+    if calibration.features_path:
+        summary["features_path"] = portable_path(calibration.features_path)
+    by_face = [*itertools.compress(dataset.names, dataset.recurring.in_cohort)]
+    vouched = bool(embedded.model and calibration.model)
+    return SimpleNamespace(
+        **summary,
+        people_in_cohort=sorted({*calibration.overlap(dataset.names), *by_face}),
+        faces_in_cohort=by_face,
+        looks_foreign=not vouched and calibration.looks_foreign(embedded.vectors),
+    )
+
+
+def _uncalibrated(
+    dataset: AuditSet, after: Performance, target: float, fixed: float | None, bootstrap: Bootstrap
+) -> SimpleNamespace | None:
+    if not (dataset.calibration and dataset.embedded):
+        return None
+    plain = dataset.with_embeddings(dataset.embedded)
+    curve = measure_curve(plain.trials)
+    if fixed is not None:
+        fixed = thresholds_at(plain.trials, curve, [after.fmr])[0] if curve.impostors else None
+    before = measure_performance(plain, curve, target, fixed, bootstrap)
+    higher_is_better = [own.key for own in SUMMARIES.values() if own.better == "higher"]
+    change: dict[str, Any] = {}
+    for (key, was), (_, now) in zip(estimates_in(before), estimates_in(after), strict=True):
+        if key[-1] != "threshold" and not key[-1].endswith("_ratio"):
+            better = "higher" if key in higher_is_better else "lower"
+            put(change, key, direction(paired_difference(Runs.of(was), Runs.of(now)), better))
+    return SimpleNamespace(**vars(before), change=change)
+
+
+def _duplicates(dataset: AuditSet) -> Duplicates | None:
+    if not dataset.embedded:
+        return None
+    # Where the paths do not say who is who, a person is expected to recur.
+    sets = dataset.recurring.sets() if dataset.resampled == "people" else []
+    copied = dataset.copies.of_own | dataset.copies.of_others
+    return Duplicates(
+        copies=int(copied.sum()),
+        copies_of_others=int(dataset.copies.of_others.sum()),
+        copy_paths=[*itertools.compress(dataset.embedded.paths, copied)] if dataset.named else [],
+        same_people=[[dataset.names[person] for person in own] for own in sets],
+    )
+
+
+def _people_in_training(dataset: AuditSet, run: RunFolder | None) -> list[str] | None:
+    if run is None:
+        return None
+    trained = set(run.classes.read_text(encoding="utf-8").splitlines())
+    return [person for person in dataset.names if person.rpartition("/")[2] in trained]
+
+
+def _people_table(errors: dict[Rate, Errors], names: list[str], has_threshold: bool) -> str:
+    """The text of people.csv."""
+
+    def rates(own: Errors) -> list[float | None]:
+        counts = zip(own.own_errors.tolist(), own.own_pairs.tolist(), strict=True)
+        return [count / pairs if pairs and has_threshold else None for count, pairs in counts]
+
+    matches, refusals = errors["fmr"], errors["fnmr"]
+    columns = {
+        "person": names,
+        "fmr": rates(matches),
+        "fnmr": rates(refusals),
+        "genuine": refusals.own_pairs.tolist(),
+        "impostor": matches.own_pairs.tolist(),
+        "false_matches": matches.own_errors.tolist(),
+        "false_non_matches": refusals.own_errors.tolist(),
+    }
+    return csv_text([tuple(columns), *zip(*columns.values(), strict=False)])

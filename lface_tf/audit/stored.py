@@ -1,27 +1,25 @@
-"""Reads the evaluation folders of any release, and sorts them into the entries of a comparison."""
+"""What an evaluation folder holds: its figures by name, and how any release's folder is read."""
 
 import dataclasses
 import functools
-import itertools
 import json
-import logging
 import math
 import re
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from lface_tf.audit.dataset import REFUSED, Roster, first_other_group
-from lface_tf.audit.figures import Key
-from lface_tf.audit.provenance import portable_path
+from lface_tf.audit.dataset import REFUSED, Roster
+from lface_tf.audit.performance import TAR_FMRS
 from lface_tf.errors import LfaceError
 from lface_tf.formats.images import Failure
-from lface_tf.metrics.bootstrap import Bootstrap, Estimate
+from lface_tf.metrics.intervals import Bootstrap, Estimate
 from lface_tf.migrations import upgrade_evaluation
 from lface_tf.storage import open_arrays, read_stamped, recover_interrupted_write
+from lface_tf.text import UNKNOWN, percent, round_percent, times
 
 METRICS, REPORT, REPLICATES = "metrics.json", "report.html", "replicates.npz"
 BENCHMARKS = "benchmarks.csv"
@@ -31,7 +29,8 @@ _REQUIRED = (
 )  # fmt: skip
 # A trained model's method: its head, and a hash of its recipe and data.
 RECIPE = re.compile(r".+-[0-9a-f]{6}(\+calibration)?")
-_log = logging.getLogger(__name__)
+# A figure's place in the file, such as ("groups", "Asian", "fmr").
+Key = tuple[str, ...]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -147,139 +146,108 @@ def read_evaluation(folder: Path) -> StoredAudit:
     return stored
 
 
-@dataclasses.dataclass(frozen=True)
-class Entry:
-    """The evaluations of one method. `shown_as` is its name without any absolute path."""
-
-    name: str
-    shown_as: str
-    seeds: list[StoredAudit]
+# A result as JSON. What is undefined becomes None. A dataclass's field is left out if it is hidden
+# from the `repr`, or if it is optional and not set.
 
 
-def gather_entries(given: Sequence[tuple[str, StoredAudit]]) -> list[Entry]:
-    """Each evaluation comes with its entry's name, or "" to join the others of its method."""
-    pools: dict[tuple[str, object], list[StoredAudit]] = {}
-    for name, record in given:
-        pool = pools.setdefault((name, None if name else _method(record)), [])
-        if any(_place(record) == _place(other) for other in pool):
-            _log.warning("%s is given twice, and counts once.", record.label)
-        else:
-            pool.append(record)
-    everything = [record for pool in pools.values() for record in pool]
-    if len(given) < 2:
-        raise LfaceError("Give two or more evaluation folders to compare.")
-    for first, second in itertools.combinations(everything, 2):
-        if problem := _difference(first, second):
-            raise LfaceError(f"{first.label} and {second.label} {problem}.")
-    entries: list[tuple[str, list[StoredAudit]]] = []
-    for (name, _), pool in pools.items():
-        seeds = _without_copies(pool) if len(pools) > 1 else pool
-        repeats = len({_model(seed) for seed in seeds}) < len(seeds)
-        if name and repeats and len(pools) > 1:
-            raise LfaceError(f"{name} has the same model twice, which would count as two seeds.")
-        # With nothing but one method, it is the runs themselves that are compared.
-        if repeats or len(pools) == 1:
-            entries += [("", [seed]) for seed in seeds]
-        else:
-            entries.append((name, seeds))
-    names = _names(entries, lambda seed: seed.label)
-    shown = _names(entries, _shown_label)
-    return [*map(Entry, names, shown, (seeds for _, seeds in entries))]
+def as_json(result: object) -> Any:
+    if isinstance(result, float):
+        return float(result) if math.isfinite(result) else None
+    if (named := _named_parts(result)) is not None:
+        return {name: as_json(part) for name, part in named.items()}
+    return [*map(as_json, result)] if isinstance(result, list | tuple) else result
 
 
-def _shown_label(record: StoredAudit) -> str:
-    """A folder outside the working one goes by its name alone."""
-    path = portable_path(record.folder) if record.folder else record.name
-    return path.rpartition("/")[2] if path.startswith(("../", "~/")) else path
+def estimates_in(result: object, key: Key = ()) -> Iterator[tuple[Key, Estimate]]:
+    """Each estimate that is not in a list, with its place in `as_json`."""
+    if isinstance(result, Estimate):
+        yield key, result
+    for name, part in (_named_parts(result) or {}).items():
+        yield from estimates_in(part, (*key, name))
 
 
-def _place(record: StoredAudit) -> object:
-    return record.folder.resolve() if record.folder else id(record)
+def put(tree: dict[str, Any], key: Key, value: object) -> None:
+    for part in key[:-1]:
+        tree = tree.setdefault(part, {})
+    tree[key[-1]] = value
 
 
-def _method(record: StoredAudit) -> tuple[object, ...]:
-    return record.content["method"] or _place(record), record.calibration
-
-
-def _model(record: StoredAudit) -> object:
-    return record.content.get("model") or (record.roster.source if record.roster else id(record))
-
-
-def _without_copies(pool: list[StoredAudit]) -> list[StoredAudit]:
-    kept: dict[str, StoredAudit] = {}
-    for record in pool:
-        figures = repr([record.value((key,)) for key in ("threshold", "eer", "auc", "fnmr")])
-        if (first := kept.setdefault(figures, record)) is not record:
-            _log.warning("%s repeats %s, and counts once.", record.label, first.label)
-    return list(kept.values())
-
-
-def _names(
-    entries: list[tuple[str, list[StoredAudit]]], label: Callable[[StoredAudit], str]
-) -> list[str]:
-    """By the name that was given, else the model's folder, else the evaluation's `label`."""
-
-    def joined(names: list[str]) -> str:
-        return f"{names[0]} and {len(names) - 1} more" if len(set(names)) > 1 else names[0]
-
-    choices = []
-    for name, seeds in entries:
-        by_folder, own = joined([*map(label, seeds)]), joined([seed.name for seed in seeds])
-        first = seeds[0].content
-        telling = (first["method"] or first.get("model")) and not RECIPE.fullmatch(own)
-        choices.append((name, name or (own if telling else by_folder), by_folder))
-    times = Counter(best for _, best, _ in choices)
-    names = [best if given or times[best] == 1 else last for given, best, last in choices]
-    return [
-        name if names.count(name) == 1 else f"{number}: {name}"
-        for number, name in enumerate(names, 1)
-    ]
-
-
-def _difference(first: StoredAudit, second: StoredAudit) -> str:
-    if (seed := first.bootstrap.seed) != second.bootstrap.seed:
-        return f"were made with different `seed`: {seed} and {second.bootstrap.seed}"
-    if first.roster and second.roster:
-        pairs = first.roster.other_pairs(second.roster)
-        groups = first.roster.other_groups(second.roster)
-    else:
-        pairs, groups = _older_pairs(first, second), _older_groups(first, second)
-    if pairs:
-        return f"were made on different pairs: {pairs}"
-    return groups and f"were made with different groups: {groups}"
-
-
-def _older_pairs(first: StoredAudit, second: StoredAudit) -> str:
-    """An evaluation with no roster has only a digest of the pairs that were scored."""
-    asked = {
-        own.roster.digest if own.roster else own.content["pairs_digest"] for own in (first, second)
-    }
-    if first.content["pairs_digest"] == second.content["pairs_digest"] or len(asked) == 1:
-        return ""
-    for path in sorted(first.left_out.keys() ^ second.left_out.keys()):
-        which, record = ("first", first) if path in first.left_out else ("second", second)
-        return (
-            f"only the {which} left out {path} ({record.left_out[path]}). "
-            "Evaluate both with this version, which can count a missed face against its model"
-        )
-    for key, what in (
-        ("people", "people"),
-        ("genuine", "genuine pairs"),
-        ("impostor", "impostor pairs"),
-    ):
-        ours, theirs = first.content[key], second.content[key]
-        if ours != theirs:
-            return f"they have {ours or 0:,} and {theirs or 0:,} {what}"
-    return "the images' names differ. Evaluate both with this version to be told which"
-
-
-def _older_groups(first: StoredAudit, second: StoredAudit) -> str:
-    same_pairs = first.content["pairs_digest"] == second.content["pairs_digest"]
-    keys = ("people", "genuine", "impostor") if same_pairs else ("images",)
-
-    def sizes(record: StoredAudit) -> dict[str, object]:
+def _named_parts(value: Any) -> Mapping[str, Any] | None:
+    if dataclasses.is_dataclass(value):
+        fields = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
         return {
-            name: [own.get(key) for key in keys] for name, own in record.content["groups"].items()
+            field.name: own
+            for field, own in fields
+            if field.repr and not (own is None and field.default is None)
         }
+    if isinstance(value, SimpleNamespace):
+        return vars(value)
+    if hasattr(value, "_asdict"):
+        return dict(value._asdict())
+    return value if isinstance(value, Mapping) else None
 
-    return first_other_group(sizes(first), sizes(second))
+
+# The summary figures. Each has one line, so that they read as a table.
+# ruff: disable[E501]
+
+
+class Summary(NamedTuple):
+    """`path` is the figure's place in metrics.json, with dots."""
+
+    path: str
+    name: str
+    meaning: str
+    form: Literal["rate", "ratio", "plain"] = "rate"
+    better: Literal["lower", "higher"] = "lower"
+
+    @property
+    def key(self) -> Key:
+        return tuple(self.path.split("."))
+
+    def format(self, value: float) -> str:
+        if self.form == "plain":
+            return f"{value:.4f}" if math.isfinite(value) else UNKNOWN
+        return percent(value) if self.form == "rate" else times(value)
+
+
+def _gaps_in(rate: str) -> dict[str, Summary]:
+    name = rate.upper()
+    return {
+        f"{rate}_mean": Summary(f"fairness.{rate}_mean", f"Mean {name}", f"The mean of the labelled groups' {name}s"),
+        f"{rate}_worst": Summary(f"fairness.{rate}_worst", f"Worst {name}", f"The highest of the labelled groups' {name}s, however small the group"),
+        f"{rate}_gini": Summary(f"fairness.{rate}_gini", f"{name} Gini", f"How unequal the labelled groups' {name}s are: 0 if equal, 1 at most", "plain"),
+        f"{rate}_max_min": Summary(f"fairness.{rate}_max_min", f"{name} max/min", f"The highest labelled group's {name} over the lowest", "ratio"),
+        f"{rate}_max_geomean": Summary(f"fairness.{rate}_max_geomean", f"{name} max/geomean", f"The highest labelled group's {name} over their geometric mean", "ratio"),
+    }  # fmt: skip
+
+
+# By their names in comparison.json.
+# fmt: off
+SUMMARIES = {
+    "eer": Summary("eer", "EER", "Equal error rate: where the FMR and the FNMR meet as the threshold moves"),
+    "auc": Summary("auc", "AUC", "The chance that a genuine pair outscores an impostor pair", "plain", "higher"),
+    "accuracy": Summary("accuracy", "Accuracy", "The mean over a list's folds, each at the best threshold of the others", "rate", "higher"),
+    "fmr": Summary("fmr", "FMR", "The share of impostor pairs that are accepted"),
+    "fnmr": Summary("fnmr", "FNMR", "The share of genuine pairs that are refused"),
+    **{f"tar@{key}": Summary(f"tar_at_fmr.{key}", f"TAR at {round_percent(fmr)}", "The share of genuine pairs accepted at that FMR", "rate", "higher") for key, fmr in TAR_FMRS.items()},
+    "safe_fnmr": Summary("safe.fnmr", "Safe FNMR", "Everyone's FNMR at the threshold that holds the labelled groups to the target FMR"),
+    "worst_over_target": Summary("safe.worst_over_target", "Worst group over target", "The highest FMR over the target, among the labelled groups that are large enough to set a threshold on", "ratio"),
+    "lookalike_fnmr": Summary("lookalikes.fnmr", "FNMR at the look-alike threshold", "Everyone's FNMR at the threshold that holds the look-alikes to the target FMR"),
+    "eer_mean": Summary("fairness.eer_mean", "Mean EER", "The mean of the labelled groups' EERs"),
+    "eer_worst": Summary("fairness.eer_worst", "Worst EER", "The highest of the labelled groups' EERs"),
+    "std": Summary("fairness.std", "STD", "The standard deviation (n − 1) of the labelled groups' EERs", "plain"),
+    "gini": Summary("fairness.gini", "Gini", "How unequal the labelled groups' EERs are: 0 if equal, 1 at most", "plain"),
+    "ser": Summary("fairness.ser", "SER", "Skewed error ratio: the highest labelled group's EER over the lowest", "ratio"),
+    **_gaps_in("fmr"),
+    **_gaps_in("fnmr"),
+    "fdr": Summary("fairness.fdr", "FDR", "Fairness discrepancy rate: 1 less the mean of the ranges of the groups' FMRs and FNMRs", "plain", "higher"),
+    "ir": Summary("fairness.ir", "IR", "Inequity rate: the geometric mean of the FMR's and the FNMR's max/min", "ratio"),
+    "garbe": Summary("fairness.garbe", "GARBE", "The mean of the FMR's and the FNMR's Gini", "plain"),
+    "spread": Summary("individuals.spread", "Spread of people", "The standard deviation of people's own error rates, with sampling noise taken out"),
+    "worst_tenth": Summary("individuals.worst_tenth", "Worst tenth", "The mean error rate of the worst tenth of the people, chosen on half their photos and measured on the rest"),
+    "person_fmr_gini": Summary("per_person.fmr.gini", "Gini of people's FMRs", "How unequal people's own FMRs are, noise included", "plain"),
+    "rank1": Summary("identification.rank1", "Rank-1", "The share of enrolled people's probes whose best candidate is right", "rate", "higher"),
+    "fnir": Summary("identification.fnir", "FNIR", "The share of enrolled people's probes that are missed or misnamed"),
+}
+# fmt: on
+# ruff: enable[E501]

@@ -12,7 +12,7 @@ from lface_tf.audit.dataset import AuditSet
 from lface_tf.audit.groups import GroupRow
 from lface_tf.audit.settings import RateLimits
 from lface_tf.errors import LfaceError
-from lface_tf.metrics.bounds import fewest_people
+from lface_tf.metrics.intervals import fewest_people
 from lface_tf.metrics.pairs import Pairs, Trials
 from lface_tf.metrics.rates import RATES, Rate
 

@@ -210,4 +210,4 @@ def _check_people(faces: CohortSample) -> None:
 
 def _fmr(templates: Templates, people: np.ndarray, threshold: float) -> float:
     errors = count_errors(AllPairs(templates, people, people.max() + 1), [threshold])
-    return errors["fmr"].evidence().rate
+    return float(errors["fmr"].rates[0])

@@ -29,7 +29,7 @@ from lface_tf.calibration.linking import (
 from lface_tf.calibration.templates import Templates, unit
 from lface_tf.calibration.threshold import find_looks
 from lface_tf.formats.embeddings import Embeddings
-from lface_tf.metrics.bootstrap import interval, person_weights
+from lface_tf.metrics.intervals import RateEvidence, interval, person_weights
 from lface_tf.metrics.lookalikes import SHARE, Population, draw, high_percentile, impostor_pairs
 from lface_tf.metrics.pairs import AllPairs
 from lface_tf.metrics.rates import count_errors
@@ -294,7 +294,7 @@ def _rate_problems(
 
 def _everyones_fmr(templates: Templates, people: np.ndarray, threshold: float) -> _FmrInterval:
     errors = count_errors(AllPairs(templates, people, people.max() + 1), [threshold])
-    evidence = errors["fmr"].evidence()
+    evidence = RateEvidence.of_errors(errors["fmr"])
     return _FmrInterval(evidence.rate, *evidence.interval())
 
 

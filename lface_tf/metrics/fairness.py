@@ -8,18 +8,23 @@ half are measured without bias on the other.
 
 import dataclasses
 import math
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from lface_tf.metrics.pairs import AllPairs
-from lface_tf.metrics.rates import measure_curve, threshold_at
+from lface_tf.metrics.intervals import Bootstrap, Estimate
+from lface_tf.metrics.pairs import AllPairs, Trials
+from lface_tf.metrics.rates import RATES, Errors, Rate, measure_curve, threshold_at
 
 # The FMR's weight against the FNMR's, in FDR, IR and GARBE.
 _ALPHA = 0.5
 # Each half needs a genuine pair, and the worst tenth needs a person.
 MIN_PHOTOS, MIN_RATED = 4, 10
 _SPLITS = 32
+_WORST_LISTED = 10
+
+
+# Gaps between groups.
 
 
 def gini(values: np.ndarray) -> float:
@@ -94,6 +99,9 @@ def explain_undefined(
         if zeros := [name for name, value in zip(groups, values, strict=True) if value == 0]:
             reason = f"the {rate.upper()} of {', '.join(zeros)} is zero, and cannot be divided by"
     return reason
+
+
+# The errors of single people.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -197,3 +205,89 @@ def _mean_product(fmrs: np.ndarray, rejections: np.ndarray) -> float:
     mixed = fmrs @ (rejected - rejections) / (count * _pairs(count - 1))
     disjoint = rejected**2 + rejected - rejections @ rejections
     return float(both_fmr + 2 * mixed + disjoint / (_pairs(count) * _pairs(count - 2))) / 4
+
+
+# What an audit stores about single people.
+
+
+class Individuals(NamedTuple):
+    """People's errors without sampling noise, over the `people` who have four images or more."""
+
+    mean: Estimate
+    spread: Estimate
+    worst_tenth: Estimate
+    people: int
+
+
+class PersonRate(NamedTuple):
+    person: str
+    rate: float
+    errors: int
+    pairs: int
+
+
+@dataclasses.dataclass(frozen=True)
+class RateSpread:
+    """One rate over the `people` who have it, of whom the `affected` met an error."""
+
+    people: int
+    affected: int
+    mean: float
+    median: float
+    p90: float
+    max: float
+    std: float
+    gini: Estimate
+    worst: list[PersonRate]
+
+
+class PerPerson(NamedTuple):
+    """Each person's own rates at the audit's threshold."""
+
+    fmr: RateSpread
+    fnmr: RateSpread
+
+
+def measure_individuals(
+    trials: Trials, eer: Estimate, eer_threshold: float, bootstrap: Bootstrap
+) -> Individuals:
+    if not (isinstance(trials, AllPairs) and eer.known):
+        reason = eer.reason or "it needs all pairs of some images, not a list"
+        unknown = Estimate(math.nan, reason=reason)
+        return Individuals(unknown, unknown, unknown, 0)
+    rated = individuals(trials, eer_threshold, bootstrap.seed)
+    drawn = [rated.figures(copies) for copies in bootstrap.draws()]
+    reason = f"it needs {MIN_RATED} people with at least {MIN_PHOTOS} images each"
+    figures = {name: Estimate.of_draws([own[name] for own in drawn], reason) for name in drawn[0]}
+    return Individuals(**figures, people=len(rated.people))
+
+
+def measure_per_person(
+    errors: dict[Rate, Errors], names: list[str], bootstrap: Bootstrap
+) -> PerPerson | None:
+    """It needs the people's names, and both kinds of pair."""
+    if not (names and all(own.pairs for own in errors.values())):
+        return None
+    return PerPerson(*(_spread(errors[rate], names, bootstrap) for rate in RATES))
+
+
+def _spread(of_all: Errors, names: list[str], bootstrap: Bootstrap) -> RateSpread:
+    rated = np.flatnonzero(of_all.own_pairs)
+    errors, pairs = of_all.own_errors[rated], of_all.own_pairs[rated]
+    rates = errors / pairs
+    ginis = [gini(rates.repeat(copies[rated].astype(int))) for copies in bootstrap.draws()]
+    return RateSpread(
+        people=len(rated),
+        affected=int(np.count_nonzero(errors)),
+        mean=float(rates.mean()),
+        median=float(np.median(rates)),
+        p90=float(np.quantile(rates, 0.9)),
+        max=float(rates.max()),
+        std=float(rates.std(ddof=1)) if len(rated) > 1 else math.nan,
+        gini=Estimate.of_draws(ginis, "fewer than two people have that rate"),
+        worst=[
+            PersonRate(names[rated[row]], float(rates[row]), int(errors[row]), int(pairs[row]))
+            for row in np.lexsort((-errors, -rates))[:_WORST_LISTED]
+            if errors[row]
+        ],
+    )

@@ -14,7 +14,6 @@ from typing import Literal
 
 import numpy as np
 
-from lface_tf.metrics.bounds import RateEvidence
 from lface_tf.metrics.pairs import Pairs, Pooled, Trials
 
 Rate = Literal["fmr", "fnmr"]
@@ -189,10 +188,6 @@ class Errors:
     @property
     def rates(self) -> np.ndarray:
         return self.counts / (self.pairs or math.nan)
-
-    def evidence(self) -> RateEvidence:
-        """The rate at the first threshold, with its interval."""
-        return RateEvidence.of(int(self.counts[0]), self.pairs, self.own_errors, self.own_pairs)
 
     def with_lost(self, lost: np.ndarray) -> "Errors":
         """Adds each person's pairs that got no score, which are errors at every threshold."""

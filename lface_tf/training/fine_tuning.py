@@ -12,12 +12,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from lface_tf.audit.changes import RateChange, rate_changes
+from lface_tf.audit.changes import Entry, RateChange, rate_changes
 from lface_tf.audit.result import Evaluation
-from lface_tf.audit.stored import Entry
 from lface_tf.formats.tables import csv_text
 from lface_tf.heads.base import MarginHead
-from lface_tf.metrics.bootstrap import Difference, Runs, estimate_eer, paired_difference
+from lface_tf.metrics.intervals import Difference, Runs, estimate_eer, paired_difference
 from lface_tf.metrics.pairs import first_of_each
 from lface_tf.models.backbones import Norm
 from lface_tf.models.record import ModelInfo

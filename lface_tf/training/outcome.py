@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from lface_tf.audit.benchmarks import BenchmarkRow, benchmarks_text
 from lface_tf.audit.report import headline
-from lface_tf.metrics.bootstrap import Difference
+from lface_tf.metrics.intervals import Difference
 from lface_tf.models.record import RUN_FMR, people_needed
 from lface_tf.text import percent
 from lface_tf.training.run import RunFolder

@@ -15,7 +15,7 @@ from lface_tf import text
 from lface_tf.audit.benchmarks import TITLES, BenchmarkRow, headline_figures
 from lface_tf.errors import some_of
 from lface_tf.formats.tables import csv_text
-from lface_tf.metrics.bootstrap import Runs, paired_difference
+from lface_tf.metrics.intervals import Runs, paired_difference
 from lface_tf.text import Rows, printable, round_percent
 
 
@@ -324,7 +324,7 @@ def _plot(rows: Sequence[StudyRow], columns: Sequence[StudyColumn]) -> str:
     # Matplotlib is slow to load, and `lface study --help` does not need it.
     from matplotlib.ticker import MaxNLocator
 
-    from lface_tf.audit.plots import BLUE, GREY, drawing
+    from lface_tf.audit.page import BLUE, GREY, drawing
 
     changes = len(rows) > 1
     shown = rows[1:] if changes else rows

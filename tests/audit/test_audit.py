@@ -15,7 +15,7 @@ from properties import examples
 from samples import python, read_metrics, save_embeddings, synthetic_faces, write
 
 import lface_tf as lf
-from lface_tf.metrics import bootstrap
+from lface_tf.metrics import intervals
 
 VECTORS, PEOPLE, GROUPS = crowd()
 QUICK = {"fmr": 0.05, "bootstrap": 0}
@@ -26,7 +26,7 @@ def without_commands(page):
 
 
 def test_it_gives_and_saves_exactly_what_the_command_does(lface, tmp_path, monkeypatch):
-    monkeypatch.setattr(bootstrap, "KEPT", 300)  # So that the replicates are of thinned pairs.
+    monkeypatch.setattr(intervals, "KEPT", 300)  # So that the replicates are of thinned pairs.
     paths, vectors = synthetic_faces(60)
     table = pd.DataFrame({"path": paths, "person": [path[:4] for path in paths]})
     table["kind"] = np.where(PEOPLE % 7, np.where(PEOPLE < 30, "crowded", "sparse"), None)

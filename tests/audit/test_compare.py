@@ -10,7 +10,7 @@ from audits import crowd, lookalike_faces, save_missing
 from samples import ROOT, synthetic_faces, write
 
 import lface_tf as lf
-from lface_tf.audit import plots
+from lface_tf.audit import page
 from lface_tf.cli import main
 from lface_tf.migrations import upgrade_evaluation
 
@@ -22,7 +22,7 @@ _, PEOPLE, GROUPS = crowd()
 def undrawn(tmp_path, monkeypatch):
     """Works in an empty folder, and saves the time of drawing."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(plots, "entries", lambda *_: '<g id="figure_1">')
+    monkeypatch.setattr(page, "comparison_plot", lambda *_: '<g id="figure_1">')
 
 
 def audited(folder, vectors=VECTORS, people=PEOPLE, groups=GROUPS, **options):

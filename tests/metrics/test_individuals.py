@@ -9,8 +9,8 @@ from scipy import stats
 
 from lface_tf.calibration.templates import Templates
 from lface_tf.metrics import pairs as trials_module
-from lface_tf.metrics.bootstrap import interval, person_weights
 from lface_tf.metrics.fairness import individuals
+from lface_tf.metrics.intervals import interval, person_weights
 from lface_tf.metrics.pairs import AllPairs
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from lface_tf.calibration.templates import Templates, unit
 from lface_tf.metrics import lookalikes
+from lface_tf.metrics.intervals import RateEvidence
 from lface_tf.metrics.lookalikes import GenuineScores, Population, find_groups
 
 
@@ -62,7 +63,8 @@ def test_a_genuine_pair_counts_for_each_of_its_faces_that_is_inside(seed):
         for a, b in itertools.permutations(np.flatnonzero(measured), 2)
         if members[a] and population.people[a] == population.people[b]
     ]
-    evidence = GenuineScores.of(population, measured).refusals(members, np.array([0.1])).evidence()
+    errors = GenuineScores.of(population, measured).refusals(members, np.array([0.1]))
+    evidence = RateEvidence.of_errors(errors)
     assert (evidence.errors, evidence.pairs) == (sum(refused), len(refused))
 
 

@@ -12,11 +12,11 @@ from scipy import stats
 from sklearn.metrics import roc_auc_score
 
 from lface_tf.calibration.templates import Templates
-from lface_tf.metrics import bootstrap as resampling
+from lface_tf.metrics import intervals
 from lface_tf.metrics import pairs as trials
 from lface_tf.metrics import rates as curves
-from lface_tf.metrics.bootstrap import Runs, paired_difference
 from lface_tf.metrics.fairness import fairness, gini
+from lface_tf.metrics.intervals import Runs, paired_difference
 from lface_tf.metrics.pairs import AllPairs, ListedPairs, Pairs
 from lface_tf.metrics.rates import count_errors, cross_validate, measure_curve, threshold_at
 
@@ -116,7 +116,7 @@ def test_a_replicate_equals_an_evaluation_of_the_drawn_people():
     people = np.repeat(range(10), 3)
     result = audit(AllPairs(Templates.of(vectors), people, 10), {}, fmr=0.1, replicates=3, seed=5)
     cosines = naive.cosines(vectors, vectors)
-    for number, copies in enumerate(resampling.person_weights(10, 3, 5)):
+    for number, copies in enumerate(intervals.person_weights(10, 3, 5)):
         drawn = [(p, c, i) for i, p in enumerate(people) for c in range(int(copies[p]))]
         both = list(itertools.combinations(drawn, 2))
         genuine = [cosines[a[2], b[2]] for a, b in both if a[:2] == b[:2]]
@@ -131,7 +131,7 @@ def test_a_replicates_safe_threshold_is_that_of_the_drawn_people():
     people = np.repeat(range(12), 3)
     pairs, cosines = AllPairs(Templates.of(vectors), people, 12), naive.cosines(vectors, vectors)
     result = audit(pairs, {"g": people < 6}, fmr=0.1, replicates=4, seed=1)
-    for number, copies in enumerate(resampling.person_weights(12, 4, 1)):
+    for number, copies in enumerate(intervals.person_weights(12, 4, 1)):
         drawn = [(p, c, i) for i, p in enumerate(people) for c in range(int(copies[p]))]
         both = list(itertools.combinations(drawn, 2))
         safe = max(
@@ -154,21 +154,22 @@ def test_lost_pairs_count_as_refused_and_leave_the_curve_alone():
 
 def test_a_rate_resampled_from_peoples_errors_follows_the_full_bootstrap():
     pairs = simulated(np.random.default_rng(0), np.random.default_rng(1).normal(size=(2, 80)))
-    copies = np.array(list(resampling.person_weights(80, 50, 0)))
+    copies = np.array(list(intervals.person_weights(80, 50, 0)))
     for rate, own, is_error in (
         ("fmr", next(pairs.impostors()), lambda scores: scores > 1.5),
         ("fnmr", pairs.genuine, lambda scores: scores <= 1.5),
     ):
-        weights = [resampling.pair_weights(own, drawn) for drawn in copies]
+        weights = [intervals.pair_weights(own, drawn) for drawn in copies]
         exact = [np.average(is_error(own.scores), weights=drawn) for drawn in weights]
-        found = resampling.resample_rate(count_errors(pairs, [1.5])[rate].evidence(), copies)
+        evidence = intervals.RateEvidence.of_errors(count_errors(pairs, [1.5])[rate])
+        found = intervals.resample_rate(evidence, copies)
         assert np.std(found) == pytest.approx(np.std(exact), rel=0.25)
         assert np.corrcoef(found, exact)[0, 1] > (0.9 if rate == "fmr" else 0.9999)
 
 
 @pytest.mark.parametrize("estimate", [0.43, 0.9])
 def test_an_interval_holds_an_estimate_that_every_replicate_misses(estimate):
-    found = resampling.Estimate(estimate, np.linspace(0.46, 0.76, 100))
+    found = intervals.Estimate(estimate, np.linspace(0.46, 0.76, 100))
     assert 0 < found.low < min(estimate, 0.47) and max(estimate, 0.75) < found.high <= 1
 
 
@@ -189,8 +190,8 @@ def test_thinning_keeps_replicates_within_its_stated_error(monkeypatch):
     pairs = AllPairs(Templates.of(vectors), np.repeat(range(60), 12), 60)
     drawn = []
     for kept in (10**9, 2000):
-        monkeypatch.setattr(resampling, "KEPT", kept)
-        drawn.append(resampling.estimate_eer(pairs, 20).replicates)
+        monkeypatch.setattr(intervals, "KEPT", kept)
+        drawn.append(intervals.estimate_eer(pairs, 20).replicates)
     assert 0 < np.abs(drawn[1] / drawn[0] - 1).max() < 4 / math.sqrt(2 * 2000)
 
 

@@ -14,7 +14,7 @@ from lface_tf.cli import main
 from lface_tf.data.prepared import PreparedData
 from lface_tf.faces.crops import Crop, Cropper
 from lface_tf.flags import read_flagfile
-from lface_tf.metrics.bootstrap import Difference
+from lface_tf.metrics.intervals import Difference
 from lface_tf.models.backbones import build_backbone
 from lface_tf.models.record import ModelInfo
 from lface_tf.training.fine_tuning import (

@@ -7,13 +7,15 @@ scores highest. A tie for first place is a wrong answer.
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from lface_tf.audit.dataset import AuditSet, digest_of
 from lface_tf.calibration.templates import Templates
-from lface_tf.metrics.bootstrap import Bootstrap
-from lface_tf.metrics.rates import allowed_errors
+from lface_tf.errors import LfaceError
+from lface_tf.metrics.intervals import Bootstrap, Estimate
+from lface_tf.metrics.rates import allowed_errors, supports
 
 _BLOCK = 4_000_000
 
@@ -134,3 +136,80 @@ def _growth(search: Search, strangers: np.ndarray, threshold: float) -> dict[int
 
     sizes = [step * 10**power for power in range(len(str(size))) for step in (1, 3)]
     return {some: admitted(some) for some in (*(some for some in sizes if some < size), size)}
+
+
+@dataclasses.dataclass(frozen=True)
+class SearchRates:
+    """`probes` are the enrolled people's other images, and `strangers` are everyone else's."""
+
+    rank1: Estimate
+    fpir: Estimate
+    fnir: Estimate
+    probes: int
+    probes_people: int
+    strangers: int
+    strangers_people: int
+
+
+class GallerySize(NamedTuple):
+    enrolled: int
+    fpir: float
+
+
+@dataclasses.dataclass(frozen=True)
+class SearchAudit(SearchRates):
+    """Everyone's rates and each group's, at the threshold for the target FPIR.
+
+    Attributes:
+        not_enrolled: the people whose every enrolled image gave no face. They count in no rate.
+        growth: the FPIR of smaller galleries, at the same threshold.
+    """
+
+    threshold: Estimate
+    target_fpir: float
+    fpir_supported: bool
+    enrolled: int
+    enrolled_digest: str
+    not_enrolled: list[str]
+    groups: dict[str, SearchRates]
+    growth: list[GallerySize]
+
+
+def measure_identification(
+    dataset: AuditSet, fpir: float, replicates: int, seed: int
+) -> SearchAudit | None:
+    if dataset.enrolled is None or dataset.templates is None:
+        return None
+    enrolled, present, ids = dataset.enrolled, dataset.present, dataset.ids
+    if not enrolled[present].any():
+        raise LfaceError("`enrolled`: no enrolled image has an embedding.")
+    # Someone who could not be enrolled is no stranger, so their other images are no probes.
+    failed = np.setdiff1d(ids[enrolled & dataset.asked], ids[enrolled & present])
+    search = Search(
+        templates=dataset.templates,
+        people=ids[present],
+        num_people=dataset.num_people,
+        enrolled=enrolled[present],
+        probes=(~enrolled & ~np.isin(ids, failed))[present],
+        groups={name: mask[present] for name, mask in dataset.image_groups.items()},
+    )
+    found = identify(search, fpir, replicates, seed)
+    everyone = _estimated(found.everyone)
+    everyone["fpir"].interval = None  # The choice of the threshold fixes it.
+    return SearchAudit(
+        **everyone,
+        threshold=Estimate.of_thresholds(found.thresholds, everyone["fpir"].reason),
+        target_fpir=fpir,
+        fpir_supported=supports(found.everyone.strangers, fpir),
+        enrolled=len(search.gallery),
+        enrolled_digest=digest_of(np.sort(search.people[search.enrolled]).tolist()),
+        not_enrolled=[dataset.names[person] for person in failed],
+        groups={name: SearchRates(**_estimated(own)) for name, own in found.groups.items()},
+        growth=[GallerySize(size, rate) for size, rate in found.growth.items()],
+    )
+
+
+def _estimated(rates: ProbeRates) -> dict[str, Any]:
+    size = f"it has {rates.probes:,} probes of enrolled people and {rates.strangers:,} of strangers"
+    fields = rates._asdict()
+    return fields | {key: Estimate.of_draws(fields[key], size) for key in ("rank1", "fpir", "fnir")}

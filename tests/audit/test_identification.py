@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from audits import crowd
 
+from lface_tf.audit import identification
+from lface_tf.audit.identification import Search, identify
 from lface_tf.calibration.templates import Templates
-from lface_tf.metrics import identification
-from lface_tf.metrics.bootstrap import person_weights
-from lface_tf.metrics.identification import Search, identify
+from lface_tf.metrics.intervals import person_weights
 
 
 def test_rates_replicates_and_growth_match_naive_loops(monkeypatch):
