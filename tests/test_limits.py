@@ -2,19 +2,13 @@
 
 from samples import ROOT
 
-from lface_tf import flags as flagfile
-from lface_tf import storage as arrays
-from lface_tf.calibration import fitting as inputs
-from lface_tf.calibration import formulas as appearance
-from lface_tf.faces import served as decoding
-from lface_tf.formats import archives as insightface_bin
-from lface_tf.formats import attributes, images, text
-from lface_tf.formats import folders as folder
-from lface_tf.formats import networks as keras_archive
-from lface_tf.formats import networks as onnx_file
+from lface_tf import flags, storage
+from lface_tf.calibration import fitting, formulas
+from lface_tf.faces import served
+from lface_tf.formats import archives, attributes, folders, images, networks, text
 from lface_tf.gallery import enrolling
 from lface_tf.metrics import pairs
-from lface_tf.serving import signatures as requests
+from lface_tf.serving import signatures
 
 
 def test_the_table_of_limits_has_the_codes_values():
@@ -22,18 +16,20 @@ def test_the_table_of_limits_has_the_codes_values():
     rows = dict(line[2:].split(" | ")[:2] for line in lines if line.startswith("| "))
     for name, values in {
         "A photo": [images.MAX_PIXELS, images.MAX_SIDE, images.MAX_BYTES >> 20],
-        "A folder's depth": [folder.MAX_DEPTH],
+        "A folder's depth": [folders.MAX_DEPTH],
         "A line of text": [text.MAX_LINE],
-        "A flagfile's includes": [flagfile.MAX_INCLUDES],
-        "An array in an `.npz`": [arrays.MAX_EXPANSION, arrays.ANY_FILE_MAY_HOLD >> 20],
-        "An InsightFace `.bin`": [insightface_bin.MAX_PAIRS, insightface_bin.MAX_REPETITION],
-        "An ONNX model": [onnx_file.MAX_BYTES >> 20],
-        "A `.keras` model": [keras_archive.MAX_KERAS_BYTES >> 30],
-        "An audit of all pairs": [pairs.MAX_GENUINE],
-        "Groups": [attributes.MAX_GROUPS],
-        "A cohort": [inputs.MIN_PEOPLE, inputs.MAX_IMAGES, appearance.MAX_FEATURES],
-        "A served request": [requests.MAX_IMAGES],
-        "A served crop": [decoding.MAX_SERVED_PIXELS, decoding.MAX_SERVED_SIDE],
-        "Enrolling a person": [enrolling.MAX_PHOTOS_OF_A_PERSON],
+        "Flagfiles that include others": [flags.MAX_INCLUDES],
+        "An array in an `.npz`": [storage.MAX_EXPANSION, storage.ANY_FILE_MAY_HOLD >> 20],
+        "A WebDataset shard": [archives.MAX_EXPANSION],
+        "An InsightFace `.bin`": [archives.MAX_PAIRS, archives.MAX_REPETITION],
+        "An imported model": [networks.MAX_BYTES >> 20, networks.MAX_KERAS_BYTES >> 30],
+        "An audit of all pairs": [pairs.MAX_GENUINE, attributes.MAX_GROUPS],
+        "A cohort": [fitting.MIN_PEOPLE, fitting.MAX_IMAGES, formulas.MAX_FEATURES],
+        "A served request": [signatures.MAX_IMAGES],
+        "An image for a server with no detector": [
+            served.MAX_SERVED_PIXELS,
+            served.MAX_SERVED_SIDE,
+        ],
+        "Enrolling one person": [enrolling.MAX_PHOTOS_OF_A_PERSON],
     }.items():
         assert all(f" {value:,} " in f" {rows[name]} " for value in values), name
