@@ -13,11 +13,13 @@ import numpy as np
 import tensorflow as tf
 
 from lface_tf.audit.changes import Entry, RateChange, rate_changes
+from lface_tf.audit.groups import MIN_GENUINE, MIN_PEOPLE
 from lface_tf.audit.result import Evaluation
 from lface_tf.formats.tables import csv_text
 from lface_tf.heads.base import MarginHead
 from lface_tf.metrics.intervals import Difference, Runs, estimate_eer, paired_difference
 from lface_tf.metrics.pairs import first_of_each
+from lface_tf.metrics.rates import MIN_ERRORS
 from lface_tf.models.backbones import Norm
 from lface_tf.models.record import ModelInfo
 from lface_tf.runtime import nested_layers
@@ -198,18 +200,34 @@ def _fairness_changes(before: Evaluation, after: Evaluation) -> list[Change]:
             unknown = Difference(math.nan, math.nan, math.nan, math.nan)
             changes.append(Change(math.nan, math.nan, unknown, figure, reason=reasons[0]))
         else:
-            changes.append(_judged(by_kind[key], figure, after.people or 0))
+            changes.append(_judged(by_kind[key], figure, after))
     return changes
 
 
-def _judged(found: RateChange, figure: str, people: int) -> Change:
-    """An interval narrows with the square root of the people, which says how many are needed."""
+def _judged(found: RateChange, figure: str, after: Evaluation) -> Change:
+    """Where the change is undecided, it estimates how many held-out people would decide it."""
     start, end = float(found.before), float(found.after)
     low, high = found.interval if found.enough_data else (math.nan, math.nan)
     change = Change(start, end, Difference(end - start, low, high, found.p), figure)
+    if change.verdict != "undecided":
+        return change
+    growth = 1.0 if found.enough_data else _growth_to_enough_data(figure, after)
     half_width = (found.interval[1] - found.interval[0]) / 2
     size = max(abs(end - start), _SMALLEST_CHANGE * start)
-    if change.verdict != "undecided" or not (half_width > 0 and size > 0):
+    if half_width > 0 and size > 0:  # An interval narrows with the square root of the people.
+        growth = max(growth, (_HALF_WIDTHS * half_width / size) ** 2)
+    if growth <= 1:
         return change
-    needed = int(float(f"{people * (_HALF_WIDTHS * half_width / size) ** 2:.2g}"))
-    return dataclasses.replace(change, people_needed=needed if needed > people else None)
+    needed = growth * (after.people or 0)
+    unit = 10 ** max(len(str(int(needed))) - 2, 0)  # It is rounded up to two digits.
+    return dataclasses.replace(change, people_needed=math.ceil(needed / unit) * unit)
+
+
+def _growth_to_enough_data(figure: str, audit: Evaluation) -> float:
+    """How many times as many people the audit needs before it judges this figure at all."""
+    if figure == "worst_tenth":
+        return max(MIN_PEOPLE / (audit.people or 1), MIN_GENUINE / audit.genuine)
+    [row] = [row for row in audit.by_group if row["kind"] == "lookalikes"]
+    errors = max(row["fmr_errors"], audit.target_fmr * row["fmr_pairs"])
+    # The pairs, and so the errors, grow with the square of the people.
+    return max(MIN_PEOPLE / row["people"], math.sqrt(MIN_ERRORS / errors))

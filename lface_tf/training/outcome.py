@@ -30,7 +30,7 @@ _VERDICTS = {
     "worse": "THE MODEL GOT WORSE",
     "undecided": "no change that these people can show",
 }
-_FAIRNESS_VERDICTS = {"better": "better", "worse": "WORSE", "undecided": "undecided"}
+_FAIRNESS_VERDICTS = {"better": "better", "worse": "WORSE", "undecided": "no clear change"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,7 +129,9 @@ def summary(outcome: Outcome, config: TrainConfig) -> str:
     for change in outcome.fairness.values():
         lines.append(f"Fairness:  {_FAIRNESS_VERDICTS[change.verdict]}: {change}.")
     if new:
-        found = f"an EER of {percent(new.eer)} on {new.people:,} new people"
+        interval = f" ({percent(new.eer.low)} to {percent(new.eer.high)})"
+        eer = percent(new.eer) + ("" if math.isnan(new.eer.low) else interval)
+        found = f"an EER of {eer} on {new.people:,} new people"
         if outcome.change:
             found = f"{_VERDICTS[outcome.change.verdict]}: {outcome.change}"
         lines += [f"Found:  {found}.", f"Open:   {folder.validation / 'report.html'}"]

@@ -142,6 +142,7 @@ def write_plan(plan: Plan) -> None:
         file = network_file(spec, run.path)
         if file.is_file():  # A run of format 1 has it under another name.
             file.replace(run.path / UNTUNED_FILES[spec.backbone])
+    run.benchmarks.unlink(missing_ok=True)  # More training makes it out of date.
     if run.saved_checkpoints():
         return
     run.start.unlink(missing_ok=True)

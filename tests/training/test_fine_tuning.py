@@ -139,27 +139,28 @@ def test_a_users_backbone_learns_from_scratch_and_resumes_only_as_itself(prepare
 
 @pytest.mark.slow
 def test_a_change_in_fairness_is_judged_or_the_people_that_it_needs_are_counted(tmp_path):
-    labels, generator = np.arange(1200) // 6, np.random.default_rng(0)
-    manifest = SimpleNamespace(classes=[f"p{n:03d}" for n in range(200)], digest="")
-    held_out = Subset(SimpleNamespace(index={"label": labels}, manifest=manifest), np.arange(1200))
+    labels, generator = np.arange(400) // 4, np.random.default_rng(0)
+    manifest = SimpleNamespace(classes=[f"p{n:03d}" for n in range(100)], digest="")
+    held_out = Subset(SimpleNamespace(index={"label": labels}, manifest=manifest), np.arange(400))
     run, info = RunFolder(tmp_path), ModelInfo("small", 16, 32)
-    centres, noise = generator.normal(size=(200, 32))[labels], generator.normal(size=(1200, 32))
+    centres, noise = generator.normal(size=(100, 32))[labels], generator.normal(size=(400, 32))
 
     def embedded(noise_of_a_tenth):
-        spread = np.where(labels < 20, noise_of_a_tenth, 0.8)[:, None]
+        spread = np.where(labels < 10, noise_of_a_tenth, 0.8)[:, None]
         return keras.utils.normalize(centres + spread * noise).astype("f4")
 
-    def changes_to(end):
-        return measure_changes(run, info, held_out, end, audit_held_out(run, info, held_out, end))
-
     save_start(run, held_out, embedded(1.0))
-    worse = changes_to(embedded(3.0))["worst_tenth"]
+    end = embedded(3.0)
+    changes = measure_changes(run, info, held_out, end, audit_held_out(run, info, held_out, end))
+    worse, unclear = changes["worst_tenth"], changes["lookalike_fmr"]
     assert worse.verdict == "worse" and worse.end > 2 * worse.start and not worse.people_needed
-    rows = read_rows(run.change)
-    assert [row["figure"] for row in rows] == ["eer", "lookalike_fmr", "worst_tenth"]
-    unclear = changes_to(embedded(1.02))["lookalike_fmr"]
-    assert unclear.verdict == "undecided" and unclear.people_needed > 200
+    assert unclear.verdict == "undecided" and unclear.people_needed > 100
     assert f"about {unclear.people_needed:,} held-out people to tell" in str(unclear)
+    assert [row["figure"] for row in read_rows(run.change)] == [
+        "eer",
+        "lookalike_fmr",
+        "worst_tenth",
+    ]
 
 
 @pytest.mark.slow

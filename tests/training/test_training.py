@@ -1,6 +1,7 @@
 """`lface train` in one process: its outputs, its refusals, and each head."""
 
 import os
+import re
 import signal
 
 import filelock
@@ -41,7 +42,9 @@ def test_a_run_learns_and_leaves_its_records(trained):
     assert len(held_out) == 4 and not held_out & set(classes)
     assert read_metrics(trained / "validation")["eer"] == float(history[-1]["val_eer"])
     page = (trained / "validation/report.html").read_text("utf-8")
-    assert "Favoritism during training" in page
+    first_screen, _, folded = page.partition("<details")
+    assert all(part in first_screen for part in ("Threshold", "Not known", "lface evaluate"))
+    assert "Favoritism during training" in folded
     board = EventAccumulator(str(trained / "logs")).Reload()
     assert {"d_c", "loss", "val_eer"} <= set(board.Tags()["tensors"])
     assert board.SummaryMetadata("d_c").plugin_data.plugin_name == "histograms"
@@ -218,7 +221,8 @@ def test_the_demo_draws_no_warning_and_ends_with_three_lines(tmp_path, capfd, no
     out, err = capfd.readouterr()
     assert "Warning" not in out + err
     found, report, following = out.splitlines()[-3:]
-    assert found.startswith("Found:") and following.startswith("Next:   lface import")
+    assert re.fullmatch(r"Found:  an EER of \S+ \(\S+ to \S+\) on 10 new people.", found)
+    assert following.startswith("Next:   lface import")
     assert report == f"Open:   {tmp_path}/validation/report.html"
     assert read_metrics(tmp_path / "validation")["eer"] < 0.2
 
