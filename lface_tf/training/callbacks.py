@@ -322,7 +322,7 @@ class UserCallbacks:
                 "move. Use `head=labellessface`."
             )
         given = {"gamma": self.favoritism.gamma, "h": self.favoritism.h}
-        theirs = {name: value for name, value in given.items() if value is not None}
+        theirs: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
         for name, value in theirs.items():
             if getattr(config, name) not in (value, getattr(TrainConfig, name)):
                 raise LfaceError(f"Give `{name}` to the FavoritismCallback in `callbacks` alone.")

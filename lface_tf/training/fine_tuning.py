@@ -140,10 +140,13 @@ def _stored(
 # Measuring what changed
 
 
-def save_start(run: RunFolder, held_out: Subset, embeddings: np.ndarray) -> None:
+def save_start(
+    run: RunFolder, held_out: Subset, embeddings: np.ndarray, features: np.ndarray
+) -> None:
     """Stores what the comparison needs, since a run that has begun no longer reads `init_from`."""
     eer = _eer(held_out, embeddings)
-    write_arrays(run.start, {**eer._asdict(), "photos": held_out.digest, "embeddings": embeddings})
+    described = {"embeddings": embeddings, "features": features}
+    write_arrays(run.start, {**eer._asdict(), "photos": held_out.digest, **described})
     _log.info("Before the first step: held-out EER %.4f", eer.values[0])
 
 
@@ -158,13 +161,14 @@ def measure_changes(
             _log.warning("The held-out people have changed, so the start cannot be compared.")
             return {}
         start = Runs(stored["values"], stored["replicates"])
-        first = stored["embeddings"] if "embeddings" in stored.names else None  # 0.3 stored none.
+        # A run that 0.3 began has neither.
+        first = [stored[name] for name in ("embeddings", "features") if name in stored.names]
     end = _eer(held_out, embeddings)
     changes = [Change(float(start.values[0]), float(end.values[0]), paired_difference(start, end))]
-    if first is not None:
+    if len(first) == 2:
         # Each model is taken at its own threshold for one overall FMR.
         untuned = dataclasses.replace(info, threshold=None, fmr=None)
-        changes += _fairness_changes(audit_held_out(run, untuned, held_out, first), after)
+        changes += _fairness_changes(audit_held_out(run, untuned, held_out, *first), after)
 
     rows: list[list[object]] = [
         ["figure", "start", "end", "change", "low", "high", "verdict", "people_needed"]

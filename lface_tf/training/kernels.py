@@ -29,7 +29,7 @@ def fuse(model: keras.Layer) -> None:
         if isinstance(layer, Norm):
             layer.kernel = norm_kernel
         elif isinstance(layer, MarginHead):
-            layer.softmax_terms = softmax_kernel  # type: ignore[method-assign]
+            layer.softmax_terms = softmax_kernel
         elif type(layer) is keras.layers.Conv2D and not _has_gpu():
             use_matrix_products(layer)
 

@@ -85,10 +85,13 @@ class InferenceCopy:
         return TensorFlowEngine.of(self.backbone, self._spec)
 
     def embed(self, images: Subset) -> np.ndarray:
-        """Returns unit embeddings."""
+        return self.describe(images)[0]
+
+    def describe(self, images: Subset) -> tuple[np.ndarray, np.ndarray]:
+        """Returns unit embeddings, and the features by which an audit finds look-alikes."""
         self.backbone.set_weights(self._model.embedder.get_weights())
-        size = self._spec.image_size
-        return self._finite(images.embedded(lambda crops: self._engine.describe(crops)[0], size))
+        embeddings, features = images.described(self._engine.describe, self._spec.image_size)
+        return self._finite(embeddings), features
 
     def score(self, benchmark: Benchmark) -> list[BenchmarkRow]:
         self.backbone.set_weights(self._model.embedder.get_weights())

@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import keras
 import tensorflow as tf
@@ -25,7 +25,7 @@ _SMALLEST_SCALE = 1e-3
 _STEP_DROPS = (0.5, 0.75, 0.9)
 _GRADIENT_SUM = "gradient_sum"
 
-Gradient = tf.Tensor | tf.IndexedSlices
+Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
 
 
 class Parameter(NamedTuple):

@@ -127,7 +127,8 @@ def summary(outcome: Outcome, config: TrainConfig) -> str:
         lines.append(f"Threshold:   {_threshold(outcome)}")
     lines.append("")
     for change in outcome.fairness.values():
-        lines.append(f"Fairness:  {_FAIRNESS_VERDICTS[change.verdict]}: {change}.")
+        verdict = "" if change.reason else f"{_FAIRNESS_VERDICTS[change.verdict]}: "
+        lines.append(f"Fairness:  {verdict}{change}.")
     if new:
         interval = f" ({percent(new.eer.low)} to {percent(new.eer.high)})"
         eer = percent(new.eer) + ("" if math.isnan(new.eer.low) else interval)

@@ -120,7 +120,8 @@ def make_plan(
         if framing and origin:
             framing.check("validation_data", validation.data)
 
-    config = TrainConfig(**flags | {"validation_people": len(held.names) if held else 0})
+    flags["validation_people"] = len(held.names) if held else 0
+    config = TrainConfig(**flags)
     _check_length(config, len(training.rows))
     spec = ModelInfo(backbone, size, flags["embedding_size"], config.mirror, alignment)
     recipe = config.recipe() | additions | ({"rule": rule} if rule else {})
@@ -276,7 +277,7 @@ def _check_resumable(
     implied, changes = IMPLIED | {"rule": "the published one"}, []
     recipe = migrations.run_recipe(stored.recipe, takes_gamma=config.takes("gamma"))
     for name, was in (implied | recipe).items():
-        now = (implied | record.recipe).get(name)
+        now: Any = (implied | record.recipe).get(name)
         if name == "network" and now != was:
             changes.append("the layers of `backbone` have changed")
         elif now != was and not (name == "epochs" and now > was):

@@ -148,7 +148,7 @@ def _set_first_weights(
     if earlier:
         keep_known_people(earlier, model.head, plan.training.names, config)
     if config.init_from and plan.validation and replicas.is_chief:
-        save_start(plan.run, plan.validation, inference.embed(plan.validation))
+        save_start(plan.run, plan.validation, *inference.describe(plan.validation))
 
 
 def _fit(
@@ -199,13 +199,15 @@ def _finish(
     model = load_model(run.path)
     evaluation, known, changes = None, None, {}
     if plan.validation:
-        embeddings = plan.validation.embedded(model.embed, size)
-        evaluation = audit_held_out(run, model.info, plan.validation, embeddings)
+        embeddings, features = plan.validation.described(model.embed_with_features, size)
+        evaluation = audit_held_out(run, model.info, plan.validation, embeddings, features)
         evaluation.save(run.validation)
         changes = measure_changes(run, model.info, plan.validation, embeddings, evaluation)
     if plan.known and len(plan.known.rows) > len(plan.known.names) > 1:
         photos = plan.known.capped()
-        known = audit_held_out(run, model.info, photos, photos.embedded(model.embed, size))
+        known = audit_held_out(
+            run, model.info, photos, *photos.described(model.embed_with_features, size)
+        )
         known.save(run.known)
     outcome = dataclasses.replace(
         outcome,
@@ -273,7 +275,7 @@ def _session(config: TrainConfig, run: RunFolder) -> Iterator[Replicas]:
 
 
 def _check_paths(config: TrainConfig, run: RunFolder, rank: int, workers: int) -> None:
-    inputs = {
+    inputs: dict[str, Sequence[str | Path]] = {
         "data": [config.data] if config.data != DEMO else [],
         "init_from": [config.init_from],
         "validation_data": [config.validation_data],

@@ -6,18 +6,25 @@ import dataclasses
 import functools
 import hashlib
 import logging
+import shlex
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from lface_tf.audit.evaluate import evaluate_run
-from lface_tf.audit.result import Evaluation
+from lface_tf.audit.dataset import AuditSet
+from lface_tf.audit.evaluate import _provenance
+from lface_tf.audit.provenance import portable_path
+from lface_tf.audit.result import Evaluation, Subject, measure
+from lface_tf.audit.settings import Criteria
 from lface_tf.calibration.templates import Templates
 from lface_tf.data.pipeline import parse, read_pixels
 from lface_tf.data.prepared import PreparedData, is_prepared, own_name, shuffled
 from lface_tf.errors import LfaceError, some_of
+from lface_tf.formats.embeddings import Embeddings
+from lface_tf.formats.folders import person_of
 from lface_tf.metrics.pairs import AllPairs, first_of_each
 from lface_tf.metrics.rates import measure_curve, threshold_at
 from lface_tf.models.record import RUN_FMR, ModelInfo, supports_threshold
@@ -29,6 +36,8 @@ _MAX_VALIDATION_IMAGES, _MAX_IMAGES_OF_A_PERSON = 10_000, 20
 _READ_AT_ONCE = 512
 # Guessing gives an EER of 0.5. One above this, or whose interval reaches 0.5, counts as chance.
 _CHANCE_EER = 0.45
+
+Describe = Callable[[np.ndarray], tuple[np.ndarray, Any]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,9 +75,11 @@ class Subset:
         for start in range(0, len(self.rows), _READ_AT_ONCE):
             yield self.take(slice(start, start + _READ_AT_ONCE))
 
-    def embedded(self, embed: Callable[[np.ndarray], np.ndarray], size: int) -> np.ndarray:
-        """Embeds the images, with only a few of them in memory at a time."""
-        return np.concatenate([embed(read_pixels(self.data, p.rows, size)) for p in self.pieces()])
+    def described(self, describe: Describe, size: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the embeddings and the features, with only a few images in memory at a time."""
+        pieces = [describe(read_pixels(self.data, piece.rows, size)) for piece in self.pieces()]
+        embeddings, features = map(np.concatenate, zip(*pieces, strict=True))
+        return embeddings, features
 
     def capped(self) -> Subset:
         """Keeps so few images that all their pairs can be verified every epoch."""
@@ -171,12 +182,21 @@ def all_pairs(held_out: Subset, embeddings: np.ndarray) -> AllPairs:
 
 
 def audit_held_out(
-    run: RunFolder, info: ModelInfo, held_out: Subset, embeddings: np.ndarray
+    run: RunFolder, info: ModelInfo, held_out: Subset, embeddings: np.ndarray, features: np.ndarray
 ) -> Evaluation:
-    """The audit that `lface evaluate` would make of these images."""
+    """The audit that `lface evaluate` would make of these images.
+
+    It needs the features to find look-alikes. The threshold is the model's own, if it has one.
+    """
     people = [held_out.names[place] for place in held_out.classes_of(held_out)]
     paths = [f"{person}/{row}" for person, row in zip(people, held_out.rows, strict=True)]
-    return evaluate_run(run.path, info, embeddings, paths, RUN_FMR)
+    ordered = sorted(paths)
+    embedded = Embeddings(paths, embeddings, model=info.fingerprint, features=features)
+    dataset = AuditSet(ordered, [*map(person_of, ordered)]).with_embeddings(embedded.only(ordered))
+    criteria = Criteria(fmr=RUN_FMR if info.threshold is None else None)
+    again = f"lface train --flagfile={shlex.quote(portable_path(run.path))}/{run.flags.name}"
+    provenance = _provenance(again, criteria, dataset)
+    return measure(dataset, Subject.of_model(run.path, info), criteria, provenance)
 
 
 def is_at_chance(evaluation: Evaluation | None, last_epoch: dict[str, float], people: int) -> bool:

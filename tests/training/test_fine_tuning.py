@@ -145,13 +145,17 @@ def test_a_change_in_fairness_is_judged_or_the_people_that_it_needs_are_counted(
     run, info = RunFolder(tmp_path), ModelInfo("small", 16, 32)
     centres, noise = generator.normal(size=(100, 32))[labels], generator.normal(size=(400, 32))
 
+    features = (generator.normal(size=(100, 8))[labels] + 0.3 * noise[:, :8]).astype("f4")
+
     def embedded(noise_of_a_tenth):
         spread = np.where(labels < 10, noise_of_a_tenth, 0.8)[:, None]
         return keras.utils.normalize(centres + spread * noise).astype("f4")
 
-    save_start(run, held_out, embedded(1.0))
+    save_start(run, held_out, embedded(1.0), features)
     end = embedded(3.0)
-    changes = measure_changes(run, info, held_out, end, audit_held_out(run, info, held_out, end))
+    changes = measure_changes(
+        run, info, held_out, end, audit_held_out(run, info, held_out, end, features)
+    )
     worse, unclear = changes["worst_tenth"], changes["lookalike_fmr"]
     assert worse.verdict == "worse" and worse.end > 2 * worse.start and not worse.people_needed
     assert unclear.verdict == "undecided" and unclear.people_needed > 100
