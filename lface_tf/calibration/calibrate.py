@@ -11,7 +11,7 @@ from lface_tf.calibration.threshold import people_needed
 from lface_tf.errors import LfaceError
 from lface_tf.formats.folders import AmbiguousLayout, people_of
 from lface_tf.metrics.rates import MIN_ERRORS
-from lface_tf.models.embed import ImageSet, embed_subset, open_photos, stored_set
+from lface_tf.models.embed import ImageSet, embed_subset, open_images
 from lface_tf.models.settings import FaceOptions
 from lface_tf.options import PathLike, command, option, writes
 
@@ -68,7 +68,7 @@ def calibrate(config: CalibrateConfig) -> Calibration:
     """
     if not config.overwrite:
         check_unused(Path(config.output))
-    images = open_photos(config) if config.model else stored_set(Path(config.embeddings))
+    images = open_images(config, config.embeddings)
     # An ambiguous layout and too many photos are refused before anything is embedded.
     paths = images.subset(config.subset)
     people = _people(images, paths, config)

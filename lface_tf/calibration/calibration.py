@@ -21,7 +21,7 @@ from lface_tf import migrations
 from lface_tf.calibration.formulas import Formula
 from lface_tf.calibration.linking import Linking, one_photo_each
 from lface_tf.calibration.methods import METHODS, CalibrationMethod
-from lface_tf.calibration.templates import Templates, joint_fingerprint, unit
+from lface_tf.calibration.templates import Templates, unit
 from lface_tf.errors import LfaceError
 from lface_tf.storage import open_arrays, stamp, unstamp, write_arrays
 
@@ -161,17 +161,20 @@ class Calibration:
         )
 
     def templates(self, embeddings: np.ndarray, features: np.ndarray | None = None) -> Templates:
-        """Makes each row's template, which depends on that row alone."""
+        """Makes each row's template, which depends on that row alone.
+
+        A refused photo has an embedding of zeros, and its template matches nothing.
+        """
         if not len(embeddings):
             return Templates.of(self.cohort.embeddings[:0])
         embeddings = checked_rows("embeddings", embeddings)
         self.check_model("", embeddings.shape[1])
         if not self.needs_features:
-            return self.cohort.templates(embeddings)
-        if features is not None:
+            features = None
+        elif features is not None:
             features = checked_rows("features", features, len(embeddings))
         self.check_features("", 0 if features is None else features.shape[1])
-        return self.cohort.templates(embeddings, features)
+        return self.cohort.templates(embeddings, features).refusing(~embeddings.any(axis=1))
 
     @property
     def needs_features(self) -> bool:
@@ -356,11 +359,6 @@ class Calibration:
         numbers = self.threshold, self.fmr_at(0) or 0, made.offsets[0], *formula.arrays().values()
         if not all(np.isfinite(values).all() for values in numbers):
             raise ValueError("it holds NaN or infinity")
-
-
-def template_fingerprint(model: str, calibration: Calibration | None) -> str:
-    """Identifies how templates are made: by the model with this fingerprint, and a calibration."""
-    return joint_fingerprint(model, calibration.fingerprint if calibration else "")
 
 
 def check_unused(path: Path) -> None:

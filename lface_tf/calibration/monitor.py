@@ -20,7 +20,7 @@ from lface_tf.calibration.traffic import (
     sample_paths,
 )
 from lface_tf.errors import STATUS
-from lface_tf.models.embed import open_photos, stored_set
+from lface_tf.models.embed import open_images
 from lface_tf.models.settings import PhotoOptions
 from lface_tf.options import PathLike, command, reads, writes
 from lface_tf.storage import replacing_files, stamp, write_text
@@ -212,9 +212,9 @@ def monitor(config: MonitorConfig) -> Monitoring:
     (96, 0.2)
     """
     calibration = Calibration.load(config.calibration)
-    images = open_photos(config) if config.model else stored_set(Path(config.embeddings))
+    images = open_images(config, config.embeddings, gate_aligned=True)
     paths = images.subset(config.subset)
-    traffic = images.embed(sample_paths(paths))
+    traffic = images.try_to_embed(sample_paths(paths))
     metrics = assess_traffic(calibration, traffic, len(paths))
     provenance = provenance_of(
         shell_command("monitor", config),

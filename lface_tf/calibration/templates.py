@@ -7,6 +7,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from lface_tf.formats.images import NO_MATCH
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Templates:
@@ -39,6 +41,14 @@ class Templates:
 
     def take(self, rows: np.ndarray | slice) -> Templates:
         return Templates(self.vectors[rows], self.offsets[rows], self.fingerprint)
+
+    def refusing(self, rows: np.ndarray) -> Templates:
+        """A copy in which each template that `rows` marks as true matches nothing."""
+        vectors, offsets = (
+            np.where(rows[:, None], 0, self.vectors),
+            np.where(rows, NO_MATCH, self.offsets),
+        )
+        return Templates(vectors, offsets, self.fingerprint)
 
     def against(self, others: Templates) -> np.ndarray:
         """The score of every row against every row of `others`."""

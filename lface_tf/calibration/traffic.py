@@ -19,6 +19,7 @@ from lface_tf.calibration.calibration import Calibration
 from lface_tf.calibration.fitting import MIN_PEOPLE
 from lface_tf.calibration.formulas import MOST_FACES, CohortSample, chunks
 from lface_tf.calibration.linking import (
+    MOST_PHOTOS,
     Links,
     disagreement,
     find_crowds,
@@ -52,6 +53,8 @@ MAX_PHOTOS = 10_000
 _MOST_FAILED, _MOST_UNLIKE = 0.05, 0.05
 # Traffic can show a problem only if an FMR at the limit would give this many false matches.
 _FEWEST_MATCHES = 3
+# Two embeddings with a higher cosine than this are of one frame, which a stuck camera repeats.
+_SAME_FRAME, _FRAME_PROBES = 1 - 1e-7, 500
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +67,8 @@ class TrafficMetrics:
         photos: how many were given. `sampled` of them were looked at.
         people: how many the faces were linked into. `most_photos` are of one of them.
         crowded_photos: how many were linked into one visitor, but seem to be of several people.
-        failures: how many of the sampled photos gave no face, by their status.
+        failures: how many of the sampled photos gave no usable face, by their status. Many copies
+            of one frame count too, as "frozen".
         unlike_cohort: None where there are too few people to say.
     """
 
@@ -131,7 +135,10 @@ def sample_paths(paths: list[str]) -> list[str]:
 def assess_traffic(calibration: Calibration, traffic: Embeddings, photos: int) -> TrafficMetrics:
     """Finds the problems in `traffic`, which is a sample of this many `photos`."""
     sampled, problems = len(traffic.paths) + len(traffic.failures), set[str]()
-    if _is_over(len(traffic.failures), sampled, _MOST_FAILED) or not traffic.paths:
+    failures = collections.Counter(why.status for why in traffic.failures.values())
+    if (frozen := _most_copies(traffic.vectors)) > MOST_PHOTOS:
+        failures["frozen"] = frozen
+    if _is_over(failures.total(), sampled, _MOST_FAILED) or not traffic.paths:
         problems.add("camera")
     everyone = lookalikes = LinkedRate(cannot_tell="no photo gave a face")
     photos_each, crowded, novelty = np.zeros(0, int), 0, None
@@ -179,9 +186,16 @@ def assess_traffic(calibration: Calibration, traffic: Embeddings, photos: int) -
         people=len(photos_each),
         most_photos=int(photos_each.max(initial=0)),
         crowded_photos=crowded,
-        failures=dict(collections.Counter(why.status for why in traffic.failures.values())),
+        failures=dict(failures),
         unlike_cohort=novelty,
     )
+
+
+def _most_copies(embeddings: np.ndarray) -> int:
+    """How many photos have the commonest embedding. A few probes find any that is common."""
+    faces = unit(embeddings)
+    probes = faces[:: 1 + len(faces) // _FRAME_PROBES]
+    return int(np.count_nonzero(probes @ faces.T > _SAME_FRAME, axis=1).max(initial=0))
 
 
 def _is_over(count: float, total: int, share: float) -> bool:

@@ -20,8 +20,8 @@ from lface_tf.faces.crops import SourceImage, crop_images, with_landmarks
 from lface_tf.formats.embeddings import Embeddings, read_embeddings, write_embeddings
 from lface_tf.formats.folders import list_folder, person_of
 from lface_tf.formats.image_lists import select_subset
-from lface_tf.formats.images import NO_MATCH, BadImage, Failure, decode, read_file
-from lface_tf.models.model import LoadedModel, Outcomes, PhotoEmbedder, load_model, photo_embedder
+from lface_tf.formats.images import BadImage, Failure, decode, read_file
+from lface_tf.models.model import LoadedModel, Outcomes, PhotoEmbedder, load_model
 from lface_tf.models.settings import CALIBRATION, MODEL, PhotoOptions
 from lface_tf.options import PathLike, command, reads, writes
 from lface_tf.storage import clear_partials, open_arrays, write_arrays
@@ -50,20 +50,23 @@ class EmbedConfig(PhotoOptions):
 def embed(config: EmbedConfig) -> Embeddings:
     """Writes all that `calibrate` and `evaluate` need of a folder of photos, and returns it.
 
-    It takes `lface embed`'s flags. With a calibration, the result has `templates` too.
+    It takes `lface embed`'s flags. With a calibration, the result has `templates` too. Those are
+    for decisions, so the quality gate then applies even to images that come aligned.
 
     >>> found = lf.embed(model="run", images="photos", output="embeddings.npz")
     >>> found.paths[0], found.vectors.shape
     ('p000/p000_0001.jpg', (96, 16))
     """
     model = load_model(config.model).with_settings(**config.decisions())
-    saved = SavedParts(Path(config.output), model)
-    embedded = embed_subset(photo_set(model, Path(config.images), config, saved), config.subset)
+    saved = SavedParts(Path(config.output))
+    photos = photo_set(
+        model, Path(config.images), config, saved, gate_aligned=bool(model.calibration)
+    )
+    embedded = embed_subset(photos, config.subset)
     if model.calibration:
-        templates = model.templates(embedded.vectors, embedded.features)
         # As in `embed_photos`, a photo whose largest face was passed over matches nothing.
-        crowded = [path in embedded.several_faces for path in embedded.paths]
-        templates.vectors[crowded], templates.offsets[crowded] = 0, NO_MATCH
+        crowded = np.array([path in embedded.several_faces for path in embedded.paths])
+        templates = model.templates(embedded.vectors, embedded.features).refusing(crowded)
         embedded = dataclasses.replace(embedded, templates=templates)
     write_embeddings(Path(config.output), embedded)
     saved.discard()
@@ -80,11 +83,22 @@ class ImageSet:
 
     The paths are sorted. Nothing is embedded until it is asked for, so that a command can check
     its other input first.
+
+    Attributes:
+        try_to_embed: embeds some of the paths. Its result may hold nothing but failures.
     """
 
     origin: Path
     paths: list[str]
-    embed: Callable[[list[str]], Embeddings]
+    try_to_embed: Callable[[list[str]], Embeddings]
+
+    def embed(self, paths: list[str]) -> Embeddings:
+        """Embeds these paths. It is an error if every one of them fails."""
+        embedded = self.try_to_embed(paths)
+        if not embedded.paths:
+            reasons = [f"{path!r} ({reason})" for path, reason in embedded.failed.items()]
+            raise LfaceError(f"No image could be embedded: {some_of(reasons, 3)}.")
+        return embedded
 
     def subset(self, file: PathLike) -> list[str]:
         """The paths that a `subset` file names, or all of them."""
@@ -93,11 +107,14 @@ class ImageSet:
         return [self.paths[row] for row in select_subset(Path(file), self.paths)]
 
 
-def open_photos(config: PhotoOptions) -> ImageSet:
+def open_images(config: PhotoOptions, embeddings: PathLike, gate_aligned: bool = False) -> ImageSet:
+    """The file of `embeddings` if there is one, and otherwise the model and its photos."""
+    if embeddings:
+        return stored_set(Path(embeddings))
     if not config.images:
         raise LfaceError("`model` needs `images`, a folder of <person>/<photo>.")
     model = load_model(config.model).with_settings(**config.decisions())
-    return photo_set(model, Path(config.images), config)
+    return photo_set(model, Path(config.images), config, gate_aligned=gate_aligned)
 
 
 def stored_set(path: Path) -> ImageSet:
@@ -106,14 +123,20 @@ def stored_set(path: Path) -> ImageSet:
 
 
 def photo_set(
-    model: LoadedModel, folder: Path, options: PhotoOptions, saved: "SavedParts | None" = None
+    model: LoadedModel,
+    folder: Path,
+    options: PhotoOptions,
+    saved: "SavedParts | None" = None,
+    gate_aligned: bool = False,
 ) -> ImageSet:
     if is_prepared(folder):
         raise LfaceError(f"`images`: {folder} is prepared data. Give the folder of photos.")
     faces = [SourceImage(path, person_of(path), folder) for path in list_folder(folder).paths]
     if options.landmarks:
         faces = with_landmarks(faces, Path(options.landmarks))
-    return face_set(model, folder, faces, options.align, saved)
+    return face_set(
+        model, folder, faces, options.align, saved, gate_aligned or bool(options.quality_gate)
+    )
 
 
 def face_set(
@@ -122,12 +145,23 @@ def face_set(
     faces: Sequence[SourceImage],
     align: str,
     saved: "SavedParts | None" = None,
+    gate_aligned: bool = False,
 ) -> ImageSet:
+    """`align` is "auto", "none" or "detect". Faces that carry landmarks are aligned by them.
+
+    Images that come aligned skip the quality gate, so that every model is judged on the same
+    faces. A command that stands in for a server sets `gate_aligned`, since a server gates them.
+    """
     named = {face.name: face for face in faces}
+    has_landmarks = any(face.landmarks is not None for face in faces)
+    alignment = "landmarks" if has_landmarks else model.alignment_for(align)
+    if alignment != "detect" and not gate_aligned:
+        model = model.with_settings(quality_gate=False)
+    embedder = PhotoEmbedder(model, alignment)
     return ImageSet(
         origin,
         sorted(named),
-        lambda paths: embed_faces(model, [named[p] for p in paths], align, saved),
+        lambda paths: _embed_faces(embedder, [named[p] for p in paths], saved),
     )
 
 
@@ -139,27 +173,15 @@ def embed_subset(images: ImageSet, subset: PathLike) -> Embeddings:
     return embedded
 
 
-def embed_faces(
-    model: LoadedModel,
-    faces: Sequence[SourceImage],
-    align: str = "auto",
-    saved: "SavedParts | None" = None,
+def _embed_faces(
+    embedder: PhotoEmbedder, faces: Sequence[SourceImage], saved: "SavedParts | None"
 ) -> Embeddings:
-    """Embeds these faces.
-
-    `align` is "auto", "none" or "detect". Faces that carry landmarks are aligned by them.
-    """
-    has_landmarks = any(face.landmarks is not None for face in faces)
-    alignment = "landmarks" if has_landmarks else model.alignment_for(align)
-    # A data set that comes aligned is taken whole, so that every model is judged on the same faces.
-    gated = model if alignment == "detect" else model.with_settings(quality_gate=False)
-    path = photo_embedder(gated, alignment)
-    outcomes = saved.embed(path, faces) if saved else path.embed(crop_images(path.cropper, faces))
-    names = [face.name for face in faces]
+    if saved:
+        outcomes = saved.embed(embedder, faces)
+    else:
+        outcomes = embedder.embed(crop_images(embedder.cropper, faces))
+    model, names = embedder.model, [face.name for face in faces]
     failures = {name: why for name, why in zip(names, outcomes.failures, strict=True) if why}
-    if not outcomes.ok.any():
-        reasons = [f"{name!r} ({failure.reason})" for name, failure in failures.items()]
-        raise LfaceError(f"No image could be embedded: {some_of(reasons, 3)}.")
     return Embeddings(
         paths=list(itertools.compress(names, outcomes.ok)),
         vectors=outcomes.embeddings,
@@ -179,14 +201,15 @@ class SavedParts:
     name, size and time. So what has changed is done again, and nothing stale is ever read.
     """
 
-    def __init__(self, output: Path, model: LoadedModel) -> None:
+    def __init__(self, output: Path) -> None:
         self._folder = output.with_name(f".{output.name}.parts")
-        detector = hashlib.sha256(model.detector or b"").hexdigest()
-        self._settings = (__version__, model.info, model.features_model, detector)
 
     def embed(self, embedder: PhotoEmbedder, images: Sequence[SourceImage]) -> Outcomes:
         parts = [images[start : start + PART] for start in range(0, len(images), PART)]
-        files = [self._file(embedder.cropper.alignment, part) for part in parts]
+        model, alignment = embedder.model, embedder.cropper.alignment
+        detector = hashlib.sha256(model.detector or b"").hexdigest()
+        settings = __version__, model.info, model.features_model, detector, alignment
+        files = [self._file(settings, part) for part in parts]
         done = [_read_part(file) for file in files]
         left = [image for part, kept in zip(parts, done, strict=True) if not kept for image in part]
         if len(left) < len(images):
@@ -208,8 +231,8 @@ class SavedParts:
             with contextlib.suppress(OSError):  # It holds something that is not ours.
                 self._folder.rmdir()
 
-    def _file(self, alignment: str, part: Sequence[SourceImage]) -> Path:
-        described = repr((self._settings, alignment, list(map(_file_state, part))))
+    def _file(self, settings: object, part: Sequence[SourceImage]) -> Path:
+        described = repr((settings, list(map(_file_state, part))))
         return self._folder / f"{hashlib.sha256(described.encode()).hexdigest()[:32]}.npz"
 
 

@@ -144,7 +144,7 @@ def import_model(config: ImportConfig) -> LoadedModel:
 
     >>> file = lf.export(model="run", format="onnx", output="face.onnx")
     >>> model = lf.import_model(file, output="models/face")
-    >>> model.info.info.image_size, model.backbone.name
+    >>> model.info.image_size, model.backbone.name
     (32, 'imported')
     """
     source, output = str(config.source), Path(config.output)

@@ -18,8 +18,8 @@ import numpy as np
 from PIL import Image
 
 from lface_tf import migrations
-from lface_tf.calibration.calibration import Calibration, template_fingerprint
-from lface_tf.calibration.templates import Templates
+from lface_tf.calibration.calibration import Calibration
+from lface_tf.calibration.templates import Templates, joint_fingerprint
 from lface_tf.errors import LfaceError
 from lface_tf.faces.crops import Crop, Cropper
 from lface_tf.faces.offline import NUMPY
@@ -107,7 +107,8 @@ class LoadedModel:
     template_fingerprint: str = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
-        fingerprint = template_fingerprint(self.info.fingerprint, self.calibration)
+        of_calibration = self.calibration.fingerprint if self.calibration else ""
+        fingerprint = joint_fingerprint(self.info.fingerprint, of_calibration)
         object.__setattr__(self, "template_fingerprint", fingerprint)
         if self.get_gate is None:
             survey = functools.partial(make_gate, self.embed, self.info.image_size)
@@ -175,15 +176,17 @@ class LoadedModel:
     def templates(self, embeddings: np.ndarray, features: np.ndarray | None = None) -> Templates:
         """What to store for each embedding, so as to score it later.
 
+        A refused photo has an embedding of zeros, and its template matches nothing.
+
         >>> templates = lf.load_model("run").templates(np.eye(16)[:2])
         >>> templates.against(templates).tolist()
         [[1.0, 0.0], [0.0, 1.0]]
         """
         if self.calibration:
-            vectors, offsets = self.calibration.templates(embeddings, features)
+            made = self.calibration.templates(embeddings, features)
         else:
-            vectors, offsets = Templates.of(embeddings)
-        return Templates(vectors, offsets, self.template_fingerprint)
+            made = Templates.of(embeddings).refusing(~np.any(embeddings, axis=1))
+        return dataclasses.replace(made, fingerprint=self.template_fingerprint)
 
     def embed_photos(self, photos: Iterable[Photo] | Photo, align: str = "auto") -> EmbeddedPhotos:
         """Finds, aligns and embeds paths, open files, files' bytes, PIL images or RGB arrays.
@@ -197,7 +200,7 @@ class LoadedModel:
         ['ok', 'low_quality', 'unreadable']
         """
         listed: Any = [photos] if is_one_photo(photos) else photos
-        embedder = photo_embedder(self, self.alignment_for(align))
+        embedder = PhotoEmbedder(self, self.alignment_for(align))
         return self._in_rows(embedder.embed(embedder.cropper.crop_each(listed)))
 
     def find_faces(self, photo: Photo) -> list[Detection]:
@@ -208,7 +211,7 @@ class LoadedModel:
         >>> [face.box for face in lf.load_model("run").find_faces(np.zeros((16, 16, 3), np.uint8))]
         []
         """
-        embedder = photo_embedder(self, "detect")
+        embedder = PhotoEmbedder(self, "detect")
         crops = embedder.cropper.crop_every_face(photo)
         faces = self._in_rows(embedder.embed(crops))
         return [
@@ -460,28 +463,20 @@ def verify_command(config: VerifyConfig, *photos: str) -> int:
 # The path of a photo: from its crop to a failure, or to an embedding that passed the gate.
 
 
-def photo_embedder(model: LoadedModel, alignment: str) -> PhotoEmbedder:
-    """`alignment` is "none", "landmarks" or "detect"."""
-    info = model.info
-    if info.alignment == "none" and alignment != "none":
-        _log.warning(
-            "The model was trained with alignment 'none', and these images get '%s'. Its scores "
-            "mean little unless the faces end up framed alike.",
-            alignment,
-        )
-    cropper = Cropper(info.image_size, alignment, model.detector)
-    gate = model.get_gate if info.quality_gate else None
-    return PhotoEmbedder(cropper, model.embed_with_features, info.embedding_size, gate)
-
-
-@dataclasses.dataclass(frozen=True)
 class PhotoEmbedder:
-    """Embeds the crops of photos with one model, and applies its quality gate."""
+    """Embeds the crops of photos with one model, and applies its quality gate.
 
-    cropper: Cropper
-    describe: Callable[[np.ndarray], Described]
-    embedding_size: int
-    gate: Callable[[], Gate] | None  # It is asked for only once there is a face to judge.
+    `alignment` is "none", "landmarks" or "detect".
+    """
+
+    def __init__(self, model: LoadedModel, alignment: str) -> None:
+        if model.info.alignment == "none" and alignment != "none":
+            _log.warning(
+                "The model was trained with alignment 'none', and these images get '%s'. Its "
+                "scores mean little unless the faces end up framed alike.",
+                alignment,
+            )
+        self.model, self.cropper = model, Cropper(model.info.image_size, alignment, model.detector)
 
     def embed(self, results: Iterable[Crop | Failure]) -> Outcomes:
         """`results` is what `cropper` made of the photos. It is read a chunk at a time."""
@@ -494,7 +489,8 @@ class PhotoEmbedder:
         while chunk := list(itertools.islice(waiting, _PHOTOS_AT_ONCE)):
             verdicts: list[Failure | None] = []
             if crops := [result for result in chunk if isinstance(result, Crop)]:
-                embeddings, features = self.describe(np.array([crop.pixels for crop in crops]))
+                pixels = np.array([crop.pixels for crop in crops])
+                embeddings, features = self.model.embed_with_features(pixels)
                 verdicts = self._judge(crops, embeddings)
                 passed = np.array([verdict is None for verdict in verdicts])
                 parts.append((embeddings[passed], None if features is None else features[passed]))
@@ -518,15 +514,15 @@ class PhotoEmbedder:
 
     def _judge(self, crops: list[Crop], embeddings: np.ndarray) -> list[Failure | None]:
         """The quality gate: the one place where a face that was found is still turned away."""
-        if self.gate is None:
+        if not self.model.info.quality_gate:
             return [None] * len(crops)
         return [
             Failure(LOW_QUALITY, f"no face good enough: {', '.join(faults)}") if faults else None
-            for faults in self.gate().faults(embeddings, [_shortfalls(crop) for crop in crops])
+            for faults in self.model.gate.faults(embeddings, [_shortfalls(crop) for crop in crops])
         ]
 
     def _stacked(self, parts: list[Described]) -> Described:
-        nothing = np.zeros((0, self.embedding_size), np.float32)
+        nothing = np.zeros((0, self.model.info.embedding_size), np.float32)
         embeddings = np.concatenate([nothing, *(rows for rows, _ in parts)])
         features = [rows for _, rows in parts if rows is not None]
         return embeddings, np.concatenate(features) if features and len(embeddings) else None

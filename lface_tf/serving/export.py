@@ -92,7 +92,8 @@ def export_command(config: ExportConfig) -> None:
 def export_saved_model(model: LoadedModel, base: Path, *, replace: bool = True) -> Path:
     """Adds the next version under `base`, in TF Serving's layout. It appears only once checked.
 
-    Without `replace`, it refuses to follow a version of another model or calibration.
+    Without `replace`, it refuses to follow a version of another model or calibration, or one
+    whose threshold or detector would be lost.
     """
     import tensorflow as tf
 
@@ -126,12 +127,12 @@ def _refuse_to_replace(model: LoadedModel, base: Path) -> None:
         raise LfaceError(
             f"{served[-1]} is the version that is served, and it {difference}. Templates and "
             "thresholds of one are wrong for the other. Export the same model with the same "
-            "`calibration`, choose another `output`, or pass `replace` to publish over it."
+            "flags, choose another `output`, or pass `replace` to publish over it."
         )
 
 
 def _difference(model: LoadedModel, version: Path) -> str:
-    """How `version` differs from the model in its weights or its calibration, or ""."""
+    """What clients would lose if the model took the place of `version`, or ""."""
     try:
         info = record.read_info(version)
         calibration = Calibration.load(version / record.CALIBRATION) if info.calibration else None
@@ -139,13 +140,24 @@ def _difference(model: LoadedModel, version: Path) -> str:
         return "is damaged or was not written by lface"
     if info.fingerprint != model.info.fingerprint:
         return "holds another model"
-    if not (calibration and model.calibration):
-        if calibration:
-            return "has a calibration, which this export lacks"
-        return "has no calibration" if model.calibration else ""
-    same_templates = calibration.fingerprint == model.calibration.fingerprint
-    same = same_templates and calibration.threshold == model.calibration.threshold
-    return "" if same else "has another calibration"
+    if calibration and not model.calibration:
+        return "has a calibration, which this export lacks"
+    if model.calibration and not calibration:
+        return "has no calibration"
+    if calibration and model.calibration:
+        same_templates = calibration.fingerprint == model.calibration.fingerprint
+        if not (same_templates and calibration.threshold == model.calibration.threshold):
+            return "has another calibration"
+    if _has_given_threshold(info) and not _has_given_threshold(model.info):
+        return f"was given `threshold={info.threshold}`, which this export lacks"
+    if (version / record.DETECTOR).is_file() and not model.detector:
+        return "has a `detector`, which this export lacks"
+    return ""
+
+
+def _has_given_threshold(info: record.ModelInfo) -> bool:
+    """A threshold that a run or a calibration set has an FMR, and one that a user gave has none."""
+    return info.threshold is not None and info.fmr is None
 
 
 def _warmup_requests(model: LoadedModel) -> dict[str, dict[str, Any]]:

@@ -4,10 +4,12 @@ import dataclasses
 import html
 import json
 import shlex
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 from samples import visitors
 
 import lface_tf as lf
@@ -113,6 +115,27 @@ def test_a_camera_that_gives_no_face_at_all_fails():
     assert result.verdict == "fails" and "camera" in result.advice
 
 
+@pytest.mark.parametrize("people", [0, 200])
+def test_a_camera_that_is_stuck_on_one_frame_fails(people):
+    faces = visitors(200, most_photos=1, seed=1)[0][:people]
+    result = monitor(np.concatenate([faces, np.ones((100, 128))]))
+    assert result.verdict == "fails" and "camera" in result.advice
+    assert stored()["failures"] == {"frozen": 100}
+
+
+@pytest.mark.parametrize("subset", ["", "blank.txt"])
+def test_blank_photos_fail_even_where_no_detector_looks_for_a_face(imported, photos, subset):
+    settings = {"model": imported, "align": "none"}
+    lf.calibrate(**settings, images=photos, fmr=0.1, method="none", output="own.npz")
+    blank = [f"blank{n}.png" for n in range(30)]
+    Path("blank.txt").write_text("\n".join(blank))
+    week = shutil.copytree(photos, Path("week"))
+    for grey, name in enumerate(blank):
+        Image.new("RGB", (32, 32), (8 * grey, 9, 9)).save(week / name)
+    result = lf.monitor(**settings, images=week, calibration="own.npz", subset=subset)
+    assert result.problems[0] == "camera" and result.failures == {"low_quality": 30}
+
+
 def test_another_models_embeddings_fail_with_no_fingerprint():
     spreads = np.repeat([1, 0.1], [40, 88])
     faces, people, _ = visitors(300, most_photos=2)
@@ -148,11 +171,10 @@ def test_the_command_fails_stores_no_name_and_advises_a_cure_that_runs_anywhere(
     "faces",
     [
         visitors(1, most_photos=1)[0],
-        np.ones((40, 128)),
         visitors(1, most_photos=200)[0],
         visitors(3, most_photos=100)[0],
     ],
-    ids=["one photo", "a frozen camera", "one person", "three people"],
+    ids=["one photo", "one person", "three people"],
 )
 def test_it_says_when_it_cannot_tell(faces):
     result = monitor(faces)

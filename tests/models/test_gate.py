@@ -158,6 +158,17 @@ def test_a_data_set_is_gated_unless_it_comes_aligned(gated, photos, tmp_path):
     assert not lf.embed(model=gated, images=two, align="none", output=tmp_path / "e.npz").failures
 
 
+def test_aligned_images_are_gated_on_request_and_when_they_get_templates(gated, photos, tmp_path):
+    settings = {"model": gated, "images": photos, "align": "none", "output": tmp_path / "e.npz"}
+    faces = lf.embed(**settings).vectors
+    place = Place(faces[:1], np.zeros(64, "f4"), 1, 0.99999)
+    Gate({"unrecognisable": place}).save(gated / GATE_FILE, lf.load_model(gated).info.fingerprint)
+    calibration = tmp_path / "c.npz"
+    lf.Calibration.fit(faces, np.arange(96) // 6, fmr=0.1, method="none").save(calibration)
+    for asked in ({"quality_gate": True}, {"calibration": calibration}):
+        assert lf.embed(**settings, **asked).failures["p000/p000_0001.jpg"].status == "low_quality"
+
+
 def test_the_served_graph_refuses_the_same_faces():
     generator = np.random.default_rng(0)
     faces, directions = generator.normal(size=(2, 50, 8)).astype("f4")

@@ -45,6 +45,18 @@ def test_a_model_needs_only_an_engine_and_never_changes(model):
         model.info = strict.info
 
 
+@pytest.mark.parametrize("method", ["", "isolation"])
+def test_the_zeros_of_a_refused_photo_become_a_template_that_matches_nothing(model, method):
+    faces = np.random.default_rng(0).normal(size=(60, 12))
+    if method:
+        model = model.with_settings(lf.Calibration.fit(faces, range(60), fmr=0.1, method=method))
+    embeddings = model.embed_photos([b"", b"", encoded(pattern(0))]).embeddings
+    for maker in filter(None, (model, model.calibration)):
+        templates = maker.templates(embeddings)
+        scores = templates.against(templates)
+        assert scores[:2].max() < -9 < scores[2, 2]
+
+
 def test_the_codes_of_a_file_that_stored_only_reasons(tmp_path):
     reasons = {
         "no face found": "no_face",

@@ -28,7 +28,8 @@ from lface_tf.data.pipeline import Batches
 from lface_tf.data.prepare import open_data
 from lface_tf.faces.crops import Cropper, SourceImage
 from lface_tf.models import model as loading
-from lface_tf.models.embed import embed_faces
+from lface_tf.models import record
+from lface_tf.models.embed import face_set
 from lface_tf.models.embedder import TensorFlowEngine
 from lface_tf.models.model import LoadedModel
 from lface_tf.models.record import ModelInfo
@@ -98,7 +99,10 @@ def test_training_evaluation_and_serving_feed_the_same_tensor(tmp_path):
     model = LoadedModel(ModelInfo("echo", 32, 3072), TensorFlowEngine(echo))
     model, training = model.with_settings(quality_gate=False), training.reshape(1, 3072)
     np.testing.assert_array_equal(
-        embed_faces(model, [SourceImage(str(file), "", Path())]).vectors, training
+        face_set(model, Path(), [SourceImage(str(file), "", Path())], "auto")
+        .embed([str(file)])
+        .vectors,
+        training,
     )
     serving = serving_module(model)[1]["serving_default"](tf.constant([file.read_bytes()]))
     np.testing.assert_array_equal(serving["embedding"], training)
@@ -174,6 +178,18 @@ def test_another_model_or_calibration_is_published_only_on_request(
     assert sorted(path.name for path in base.iterdir()) == ["1", "2", "3"]
 
 
+@pytest.mark.parametrize("flag", ["threshold", "detector"])
+def test_a_forgotten_flag_does_not_reach_the_server(trained, refused, tmp_path, flag):
+    version = shutil.copytree(trained / "export/1", tmp_path / "served/1")
+    if flag == "threshold":
+        record.write_info(version, load_model(trained).with_settings(threshold=0.9).info)
+    else:
+        (version / record.DETECTOR).write_bytes(b"a detector")
+    message = refused("export", f"--model={trained}", f"--output={version.parent}")
+    assert flag in message.partition("which this export lacks")[0].rpartition("and it")[2]
+    assert record.versions(version.parent) == [version]
+
+
 def test_a_loose_threshold_of_an_older_run_decides_nothing(trained_copy, export, monkeypatch):
     file, progress = trained_copy / "export/1/assets.extra/lface.json", loading.read_progress
     for fmr, people, threshold in ((0.1, 500, None), (0.001, 60, None), (0.001, 500, 0.25)):
@@ -220,8 +236,8 @@ def test_metadata_and_warm_up_requests(export, served):
     assert metadata["threshold"] == metadata["calibration"]["threshold"]
     assert metadata["calibration"]["threshold_for"] == "everyone"
     signatures = []
-    for record in tf.data.TFRecordDataset(str(export / "assets.extra/tf_serving_warmup_requests")):
-        request = prediction_log_pb2.PredictionLog.FromString(record.numpy()).predict_log.request
+    for logged in tf.data.TFRecordDataset(str(export / "assets.extra/tf_serving_warmup_requests")):
+        request = prediction_log_pb2.PredictionLog.FromString(logged.numpy()).predict_log.request
         inputs = {name: tf.make_ndarray(tensor) for name, tensor in request.inputs.items()}
         assert served(request.model_spec.signature_name, **inputs)
         signatures.append(request.model_spec.signature_name)
