@@ -60,7 +60,7 @@ def with_names(faces, calibration):
 
 
 def for_everyone(calibration):
-    threshold = calibration.threshold_at(FMR, "everyone")
+    threshold = calibration.threshold_at(FMR) - calibration.headroom
     return dataclasses.replace(
         calibration, threshold=threshold, threshold_for="everyone", headroom=0.0
     )

@@ -15,9 +15,9 @@ import numpy as np
 
 from lface_tf.audit.dataset import AuditSet
 from lface_tf.audit.performance import Performance
+from lface_tf.calibration.fitting import find_looks
 from lface_tf.calibration.formulas import CohortSample
 from lface_tf.calibration.templates import unit
-from lface_tf.calibration.threshold import find_looks
 from lface_tf.metrics.intervals import (
     Bootstrap,
     Estimate,

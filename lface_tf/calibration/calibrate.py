@@ -5,9 +5,8 @@ import logging
 from pathlib import Path
 
 from lface_tf.calibration.calibration import THRESHOLD_FOR, Calibration, check_unused
-from lface_tf.calibration.fitting import check_images
+from lface_tf.calibration.fitting import check_images, people_needed
 from lface_tf.calibration.methods import METHODS, WITH_FEATURES
-from lface_tf.calibration.threshold import people_needed
 from lface_tf.errors import LfaceError
 from lface_tf.formats.folders import AmbiguousLayout, people_of
 from lface_tf.metrics.rates import MIN_ERRORS

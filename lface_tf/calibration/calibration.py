@@ -116,7 +116,9 @@ class Calibration:
         fit = _method(method).fit
         if not 0 < fmr < 1:
             raise LfaceError(f"`fmr` must be above 0 and below 1; got {fmr}.")
-        _check_threshold_for(threshold_for)
+        if threshold_for not in THRESHOLD_FOR:
+            choices = ", ".join(THRESHOLD_FOR)
+            raise LfaceError(f"`threshold_for` must be one of {choices}; got {threshold_for!r}.")
         if people is None:
             people = [""] * len(checked_rows("embeddings", embeddings))
         labels: list[Any] = list(people)
@@ -127,15 +129,15 @@ class Calibration:
         if features is not None:
             features = checked_rows("features", features, len(labels))
 
-        cohort = name_cohort(embeddings, labels, features)
+        faces, names = name_cohort(embeddings, labels, features)
         for_lookalikes = threshold_for == "lookalikes"
-        fitted = fit_cohort(fit, cohort, fmr, strictly=for_lookalikes)
+        fitted = fit_cohort(fit, faces, names, fmr, strictly=for_lookalikes)
         formula, everyone = fitted.formula, fitted.everyone
         threshold, margin = everyone.threshold, 0.0
         if for_lookalikes:
             threshold, margin = fitted.lookalikes_threshold(fmr)
         genuine = fitted.genuine_scores()
-        digests = dict(enumerate(map(_name_digest, cohort.names)))
+        digests = dict(enumerate(map(_name_digest, names)))
         used = [digests.pop(person, "") for person in np.unique(fitted.cohort.people).tolist()]
         return cls(
             formula,
@@ -197,24 +199,23 @@ class Calibration:
 
     # Other thresholds
 
-    def fmr_at(self, threshold: float, threshold_for: str = "") -> float | None:
+    def fmr_at(self, threshold: float) -> float | None:
         """The FMR that `threshold` gave on the cohort, or None in a file before format 3.
 
-        It is the FMR of those whom the calibration is for, unless you ask for "everyone".
+        It is the FMR of those whom the calibration is for.
         """
         if self.curve is None:
             return None
-        return float(np.interp(threshold - self._headroom(threshold_for), *self.curve))
+        return float(np.interp(threshold - self.headroom, *self.curve))
 
-    def threshold_at(self, fmr: float, threshold_for: str = "") -> float | None:
+    def threshold_at(self, fmr: float) -> float | None:
         """The threshold that gave `fmr` on the cohort, or None if it has too few pairs to say.
 
-        It has the same headroom at every FMR, unless you ask for "everyone".
+        It has the same `headroom` at every FMR. Take that off for everyone's threshold.
         """
-        headroom = self._headroom(threshold_for)
         if self.curve is None or fmr * self.impostors < 1:
             return self.threshold if fmr == self.fmr else None
-        return float(np.interp(fmr, *self.curve[::-1, ::-1])) + headroom
+        return float(np.interp(fmr, *self.curve[::-1, ::-1])) + self.headroom
 
     def threshold_warning(self, threshold: float) -> str:
         """A warning if `threshold` seems to be meant for other scores than these, or else ""."""
@@ -228,12 +229,6 @@ class Calibration:
             f"its own, {self.threshold:.4f}, gives {self.fmr:g}. Each calibration has its own "
             "scale: was this threshold set for another?"
         )
-
-    def _headroom(self, threshold_for: str) -> float:
-        if threshold_for not in ("", "everyone", self.threshold_for):
-            _check_threshold_for(threshold_for)
-            raise LfaceError("This calibration was not made with `threshold_for=lookalikes`.")
-        return 0.0 if threshold_for == "everyone" else self.headroom
 
     # Whether some faces suit it
 
@@ -408,12 +403,6 @@ def _method(name: str) -> CalibrationMethod:
     if name not in METHODS:
         raise LfaceError(f"method must be one of {', '.join(METHODS)}; got {name!r}.")
     return METHODS[name]
-
-
-def _check_threshold_for(whom: str) -> None:
-    if whom not in THRESHOLD_FOR:
-        choices = ", ".join(THRESHOLD_FOR)
-        raise LfaceError(f"`threshold_for` must be one of {choices}; got {whom!r}.")
 
 
 def _name_digest(person: object) -> str:

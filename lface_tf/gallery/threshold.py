@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lface_tf.calibration.calibration import Calibration
+from lface_tf.calibration.fitting import STRICTER_WITHOUT_LOOKS, margin_in_deviations
 from lface_tf.calibration.templates import Templates
-from lface_tf.calibration.threshold import STRICTER_WITHOUT_LOOKS, margin_in_deviations
 from lface_tf.faces.ruins import PEOPLE, bundled_faces, resized
 from lface_tf.gallery.index import Index
 from lface_tf.metrics.rates import MIN_ERRORS

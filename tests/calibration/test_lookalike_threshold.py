@@ -44,12 +44,9 @@ def test_the_choice_is_stored_and_carried_to_any_fmr_and_changes_no_template(bot
     assert loaded.summary() == lookalikes.summary()
     assert loaded.summary()["method"] == everyone.summary()["method"]
     assert loaded.threshold_at(FMR) == pytest.approx(loaded.threshold, abs=1e-4)
-    assert loaded.threshold_at(1e-3, "everyone") == everyone.threshold_at(1e-3)
     assert loaded.threshold_at(1e-3) == everyone.threshold_at(1e-3) + loaded.headroom
     assert not loaded.threshold_warning(loaded.threshold)
     assert "look-alikes" in loaded.threshold_warning(everyone.threshold)
-    with pytest.raises(LfaceError, match="`threshold_for"):
-        everyone.threshold_at(FMR, "lookalikes")
 
 
 def test_without_looks_it_says_so_and_falls_back_on_a_rule_of_thumb(caplog):

@@ -13,9 +13,8 @@ from PIL import Image
 from samples import visitors
 
 import lface_tf as lf
-from lface_tf.calibration import traffic
+from lface_tf.calibration.monitor import LinkedRate, measure_novelty
 from lface_tf.calibration.templates import unit
-from lface_tf.calibration.traffic import measure_novelty
 from lface_tf.cli import main
 
 FMR = 0.004
@@ -203,12 +202,12 @@ def test_a_frequent_visitor_meets_but_a_crowd_that_passes_for_one_does_not():
 
 def test_a_high_rate_is_written_with_no_exponent():
     result = monitor(visitors(100, most_photos=1, seed=1)[0])
-    high = dataclasses.replace(result, lookalikes=traffic.LinkedRate(113 * FMR, (1e-7, 0.5)))
+    high = dataclasses.replace(result, lookalikes=LinkedRate(113 * FMR, (1e-7, 0.5)))
     assert "0.000010% to 50%; 113 times the target" in high.summary()
 
 
 def test_much_traffic_is_sampled_and_another_model_refused(monkeypatch):
-    monkeypatch.setattr(traffic, "MAX_PHOTOS", 100)
+    monkeypatch.setattr("lface_tf.calibration.monitor.MAX_PHOTOS", 100)
     faces = visitors(150, most_photos=1)[0]
     result = monitor(faces)
     assert (result.photos, result.sampled) == (150, 100)
