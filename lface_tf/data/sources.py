@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import dataclasses
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 
 from lface_tf.data.prepared import is_prepared
 from lface_tf.errors import LfaceError
-from lface_tf.faces.crops import SourceImage, with_landmarks
+from lface_tf.faces.crops import SourceImage, attempt, with_landmarks
 from lface_tf.formats.archives import (
     WEBDATASET_ENDINGS,
     RecordImages,
@@ -22,12 +23,17 @@ from lface_tf.formats.archives import (
 )
 from lface_tf.formats.folders import is_image_name, list_people, person_of
 from lface_tf.formats.image_lists import find_celeba, read_identities, select_subset
-from lface_tf.formats.images import Spans
+from lface_tf.formats.images import Failure, Spans, decode_photo
 from lface_tf.progress import progress_bar
 from lface_tf.runtime import start_tensorflow
 
+_log = logging.getLogger(__name__)
+
 _TFRECORD = {".tfrecord", ".tfrecords", ".tfrec"}
 _LISTS = (".csv", ".tsv", ".txt")
+# The order of the colours is judged on a sample of the images, if enough of them are in colour.
+# An image is in colour if red and blue differ by `_LEAST_TINT` levels in the middle of it.
+_COLOUR_SAMPLE, _LEAST_IN_COLOUR, _LEAST_TINT = 200, 20, 5
 # This is a file that holds images, with the label and the place of each.
 _ScannedShard = tuple[Path, Iterable[tuple[int, Spans]]]
 
@@ -108,6 +114,34 @@ def source_of_files(
     person = np.array([numbers[people[name]] for name in names], np.int32)
     faces = _OnDemand(len(names), lambda row: SourceImage(names[row], everyone[person[row]], root))
     return Source(origin, faces, everyone, person, left_out, folder)
+
+
+def check_channels(source: Source, channels: str) -> None:
+    """Notices records whose red and blue are swapped, since all skin is redder than blue."""
+    if not source.is_records:
+        if channels == "bgr":
+            raise LfaceError(f"`channels=bgr` is for a .rec file or shards, not {source.origin}.")
+        return
+    rows = np.unique(np.linspace(0, len(source.faces) - 1, _COLOUR_SAMPLE).astype(int))
+    tried = [attempt(_redness, source.faces[row]) for row in rows]
+    tints = [tint for tint in tried if not isinstance(tint, Failure) and abs(tint) >= _LEAST_TINT]
+    if len(tints) < _LEAST_IN_COLOUR:
+        return
+    blue = np.mean(np.less(tints, 0))
+    if channels == "auto" and blue > 0.8:
+        raise LfaceError(
+            f"Red and blue seem to be swapped in {source.origin}: {blue:.0%} of {len(tints)} faces "
+            "in colour look blue. Pass `channels=bgr` to swap them back, or `channels=rgb` to keep "
+            "them as they are."
+        )
+    if channels == "bgr" and blue < 0.2:
+        _log.warning("The colours in %s look right, and `channels=bgr` swaps them.", source.origin)
+
+
+def _redness(face: SourceImage) -> float:
+    """Returns by how many levels the middle ninth of the image is redder than it is blue."""
+    middle = np.asarray(decode_photo(face.read()).resize((9, 9)), float)[3:6, 3:6]
+    return float(np.mean(middle[..., 0] - middle[..., 2]))
 
 
 def _read_list(table: Path, images: Path | None) -> Source:

@@ -1,8 +1,9 @@
-"""An embedder and a head, as the model that `fit` trains."""
+"""An embedder and a head, as the model that `fit` trains, and how an embedder is taken apart."""
 
+import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 from keras import ops
@@ -11,7 +12,6 @@ from lface_tf.heads import baselines  # noqa: F401  It registers the heads that 
 from lface_tf.heads.base import MarginHead
 from lface_tf.heads.callback import FavoritismCallback
 from lface_tf.heads.cosines import checked_labels
-from lface_tf.heads.feature_maps import trunk_and_neck
 from lface_tf.heads.workarounds import note_call
 
 _PARTS = ("scaling", "trunk", "neck")
@@ -224,3 +224,53 @@ def _parts_of(embedder: keras.Model, *, needed: bool) -> Callable[[Any, bool], A
         return trunk(scaling(inputs), training=training), functools.partial(neck, training=training)
 
     return parts
+
+
+def trunk_and_neck(model: keras.Model) -> tuple[keras.Model, keras.Model]:
+    """Cuts a model in two: a trunk that gives the last feature map, and a neck that embeds it.
+
+    The cut is at the last map that no connection bypasses. With no such map, it is at the end.
+    """
+    (pixels,), (end,), calls = calls_of(model)
+    embeddings = keras.layers.Identity(name="lface_embedding", dtype="float32")(end)
+    tensors = [tensor for call in calls for tensor in call.outputs]
+    for maps in filter(is_map, reversed(tensors)):
+        with contextlib.suppress(ValueError):
+            neck = keras.Model(maps, embeddings, name="neck")
+            return keras.Model(pixels, maps, name="trunk"), neck
+    return keras.Model(pixels, end, name="trunk"), keras.Model(end, embeddings, name="neck")
+
+
+class Call(NamedTuple):
+    """One use of a layer or an operation in a model's graph."""
+
+    layer: Any
+    inputs: list[Any]
+    keywords: dict[str, Any]
+    outputs: list[Any]
+
+
+def calls_of(model: keras.Model) -> tuple[list[Any], list[Any], list[Call]]:
+    """Calls a model's layers on new inputs, and returns those, the outputs, and each call in order.
+
+    The layers are called afresh, since a nested model's `output` belongs to its own graph.
+    """
+    inputs = [keras.Input(tensor.shape[1:], dtype=tensor.dtype) for tensor in model.inputs]
+    calls = []
+
+    def record(layer: Any, *arguments: Any, **keywords: Any) -> Any:
+        outputs = layer(*arguments, **keywords)
+        calls.append(Call(layer, _tensors((arguments, keywords)), keywords, _tensors(outputs)))
+        return outputs
+
+    functional = keras.Model(model.inputs, model.outputs)
+    copy = keras.models.clone_model(functional, inputs, lambda layer: layer, record)
+    return inputs, copy.outputs, calls
+
+
+def _tensors(nested: Any) -> list[Any]:
+    return [item for item in keras.tree.flatten(nested) if isinstance(item, keras.KerasTensor)]
+
+
+def is_map(tensor: Any) -> bool:
+    return len(tensor.shape) == 4 and tensor.shape[1] != 1

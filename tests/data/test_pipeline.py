@@ -8,8 +8,7 @@ import tensorflow as tf
 from PIL import Image, ImageEnhance
 from samples import pattern
 
-from lface_tf.data.augment import DRAWS_SHAPE, augment, draw
-from lface_tf.data.pipeline import Batches
+from lface_tf.data.pipeline import DRAWS_SHAPE, Batches, augment, draw
 from lface_tf.data.prepared import PreparedData
 from lface_tf.errors import LfaceError
 

@@ -223,7 +223,7 @@ def test_an_interrupted_overwrite_keeps_the_old_data(photos, pack, refused, tmp_
     def full_disk(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("lface_tf.data.packing.write_shard", full_disk)
+    monkeypatch.setattr("lface_tf.data.prepare.write_shard", full_disk)
     assert "No space" in refused(
         "prepare", f"--source={photos}", f"--output={tmp_path}/out", "--overwrite"
     )
