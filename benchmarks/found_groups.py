@@ -22,7 +22,7 @@ from lface_tf.audit.dataset import AuditSet
 from lface_tf.audit.groups import draw_neighbourhoods
 from lface_tf.calibration.templates import Templates, unit
 from lface_tf.formats.embeddings import Embeddings, read_embeddings
-from lface_tf.metrics.lookalikes import LookalikeEvidence, Population, find_groups
+from lface_tf.metrics.lookalikes import Population, find_groups
 
 FMR, RUNS, PLANTINGS = 1e-3, 20, 5
 
@@ -62,7 +62,7 @@ def found(photos, attributes=None, *columns):
     lookalikes, ratios, sizes, shares = [], [], [], []
     for seed in range(RUNS):
         drawn = photos.draw(seed)
-        evidence = LookalikeEvidence.of(drawn.tails, photos.threshold)
+        evidence = drawn.fmr
         lookalikes.append(evidence.rate / FMR)
         for worst in drawn.found[:1]:
             ratios.append(worst.evidence.rate / FMR)

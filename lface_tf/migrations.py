@@ -143,6 +143,24 @@ def without_loose_threshold(
     )
 
 
+# Embeddings
+#
+# Release 0.2 stored why a photo failed, but no status. These are the ways in which a reason began.
+_STATUS_OF_REASON = {
+    "no face good enough": "low_quality",
+    "no face": "no_face",
+    "more than": "too_large",
+    "too large": "too_large",
+    "larger than": "too_large",
+}
+
+
+def failure_status(reason: str) -> str:
+    """Recovers the status of a photo from a reason that was stored without one."""
+    found = (status for start, status in _STATUS_OF_REASON.items() if reason.startswith(start))
+    return next(found, "unreadable")
+
+
 # Audits
 #
 # Format 1 has no list of groups, and keeps the FNMRs that count missed faces under

@@ -42,6 +42,16 @@ class Entry:
     shown_as: str
     seeds: list[StoredAudit]
 
+    def mean(self, *key: str) -> float:
+        """The mean over the seeds of one figure of metrics.json."""
+        return float(np.mean([seed.value(key) for seed in self.seeds]))
+
+    def threshold_text(self, *key: str) -> str:
+        """The audit's threshold, or the one under `key`, in the units of the user's scores."""
+        threshold = self.mean(*key, "threshold")
+        is_distance = self.seeds[0].content.get("distances")
+        return f"a distance of {-threshold:.4f}" if is_distance else f"{threshold:.4f}"
+
 
 @dataclasses.dataclass(frozen=True)
 class RateChange:
@@ -52,7 +62,7 @@ class RateChange:
         verdict: "better", "worse", "no detectable difference" or "cannot tell".
         robust: whether it is beyond chance once all of the entry's rates are allowed for.
         people: how many the rate is of, or its pairs where the people are unknown.
-        unseen: the highest rate of some event that these people could have failed to show.
+        unseen: the highest error rate that so few people could have shown no error of.
     """
 
     group: str | None
@@ -88,7 +98,7 @@ class RateChange:
 
 
 def compared_summaries(audits: list[StoredAudit]) -> dict[str, Summary]:
-    """Those that every audit has, and that mean the same in each."""
+    """The summary figures that every audit has, and that mean the same in each."""
     first = audits[0].content
     targets = {audit.content["target_fmr"] for audit in audits}
 
@@ -122,7 +132,7 @@ def over_seeds(seeds: list[Estimate]) -> dict[str, Any]:
 
 
 def summary_change(figure: Summary, baseline: Entry, other: Entry, tests: int) -> dict[str, Any]:
-    """It is `robust` if it holds with Bonferroni's allowance for so many `tests`."""
+    """One figure's change. It is `robust` if it survives Bonferroni's allowance for `tests`."""
     relative = figure.form == "ratio"
     before, after = ([seed.estimate(figure.key) for seed in own.seeds] for own in (baseline, other))
     found = _paired(before, after, relative)
@@ -161,7 +171,7 @@ def _everyones_changes(baseline: Entry, other: Entry) -> Iterator[RateChange]:
 def _listed_changes(baseline: Entry, other: Entry) -> Iterator[RateChange]:
     old, new = baseline.seeds[0], other.seeds[0]
     for name, row in (old.rows | new.rows).items():
-        # An evaluation of format 1 has no rows for the noes of a column.
+        # An evaluation of format 1 has no rows for opposites such as "not Male".
         is_shared = name in old.rows and name in new.rows
         if row["kind"] == "found" or (row["kind"] == "complement" and not is_shared):
             continue
@@ -192,7 +202,8 @@ def _found_changes(baseline: Entry, other: Entry) -> Iterator[RateChange]:
                     seeds[audits.index(finder)] = own
                 sides = [seeds[: len(baseline.seeds)], seeds[len(baseline.seeds) :]]
                 people = group["tested_people" if rate == "fmr" else "people"]
-                enough = rate == "fmr" or people >= MIN_PEOPLE
+                row = finder.rows.get(f"found group {number + 1}", {})  # Format 1 has no such row.
+                enough = row.get(f"{rate}_enough_data", rate == "fmr" or people >= MIN_PEOPLE)
                 matches = (group["fmr"] or 0) * people**2 / 2 if rate == "fmr" else None
                 unseen = bound_unseen_rate(people, matches)
                 yield _change(name, "found", rate, sides, people, unseen, enough)
@@ -204,7 +215,10 @@ def _on_found_group(
     number: int,
     audit: StoredAudit,
 ) -> Estimate:
-    """NaN where an audit did not keep its photos' errors, or has its photos in another order."""
+    """Measures one audit's rate on a group that `finder` found.
+
+    It is NaN where an audit did not keep its photos' errors, or has its photos in another order.
+    """
     if not (finder.photos and audit.photos and finder.roster and audit.roster):
         return Estimate(math.nan)
     people, others = (
@@ -275,7 +289,7 @@ def _mean(seeds: list[Estimate]) -> Estimate:
 
 
 def _mean_of_rates(seeds: list[Estimate]) -> Estimate:
-    """With the mean of the audits' own intervals, so that one seed shows as its audit does."""
+    """The mean rate and the mean of the audits' intervals, so one seed reads as its audit does."""
     value, low, high = np.mean([(own, own.low, own.high) for own in seeds], axis=0).tolist()
     return Estimate(value, interval=(low, high))
 
@@ -366,7 +380,7 @@ def _without_copies(pool: list[StoredAudit]) -> list[StoredAudit]:
 def _names(
     entries: list[tuple[str, list[StoredAudit]]], label: Callable[[StoredAudit], str]
 ) -> list[str]:
-    """By the name that was given, else the model's folder, else the evaluation's `label`."""
+    """Each entry gets the name that was given, else its model's, else its evaluation's `label`."""
 
     def joined(names: list[str]) -> str:
         return f"{names[0]} and {len(names) - 1} more" if len(set(names)) > 1 else names[0]

@@ -11,8 +11,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from lface_tf import text
 from lface_tf.audit import page
 from lface_tf.audit.changes import (
@@ -35,9 +33,10 @@ from lface_tf.audit.provenance import (
     shell_command,
 )
 from lface_tf.audit.report import (
+    KIND_LABELS,
     OPEN_ROWS,
     RATE_NAMES,
-    THIN,
+    TOO_LITTLE_DATA,
     NextStep,
     safe_groups,
     scope,
@@ -172,15 +171,12 @@ def _measure(entries: list[Entry]) -> dict[str, Any]:
 
 
 def _entry_figures(entry: Entry, figures: dict[str, Summary]) -> dict[str, Any]:
-    def mean(*key: str) -> float:
-        return float(np.mean([seed.value(key) for seed in entry.seeds]))
-
     return {
         "folders": [seed.label for seed in entry.seeds],
         "no_face": [len(seed.missed_faces) for seed in entry.seeds],
-        "threshold": mean("threshold"),
+        "threshold": entry.mean("threshold"),
         "lookalikes": {
-            name: mean("lookalikes", name)
+            name: entry.mean("lookalikes", name)
             for name in ("fmr", "over_target", "high_fnmr", "threshold", "fnmr")
         },
         "metrics": {
@@ -240,7 +236,7 @@ def _conclude(
     reasons = [reason for own in found for reason in own.reasons]
     content["reasons"] = reasons or ["These are all one evaluation."]
     content["cautions"] = list(_cautions(entries, content))
-    return Comparison(content, {entry.name: entry.shown_as for entry in entries}, heading, step)
+    return Comparison(content, entries, heading, step)
 
 
 def _before_deploying(entry: Entry) -> NextStep:
@@ -266,7 +262,7 @@ def _command(given: Named, entries: list[Entry], config: CompareConfig, **more: 
 
 
 def _provenance(given: Named, entries: list[Entry], config: CompareConfig) -> Provenance:
-    """Its own, with that of each evaluation."""
+    """The comparison's own provenance, with that of each evaluation."""
     sources = {}
     for entry in entries:
         for number, seed in enumerate(entry.seeds, 1):
@@ -307,10 +303,12 @@ class Comparison:
     """
 
     def __init__(
-        self, content: dict[str, Any], shown: dict[str, str], heading: str, step: NextStep
+        self, content: dict[str, Any], entries: list[Entry], heading: str, step: NextStep
     ) -> None:
-        """`content` is that of comparison.json, and `shown` has names without absolute paths."""
-        self._content, self._shown, self._heading, self._step = content, shown, heading, step
+        """`content` is that of comparison.json."""
+        self._content, self._heading, self._step = content, heading, step
+        self._shown = {entry.name: entry.shown_as for entry in entries}
+        self._thresholds = [f"{own.threshold_text()} for “{own.shown_as}”" for own in entries]
         self.baseline: str = content["baseline"]
         self.deploy: str | None = content["deploy"]
         self.verdict: Verdict | None = content.get("verdict")
@@ -389,11 +387,8 @@ class Comparison:
         return f"From “{self._shown[self.baseline]}” to “{self._shown[name]}”"
 
     def _facts(self) -> dict[str, str]:
-        entries, all_changes = self._content["entries"], self._content["group_changes"]
-        thresholds = [
-            f"{own['threshold']:.4f} for “{self._shown[n]}”" for n, own in entries.items()
-        ]
-        facts = {"Thresholds": f"each audit's own, {' and '.join(thresholds)}."}
+        all_changes = self._content["group_changes"]
+        facts = {"Thresholds": f"each audit's own, {' and '.join(self._thresholds)}."}
         for name, changes in all_changes.items():
             which = f" with “{self._shown[name]}”" if len(all_changes) > 1 else ""
             for verdict, title in (("worse", "Who pays"), ("better", "Who gains")):
@@ -438,14 +433,13 @@ def _highest(change: RateChange) -> float:
 
 
 def _label(change: RateChange) -> str:
-    names = {"lookalikes": "Look-alikes", "everyone": "Everyone"}
-    return names.get(change.kind, change.group or "")
+    return KIND_LABELS.get(change.kind, change.group or "")
 
 
 def _cell(change: RateChange) -> Cell:
     went = f"{percent(change.before)} → {percent(change.after)}"
     if not change.enough_data:
-        return Cell(went, mark=THIN, style="thin")
+        return Cell(went, mark=TOO_LITTLE_DATA, style="thin")
     moved = change.verdict if change.verdict in ("better", "worse") else ""
     return Cell(went, mark=moved, style=moved)
 
@@ -481,7 +475,7 @@ class Preference(NamedTuple):
 
 
 def _prefer(baseline: Entry, other: Entry, content: dict[str, Any]) -> Preference:
-    """`content` is that of comparison.json, as far as the differences and the requirement."""
+    """Chooses between an entry and the baseline, from what comparison.json holds so far."""
     if not content["replicates"]:
         return Preference(None, ["An audit has no bootstrap, so no difference can be judged."])
     by_cost = _by_cost(baseline, other, content)
@@ -552,7 +546,7 @@ def _by_tolerance(baseline: Entry, other: Entry, requirement: dict[str, Any]) ->
 
 
 def _by_limits(baseline: Entry, other: Entry, verdict: Verdict) -> Preference | None:
-    """Where both audits had the same limits, and one has `verdict` while the other fails."""
+    """Prefers the entry whose audit has `verdict`, if the other fails the same limits."""
 
     def limits(entry: Entry) -> dict[str, float]:
         asked = entry.seeds[0].content.get("requirement") or {}
@@ -579,8 +573,9 @@ def _by_cost(baseline: Entry, other: Entry, content: dict[str, Any]) -> Preferen
             )
             less, more = (content["entries"][e.name]["metrics"][metric] for e in (winner, loser))
             groups = safe_groups(content["safe_left_out"]) if key == "safe" else "the look-alikes"
-            at = winner.seeds[0].value((key, "threshold"))
-            where = f" at a threshold of {at:.4f}" if len(winner.seeds) == 1 else ""
+            at = winner.threshold_text(key)
+            at = at if at.startswith("a distance") else f"a threshold of {at}"
+            where = f" at {at}" if len(winner.seeds) == 1 else ""
             said = (
                 f"To hold {groups} to an FMR of {round_percent(content['target_fmr'])}, "
                 f"“{winner.shown_as}” refuses {percent(less['mean'])} of genuine users{where}, and "

@@ -23,7 +23,7 @@ from lface_tf.formats.attributes import Attributes
 from lface_tf.formats.embeddings import Embeddings
 from lface_tf.formats.folders import loose_name, loose_tail
 from lface_tf.formats.images import LOW_QUALITY, NO_FACE, TOO_LARGE, BadImage, decode_reduced
-from lface_tf.metrics.pairs import AllPairs, ListedPairs, Pairs, Trials
+from lface_tf.metrics.pairs import AllPairs, ListedPairs, Pairs, Trials, sort_keys
 
 Masks = dict[str, np.ndarray]
 # A user would be turned away for these, so their genuine pairs count as refused.
@@ -32,7 +32,7 @@ _LINES_KEPT = 100
 # A copy's cosine distance is under this share of the mean one. Chosen on LFW's photos.
 NEAR = 0.06
 # A weak model fills fewer directions than this, and puts different photos close by chance.
-_ROOMY = 32
+_ENOUGH_DIRECTIONS = 32
 # Shrinking a small photo moves its embedding as far as another photo would, but not its thumbnail.
 _SAME_PIXELS, _DRIFT = 0.997, 0.5
 _BLOCK = 4_000_000
@@ -113,7 +113,7 @@ class AuditSet:
         calibration: Calibration | None = None,
         thumbnails: np.ndarray | None = None,
     ) -> AuditSet:
-        """`embedded` is in the order of `paths`."""
+        """Adds the embeddings, which are in the order of `paths`, and their templates."""
         vectors, features = embedded.vectors, embedded.features
         if calibration:
             calibration.check_model(embedded.model, vectors.shape[1])
@@ -222,7 +222,7 @@ class AuditSet:
 
     @functools.cached_property
     def complements(self) -> Masks:
-        """The noes of each yes-or-no column, such as "not Male", unless they are a group too."""
+        """The opposite of each yes-or-no group, such as "not Male", unless it is a group too."""
         seen = {np.packbits(mask).tobytes() for mask in self.groups.values()}
         found = {}
         for values in self.columns.values():
@@ -288,7 +288,7 @@ class AuditSet:
         """The same pairs with each photo and each person once, or None if that changes nothing."""
         if not (self.embedded and self.templates):
             return None
-        copied, people = self.copies.of_own | self.copies.of_others, self.people
+        copied, people = self.copies.of_anyone, self.people
         if not self.pairs and self.recurring.sets():
             people = [self.names[person] for person in self.recurring.same_as[self.ids]]
         elif not copied.any():
@@ -343,21 +343,21 @@ class AuditSet:
         paths = [*itertools.compress(self.paths, asked)] if self.named else []
         if listed and not self.paths:
             codes = listed.same
-            groups = [(n, sorted_digest(listed.rows[m]), "") for n, m in self.groups.items()]
+            groups = [(n, _sorted_digest(listed.rows[m]), "") for n, m in self.groups.items()]
         elif listed:
             wanted = self.select(asked)
-            every = pair_codes((np.cumsum(asked) - 1)[listed.ends], listed.same, len(paths))
+            every = _pair_codes((np.cumsum(asked) - 1)[listed.ends], listed.same, len(paths))
             codes = np.sort(every[wanted])
-            groups = [(n, sorted_digest(every[m & wanted]), "") for n, m in self.groups.items()]
+            groups = [(n, _sorted_digest(every[m & wanted]), "") for n, m in self.groups.items()]
         else:
             codes = np.empty(0)
             groups = [
-                (name, self._digest(mask & asked), sorted_digest(self.ids[mask & asked]))
+                (name, self._digest(mask & asked), _sorted_digest(self.ids[mask & asked]))
                 for name, mask in self.groups.items()
             ]
         return Roster(
             digest=self._digest(asked),
-            source=sorted_digest(self._model_sample().astype(np.float32)),
+            source=_sorted_digest(self._model_sample().astype(np.float32)),
             images=np.array(paths, str),
             people=np.array(self.names, str)[self.ids[asked] if self.paths else []],
             pairs=codes.astype(np.int64),
@@ -374,7 +374,7 @@ class AuditSet:
         return Templates.of(self.embedded.vectors).pair_scores(*rows)
 
     def _digest(self, images: np.ndarray) -> str:
-        """Of some images' pairs. It is the same wherever the folder is, for any file extension."""
+        """A digest of some images' pairs, which ignores the folder's place and file extensions."""
         if not self.named:
             return digest_of(sorted(itertools.compress(self.people, images)))
         tails = [*map(loose_tail, itertools.compress(self.paths, images))]
@@ -397,14 +397,16 @@ def digest_of(parts: Iterable[object]) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Roster:
-    """Images in which no face was found are in it. Groups are only digests, so it names no member.
+    """What an audit was asked to score, by which `compare` tells that two had the same pairs.
+
+    It includes the images in which no face was found. It holds only a digest of each group.
 
     Attributes:
         digest: the `pairs_digest` that the evaluation would have if no face had been missed.
         source: a digest of the embeddings or the scores, which tells one model from another.
         images: their paths, or none where they were given as bare arrays.
         people: each image's person.
-        pairs: for a list, its `pair_codes`, sorted; with no images, whether each pair is genuine.
+        pairs: for a list, its `_pair_codes`, sorted; with no images, whether each pair is genuine.
         groups: rows of a name, a digest of its images or pairs, and one of their people.
     """
 
@@ -454,7 +456,7 @@ class Roster:
 
 
 def first_other_group(ours: Mapping[str, object], theirs: Mapping[str, object]) -> str:
-    """From something that stands for each group's members."""
+    """The first difference, or "". Each mapping has a digest or a count of each group's members."""
     for name in sorted(ours.keys() ^ theirs.keys()):
         return f"only the {'first' if name in ours else 'second'} has the group “{name}”"
     for name in sorted(name for name in ours if ours[name] != theirs[name]):
@@ -462,7 +464,7 @@ def first_other_group(ours: Mapping[str, object], theirs: Mapping[str, object]) 
     return ""
 
 
-def pair_codes(ends: np.ndarray, same: np.ndarray, images: int) -> np.ndarray:
+def _pair_codes(ends: np.ndarray, same: np.ndarray, images: int) -> np.ndarray:
     """One number for each pair, whichever of its images comes first."""
     low, high = np.sort(ends, axis=0).astype(np.int64)
     return (low * images + high) * 2 + same
@@ -472,7 +474,7 @@ def _name(person: str) -> str:
     return loose_name(person.rpartition("/")[2])
 
 
-def sorted_digest(values: np.ndarray) -> str:
+def _sorted_digest(values: np.ndarray) -> str:
     return digest_of([np.sort(values).tobytes()])
 
 
@@ -488,6 +490,10 @@ class Copies(NamedTuple):
     of_own: np.ndarray
     of_others: np.ndarray
 
+    @property
+    def of_anyone(self) -> np.ndarray:
+        return np.asarray(self.of_own | self.of_others)
+
 
 def find_copies(
     embeddings: np.ndarray,
@@ -495,7 +501,7 @@ def find_copies(
     thumbnails: np.ndarray | None = None,
     labels: Sequence[np.ndarray] = (),
 ) -> Copies:
-    """Those that copy another photo of the same person, and else one of another person.
+    """Finds the photos that copy another of the same person, or else one of another person.
 
     The dot product of two `thumbnails` is the correlation of their pixels. The masks in `labels`
     settle which of two equal vectors is first.
@@ -511,7 +517,7 @@ def find_copies(
     halves, people = np.sum(points**2, axis=1) / 2, people[order]
     covariance = points.T @ points / len(points)
     directions = np.trace(covariance) ** 2 / np.sum(covariance**2)
-    reach = NEAR * min(1, directions / _ROOMY) ** 2
+    reach = NEAR * min(1, directions / _ENOUGH_DIRECTIONS) ** 2
     pictures = None if thumbnails is None else thumbnails[order]
     step = max(64, _BLOCK // len(points))
     for start in range(0, len(points), step):
@@ -528,8 +534,8 @@ def find_copies(
 
 
 def _order(vectors: np.ndarray, people: np.ndarray, labels: Sequence[np.ndarray]) -> np.ndarray:
-    """Person by person, and by the vectors alone, so that no name decides which copy is first."""
-    keys = vectors @ np.sin(np.arange(1, vectors.shape[1] + 1))
+    """Orders the photos by their vectors, so that no name decides which copy is the first."""
+    keys = sort_keys(vectors)
     return np.lexsort((*labels, keys, people, np.bincount(people, keys)[people].round(9)))
 
 
@@ -542,7 +548,7 @@ def thumbnail(data: bytes) -> np.ndarray:
 
 
 def read_thumbnails(folder: Path, paths: Sequence[str]) -> np.ndarray:
-    """Zeros for a photo that can no longer be read."""
+    """The thumbnail of each photo, or zeros for one that can no longer be read."""
     thumbnails = np.zeros((len(paths), _SIDE**2), np.float32)
     for row, path in enumerate(paths):
         try:
@@ -571,7 +577,10 @@ class Recurring(NamedTuple):
 def find_recurring(
     embeddings: np.ndarray, people: np.ndarray, num_people: int, calibration: Calibration | None
 ) -> Recurring:
-    """Each photo of the cohort stands for a person, since a calibration keeps no names."""
+    """Finds the people who are one person by their faces, and those who are in the cohort.
+
+    Each photo of the cohort stands for a person, since a calibration keeps no names.
+    """
     present, firsts, labels = np.unique(people, return_index=True, return_inverse=True)
     cohort = calibration.cohort.embeddings if calibration else embeddings[:0]
     labels = np.append(labels, len(present) + np.arange(len(cohort)))

@@ -1,8 +1,8 @@
 """The one list of groups that the verdict, the page and `compare` all read.
 
-Its rows are the labelled groups, the noes of each yes-or-no column, the look-alikes, and the groups
-that were found without labels. Each row has its rates at the audit's threshold, and at any others
-that were asked for. The second half of this file measures the look-alikes and the found groups.
+Its rows are the labelled groups, their opposites (such as "not Male"), the look-alikes, and the
+groups that were found without labels. Each row has its rates at the audit's threshold, and at any
+others that were asked for. The second half of this file measures the last two kinds.
 """
 
 import dataclasses
@@ -27,7 +27,6 @@ from lface_tf.metrics.intervals import (
     resample_rate,
 )
 from lface_tf.metrics.lookalikes import (
-    PERCENTILE,
     FoundFaces,
     GenuineScores,
     LookalikeEvidence,
@@ -37,7 +36,7 @@ from lface_tf.metrics.lookalikes import (
     find_groups,
     high_percentile,
 )
-from lface_tf.metrics.pairs import first_of_each
+from lface_tf.metrics.pairs import first_of_each, sort_keys
 from lface_tf.metrics.rates import MIN_ERRORS, RATES, Errors, Rate, allowed_errors, count_errors
 
 Kind = Literal["everyone", "label", "complement", "lookalikes", "found"]
@@ -103,7 +102,7 @@ class GroupRow:
         if rate == "fnmr":
             enough_pairs = own.pairs >= MIN_GENUINE or own.errors >= MIN_ERRORS
             return own.people >= MIN_PEOPLE and enough_pairs
-        # No false match says much, where the expected rate would have given many.
+        # Seeing no false match is evidence too, if the expected rate would have given many.
         enough_pairs = max(own.errors, round(self.expected_fmr * own.pairs)) >= MIN_ERRORS
         # A found group has already passed a test against chance.
         return self.kind == "found" or (own.people >= MIN_PEOPLE and enough_pairs)
@@ -123,7 +122,7 @@ class GroupRow:
 def count_group_errors(
     dataset: AuditSet, selection: np.ndarray | None, thresholds: np.ndarray
 ) -> dict[Rate, Errors]:
-    """A genuine pair in which a face was missed counts as refused."""
+    """Counts a selection's errors. A genuine pair in which a face was missed counts as refused."""
     errors = count_errors(dataset.within(selection), thresholds)
     return errors | {"fnmr": errors["fnmr"].with_lost(dataset.lost(selection))}
 
@@ -181,11 +180,8 @@ def list_unlabelled(
     refusals = [drawn.genuine.refusals(mask, thresholds) for mask in drawn.masks]
     fnmrs = [own.rates for own in refusals if own.pairs] or [np.full(len(thresholds), math.nan)]
     rates = {
-        "fmr": Measurement(LookalikeEvidence.of(drawn.tails, thresholds[0]), high_percentile(fmrs)),
-        "fnmr": Measurement(
-            LookalikeEvidence([*map(RateEvidence.of_errors, refusals)]),
-            np.percentile(fnmrs, PERCENTILE, axis=0),
-        ),
+        "fmr": Measurement(drawn.fmr, high_percentile(fmrs)),
+        "fnmr": Measurement(drawn.fnmr, high_percentile(np.array(fnmrs))),
     }
     rows = [row("lookalikes", "lookalikes", rates["fmr"].counts.people, rates)]
     for number, found in enumerate(drawn.found, 1):
@@ -295,6 +291,7 @@ class Neighbourhoods:
     """An audit's faces, in an order that does not depend on how they were listed.
 
     Attributes:
+        threshold: the audit's.
         rows: each face's place among the audit's present images.
         measured: the faces whose pairs count: no copy, and not too many of one person.
         masks: each neighbourhood's measured faces.
@@ -302,6 +299,7 @@ class Neighbourhoods:
         found: the groups that stand out, the worst first.
     """
 
+    threshold: float
     rows: np.ndarray
     population: Population
     looks: np.ndarray
@@ -314,8 +312,16 @@ class Neighbourhoods:
     def genuine(self) -> GenuineScores:
         return GenuineScores.of(self.population, self.measured)
 
-    def refusals(self, members: np.ndarray, threshold: float) -> RateEvidence:
-        return RateEvidence.of_errors(self.genuine.refusals(members, np.array([threshold])))
+    @functools.cached_property
+    def fmr(self) -> LookalikeEvidence:
+        return LookalikeEvidence([tail.evidence(self.threshold) for tail in self.tails])
+
+    @functools.cached_property
+    def fnmr(self) -> LookalikeEvidence:
+        return LookalikeEvidence([*map(self.refusals, self.masks)])
+
+    def refusals(self, members: np.ndarray) -> RateEvidence:
+        return RateEvidence.of_errors(self.genuine.refusals(members, np.array([self.threshold])))
 
 
 def draw_neighbourhoods(
@@ -323,18 +329,18 @@ def draw_neighbourhoods(
 ) -> Neighbourhoods | str:
     """The neighbourhoods, or the reason why there are none. A calibration does not change them.
 
-    They take all pairs of the photos, even where a list names only some. Their rates can be read
-    at any threshold from `loosest` up, and at any that gives a neighbourhood `fmr` or less.
+    Their rates can be read at any threshold from `loosest` up, and at any that gives a
+    neighbourhood an FMR of `fmr` or less.
     """
     if not (dataset.embedded and dataset.templates):
         return "scores do not say what anyone looks like"
-    if dataset.resampled != "people":
-        return "these pairs do not say who is who"
+    if dataset.pairs:
+        # Taking the pairs that are not listed would put this row on other pairs than the rest.
+        return "a list has too few pairs of look-alikes, so audit all pairs of the photos"
     embeddings, generator = unit(dataset.embedded.vectors), np.random.default_rng(seed)
-    copies, people = dataset.copies.of_own | dataset.copies.of_others, dataset.ids[dataset.present]
-    keys = embeddings @ np.sin(np.arange(1, embeddings.shape[1] + 1))
+    copies, people = dataset.copies.of_anyone, dataset.ids[dataset.present]
     turns = generator.permutation(people.max() + 1)[people]
-    rows = np.lexsort((keys, copies, turns))
+    rows = np.lexsort((sort_keys(embeddings), copies, turns))
     measured = np.zeros(len(rows), bool)
     measured[first_of_each(turns[rows], _PHOTOS_EACH)[:_MOST_PHOTOS]] = True
     measured &= ~copies[rows]
@@ -349,7 +355,7 @@ def draw_neighbourhoods(
     population = Population(dataset.templates.take(rows), people)
     tails = [population.tail(mask, loosest, fmr) for mask in masks]
     found = find_groups(population, looks, measured, threshold, seed)
-    return Neighbourhoods(rows, population, looks, measured, masks, tails, found)
+    return Neighbourhoods(threshold, rows, population, looks, measured, masks, tails, found)
 
 
 def measure_lookalikes(
@@ -361,9 +367,7 @@ def measure_lookalikes(
     bootstrap: Bootstrap,
 ) -> Lookalikes:
     """`for_target` is the threshold at which everyone's FMR is `target`."""
-    at = float(performance.threshold)
-    fmrs = LookalikeEvidence.of(drawn.tails, at)
-    fnmrs = LookalikeEvidence([drawn.refusals(mask, at) for mask in drawn.masks])
+    fmrs, fnmrs = drawn.fmr, drawn.fnmr
     threshold, cost = _threshold_and_cost(drawn.tails, dataset, target, for_target, bootstrap)
     return Lookalikes(
         fmr=_estimate(fmrs),
@@ -371,7 +375,7 @@ def measure_lookalikes(
         high_fnmr=_estimate(fnmrs),
         threshold=threshold,
         fnmr=cost,
-        median_over_target=float(np.nanmedian([own.rate for own in fmrs.each])) / target,
+        median_over_target=fmrs.median / target,
         photos=int(drawn.measured.sum()),
         impostor=int(np.median([tail.impostors for tail in drawn.tails])),
         groups=[_describe(own, drawn, dataset, performance, target) for own in drawn.found],
@@ -382,7 +386,7 @@ def measure_lookalikes(
     )
 
 
-def photo_errors(drawn: Neighbourhoods, dataset: AuditSet, at: float) -> dict[str, np.ndarray]:
+def photo_errors(drawn: Neighbourhoods, dataset: AuditSet) -> dict[str, np.ndarray]:
     """What `compare` needs to measure this model on a group that another audit found.
 
     Photos are numbered as in the roster. `matches` has the two photos of each false match, and
@@ -390,9 +394,8 @@ def photo_errors(drawn: Neighbourhoods, dataset: AuditSet, at: float) -> dict[st
     `members` and one of `tested`.
     """
     places = np.flatnonzero(dataset.present[dataset.asked])[drawn.rows]
-    size, genuine = int(dataset.asked.sum()), drawn.genuine
-    usual_fmr = np.nanmedian([tail.fmrs(np.array([at])) for tail in drawn.tails])
-    if usual_fmr * len(places) ** 2 / 2 > _MOST_MATCHES_KEPT:
+    size, genuine, at = int(dataset.asked.sum()), drawn.genuine, drawn.threshold
+    if drawn.fmr.median * len(places) ** 2 / 2 > _MOST_MATCHES_KEPT:
         return {}
 
     def spread(masks: list[np.ndarray]) -> np.ndarray:
@@ -421,6 +424,7 @@ def _estimate(evidence: RateEvidence | LookalikeEvidence, over: float = 1) -> Es
 def _threshold_and_cost(
     tails: list[Tail], dataset: AuditSet, target: float, for_target: float, bootstrap: Bootstrap
 ) -> tuple[Estimate, Estimate]:
+    """The threshold that holds the look-alikes to the target, and everyone's FNMR at it."""
     if not allowed_errors(target, np.median([tail.impostors for tail in tails])):
         reason = "a neighbourhood has too few impostor pairs for the target"
         return Estimate(math.nan, reason=reason), Estimate(math.nan, reason=reason)
@@ -459,7 +463,7 @@ def _describe(
     overlaps.sort(key=lambda own: own.overall_share - own.share)
     # The people are in a random order already.
     firsts = np.sort(np.unique(dataset.ids[images], return_index=True)[1])
-    refusals = drawn.refusals(found.members, performance.threshold)
+    refusals = drawn.refusals(found.members)
     return FoundGroup(
         people=len(firsts),
         photos=len(images),
@@ -476,7 +480,7 @@ def _describe(
 
 
 def _group_of(mask: np.ndarray, drawn: Neighbourhoods) -> int | None:
-    """Counted from 1. Half of the smaller of the two must be in the other."""
+    """The number, from 1, of the found group that shares half of its faces or of the mask's."""
     for number, group in enumerate(drawn.found, 1):
         smaller = min(mask.sum(), np.count_nonzero(group.members & drawn.measured))
         if 2 * np.count_nonzero(mask & group.members) >= smaller:

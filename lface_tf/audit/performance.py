@@ -32,12 +32,12 @@ from lface_tf.metrics.rates import (
     RATES,
     Curve,
     Rate,
-    SafeThreshold,
     count_errors,
     cross_validate,
     fold_mean,
     measure_curve,
-    safe_threshold,
+    supports,
+    threshold_at,
     thresholds_at,
 )
 from lface_tf.progress import progress_bar
@@ -189,7 +189,7 @@ class GroupBootstrap:
         return Estimate.of_draws(self.drawn[figure], self.size)
 
     def rate(self, rate: Rate) -> Estimate:
-        """With the verdict's interval. The replicates are kept for paired comparisons."""
+        """The rate has the verdict's interval, and keeps its replicates for paired comparisons."""
         value, *replicates = self.drawn[rate]
         interval = RateEvidence.of_errors(self.errors[rate]).interval()
         return Estimate(value, replicates, interval=interval, reason=self.size)
@@ -203,7 +203,7 @@ class GroupBootstrap:
         return SafeRates(*rates.values())
 
     def fields(self, named: bool) -> dict[str, Any]:
-        """Those of its `GroupRates`."""
+        """The fields of the group's `GroupRates`. `named` says whether the people are known."""
         matches, refusals = self._scored["fmr"], self._scored["fnmr"]
         rates = GroupRates(
             eer=self.estimate("eer"),
@@ -224,24 +224,32 @@ class GroupBootstrap:
 def measure_performance(
     dataset: AuditSet, curve: Curve, fmr: float, fixed: float | None, bootstrap: Bootstrap
 ) -> Performance:
-    """At the threshold `fixed`, or else at the one for an overall FMR of `fmr`."""
+    """Measures at the threshold `fixed`, or else at the one for an overall FMR of `fmr`."""
     trials, named = dataset.trials, bool(dataset.names)
     targets = [fmr, fmr if math.isnan(curve.eer) else curve.eer, *TAR_FMRS.values()]
     found = thresholds_at(trials, curve, targets) if curve.impostors else [math.nan] * len(targets)
     for_target, for_eer, *for_tars = found
-    masks = {name: mask[dataset.scored] for name, mask in dataset.groups.items()}
-    safe = safe_threshold(trials, masks, fmr, for_target)
-    first = (for_target if fixed is None else fixed), safe.threshold
+
+    # The safe threshold is the highest that everyone or any group needs for the target FMR.
+    curves, needed = {}, {}
+    for name, selection in sorted(dataset.groups.items()):
+        own = dataset.within(selection)
+        curves[name] = measure_curve(own)
+        if supports(own.num_impostors, fmr):
+            needed[name] = threshold_at(own, curves[name], fmr)
+    safe = max([for_target, *needed.values()])
+    set_by = max(needed, key=needed.__getitem__) if safe > for_target else None
+    first = (for_target if fixed is None else fixed), safe
 
     groups = {}
-    with progress_bar("Scoring", 1 + len(masks), "groups") as bar:
+    with progress_bar("Scoring", 1 + len(curves), "groups") as bar:
         everyone = GroupBootstrap(trials, curve, dataset.lost(None), first, bootstrap, True)
         bar.update()
         for name, selection in dataset.groups.items():
             own, lost = dataset.within(selection), dataset.lost(selection)
-            groups[name] = GroupBootstrap(own, measure_curve(own), lost, first, bootstrap)
+            groups[name] = GroupBootstrap(own, curves.pop(name), lost, first, bootstrap)
             bar.update()
-    thresholds = np.array([first, *_resample(everyone, groups, safe, fmr, fixed, bootstrap)])
+    thresholds = np.array([first, *_resample(everyone, groups, [*needed], fmr, fixed, bootstrap)])
 
     return Performance(
         **everyone.fields(named),
@@ -251,7 +259,7 @@ def measure_performance(
         group_accuracy=_group_accuracy(dataset, bootstrap),
         tar_at_fmr={key: everyone.estimate(key) for key in TAR_FMRS},
         threshold_at_fmr=dict(zip(TAR_FMRS, for_tars, strict=True)),
-        safe=_safe(everyone, groups, safe, thresholds[:, 1], fmr),
+        safe=_safe(everyone, groups, [*needed], set_by, thresholds[:, 1], fmr),
         fairness=_fairness(groups, len(thresholds)),
         groups={name: _labelled(dataset, name, own, everyone) for name, own in groups.items()},
         individuals=measure_individuals(trials, everyone.estimate("eer"), for_eer, bootstrap),
@@ -262,16 +270,17 @@ def measure_performance(
 def _resample(
     everyone: GroupBootstrap,
     groups: dict[str, GroupBootstrap],
-    safe: SafeThreshold,
+    large: list[str],
     fmr: float,
     fixed: float | None,
     bootstrap: Bootstrap,
 ) -> list[tuple[float, float]]:
     """Adds each replicate to each group, and returns its two thresholds.
 
-    A threshold that was set on these people is set anew on each replicate.
+    A threshold that was set on these people is set anew on each replicate. Only the `large` groups
+    have enough pairs to set the safe one.
     """
-    setters = [everyone, *(own for name, own in groups.items() if name not in safe.left_out)]
+    setters = [everyone, *(groups[name] for name in large)]
     thresholds = []
     with progress_bar("Resampling", bootstrap.replicates, "replicates") as bar:
         for copies in itertools.islice(bootstrap.draws(), 1, None):
@@ -304,18 +313,19 @@ def _labelled(
 def _safe(
     everyone: GroupBootstrap,
     groups: dict[str, GroupBootstrap],
-    safe: SafeThreshold,
+    large: list[str],
+    set_by: str | None,
     thresholds: np.ndarray,
     fmr: float,
 ) -> Safe:
-    fmrs = {name: groups[name].drawn["fmr"] for name in sorted(groups.keys() - {*safe.left_out})}
+    fmrs = {name: groups[name].drawn["fmr"] for name in large}
     worst = np.fmax.reduce(np.array([[math.nan] * len(thresholds), *fmrs.values()]))
     none_can = "no group has enough impostor pairs for the target FMR"
     return Safe(
         **vars(everyone.safe_rates()),
         threshold=Estimate.of_thresholds(thresholds, everyone.size),
-        set_by=safe.set_by,
-        left_out=safe.left_out,
+        set_by=set_by,
+        left_out=[name for name in groups if name not in large],
         worst_group=max(fmrs, key=lambda name: fmrs[name][0], default=None),
         worst_over_target=Estimate.of_draws(worst / fmr, none_can),
         groups={name: own.safe_rates() for name, own in groups.items()},

@@ -11,7 +11,7 @@ from lface_tf.audit.groups import MIN_PEOPLE
 from lface_tf.audit.page import Cell, Dot, favoritism_plots, render_page
 from lface_tf.audit.provenance import Setting, python_call, shell_command
 from lface_tf.audit.settings import EvaluateConfig
-from lface_tf.audit.stored import SUMMARIES, estimates_in
+from lface_tf.audit.stored import SUMMARIES, Summary, estimates_in
 from lface_tf.audit.verdict import Check
 from lface_tf.errors import some_of
 from lface_tf.metrics.rates import MIN_ERRORS, RATES
@@ -28,10 +28,11 @@ HEADINGS = {
     None: "No verdict, since no limit was given",
 }
 RATE_NAMES = {"fmr": "Strangers accepted (FMR)", "fnmr": "Genuine users refused (FNMR)"}
-THIN = "too little data"
+KIND_LABELS = {"lookalikes": "Look-alikes", "everyone": "Everyone"}
+TOO_LITTLE_DATA = "too little data"
 # The rows of the table that are not folded away.
 OPEN_ROWS = 12
-# `lface evaluate` adds two: where the report is, and perhaps that there are too few people.
+# `lface evaluate` adds two lines: where the report is, and perhaps that there are too few people.
 _TERMINAL_LINES = 23
 # The other summaries are in metrics.json.
 _SUMMARIES_SHOWN = ("eer", "auc", "accuracy", "std", "gini", "ser", "garbe", "worst_tenth")
@@ -57,11 +58,11 @@ def terminal_text(result: "Evaluation") -> tuple[str, str]:
     """The summary and the warnings. The table and the warnings are cut to fit one screen."""
     opening = f"Verdict: {result.verdict}." if result.verdict else f"{HEADINGS[None]}."
     step = next_step(result)
-    head = text.paragraphs([" ".join([opening, *reasons(result, 1)])])
-    head += "\n" + text.paragraphs(f"{name}: {fact}" for name, fact in facts(result).items())
+    head = text.paragraphs([" ".join([opening, *_reasons(result, 1)])])
+    head += "\n" + text.paragraphs(f"{name}: {fact}" for name, fact in _facts(result).items())
     foot = f"{text.paragraphs([f'Next: {step.text}'])}\n  {text.printable(step.command)}"
     room = _TERMINAL_LINES - len(f"{head}\n{foot}".splitlines()) - 2
-    rows, cautions = ranked(result), result.cautions
+    rows, cautions = _ranked(result), result.cautions
 
     warned: list[str] = []
     for number, caution in enumerate(cautions):
@@ -75,7 +76,7 @@ def terminal_text(result: "Evaluation") -> tuple[str, str]:
     table = [["Group", *RATE_NAMES.values()]]
     for row in [_everyone(result), *shown]:
         cells = [_cell(result, row, rate) for rate in RATES]
-        table.append([label(row), *(" ".join(filter(None, own[:3])) for own in cells)])
+        table.append([_label(row), *(" ".join(filter(None, own[:3])) for own in cells)])
     more = [f"  and {len(rows) - len(shown)} more on the page"] if len(shown) < len(rows) else []
     return "\n".join([head, text.table(table), *more, foot]), "\n".join(warned)
 
@@ -83,7 +84,7 @@ def terminal_text(result: "Evaluation") -> tuple[str, str]:
 def headline(result: "Evaluation") -> str:
     """Everyone's figures, as `train` prints them."""
     figures = [SUMMARIES[name] for name in ("eer", "auc", "fmr", "fnmr")]
-    rows = [[own.name, " ".join(_summary_cell(result, own.path)[:2])] for own in figures]
+    rows = [[own.name, " ".join(_summary_cell(result, own)[:2])] for own in figures]
     rows.insert(2, ["Threshold", _threshold(result)])
     return text.table(
         [*rows, ["Pairs", f"{result.genuine:,} genuine, {result.impostor:,} impostor"]]
@@ -91,7 +92,7 @@ def headline(result: "Evaluation") -> str:
 
 
 def render_report(result: "Evaluation") -> str:
-    rows, show_names = ranked(result), result.settings.show_names
+    rows, show_names = _ranked(result), result.settings.show_names
     # "Not Asian" and the like are most of everyone, so they are shown only where they stand out.
     standing_out = [*result.worst_group.values(), *(row["group"] for row in rows[:3])]
     plotted = [
@@ -109,12 +110,12 @@ def render_report(result: "Evaluation") -> str:
         result=result,
         scope=scope(result.people, result.genuine, result.impostor),
         heading=HEADINGS[result.verdict],
-        reasons=[*_limits(result), *reasons(result, 2)],
-        facts=facts(result),
+        reasons=[*_limits(result), *_reasons(result, 2)],
+        facts=_facts(result),
         step=next_step(result),
         warnings=list(warnings(result, show_names)),
         notes=list(notes(result, show_names)),
-        plot=[(label(row), _dots(row, "fmr"), _dots(row, "fnmr")) for row in opened[:1] + plotted],
+        plot=[(_label(row), _dots(row, "fmr"), _dots(row, "fnmr")) for row in opened[:1] + plotted],
         marks=[limits.get("fmr"), limits.get("fnmr")],
         groups=_group_table(result, opened),
         other_groups=_group_table(result, [row for row in rows if row not in opened]),
@@ -132,7 +133,7 @@ def scope(count: int | None, genuine: int, impostor: int) -> str:
     return f"{whose}{genuine:,} pairs of one person, and {impostor:,} pairs of strangers."
 
 
-def reasons(result: "Evaluation", most: int) -> list[str]:
+def _reasons(result: "Evaluation", most: int) -> list[str]:
     """Why the audit got its verdict: any doubts, and the checks that are furthest out."""
     said = [f"{text.capitalised(doubt)}." for doubt in result.doubts]
     if not result.requirement or result.verdict == "meets":
@@ -149,7 +150,7 @@ def reasons(result: "Evaluation", most: int) -> list[str]:
     return said
 
 
-def facts(result: "Evaluation") -> dict[str, str]:
+def _facts(result: "Evaluation") -> dict[str, str]:
     """The threshold, who is served worst at it, and what the audit cannot know."""
     found = {"Threshold": _threshold(result)}
     for rate, name in (("fmr", "Most often falsely matched"), ("fnmr", "Most often refused")):
@@ -170,7 +171,7 @@ def facts(result: "Evaluation") -> dict[str, str]:
 
 
 def subject_of(rate: str, group: str | None) -> str:
-    """Such as "The FMR of “Asian”"."""
+    """Names a rate as the subject of a sentence, such as "The FMR of “Asian”"."""
     name = rate.upper().replace("_RATIO", " ratio")
     if group is None:
         return f"Everyone's {name}"
@@ -235,22 +236,22 @@ def _worst(result: "Evaluation", rate: str) -> str:
         if worst[f"{rate}_low"] <= overall < worst[rate]:
             said += " That may be chance."
     if higher := [row["group"] for row in result.by_group if row[rate] > worst[rate]]:
-        said += f" Higher, on {THIN}: {quoted(higher, 2)}."
+        said += f" Higher, on {TOO_LITTLE_DATA}: {quoted(higher, 2)}."
     return said
 
 
 # The list of groups.
 
 
-def ranked(result: "Evaluation") -> list[GroupDict]:
+def _ranked(result: "Evaluation") -> list[GroupDict]:
     """The worst first: those that fail, then by FMR, with too little data last."""
     return sorted(
         result.by_group, key=lambda row: (row["verdict"] != "fails", not row["fmr_enough_data"])
     )
 
 
-def label(row: GroupDict) -> str:
-    return {"lookalikes": "Look-alikes", "everyone": "Everyone"}.get(row["kind"]) or row["group"]
+def _label(row: GroupDict) -> str:
+    return KIND_LABELS.get(row["kind"]) or row["group"]
 
 
 def _everyone(result: "Evaluation") -> GroupDict:
@@ -272,7 +273,7 @@ def _cell(result: "Evaluation", row: GroupDict, rate: str) -> Cell:
         mark = "fails" if failing[0].rate == rate else f"fails at {times(failing[0].value)}"
         return Cell(percent(row[rate]), interval, mark, "fails")
     if not row[f"{rate}_enough_data"]:
-        return Cell(percent(row[rate]), interval, THIN, "thin")
+        return Cell(percent(row[rate]), interval, TOO_LITTLE_DATA, "thin")
     state = "undecided" if any(check.verdict == "undecided" for check in own) else ""
     return Cell(percent(row[rate]), interval, state, state)
 
@@ -287,7 +288,7 @@ def _group_table(result: "Evaluation", rows: list[GroupDict]) -> list[list[Any]]
     for row in rows:
         size = people(row["people"]) if result.people else ""
         size += " at a time" if row["kind"] == "lookalikes" else ""
-        table.append([Cell(label(row), size), *(_cell(result, row, rate) for rate in RATES)])
+        table.append([Cell(_label(row), size), *(_cell(result, row, rate) for rate in RATES)])
     return table
 
 
@@ -295,7 +296,7 @@ def _group_table(result: "Evaluation", rows: list[GroupDict]) -> list[list[Any]]
 
 
 def safe_groups(left_out: list[str]) -> str:
-    """Those that the safe threshold holds to the target."""
+    """Names the groups that the safe threshold holds to the target."""
     return f"the labelled groups but {quoted(left_out, 2)}" if left_out else "the labelled groups"
 
 
@@ -319,8 +320,7 @@ def _threshold_table(result: "Evaluation") -> list[list[Any]]:
     return table if result.has_enough_data else table[:1]
 
 
-def _summary_cell(result: "Evaluation", path: str) -> Cell:
-    figure = next(own for own in SUMMARIES.values() if own.path == path)
+def _summary_cell(result: "Evaluation", figure: Summary) -> Cell:
     estimate = dict(estimates_in(result))[figure.key]
     interval = f"({figure.format(estimate.low)} to {figure.format(estimate.high)})"
     return Cell(figure.format(estimate), "" if math.isnan(estimate.low) else interval)
@@ -333,7 +333,7 @@ def _summary_table(result: "Evaluation") -> list[list[Any]]:
     for figure in (SUMMARIES[name] for name in _SUMMARIES_SHOWN):
         # A gap between groups that are all small would flatter, or alarm, by chance.
         if estimates[figure.key].known and (enough or figure.key[0] != "fairness"):
-            table.append([Cell(figure.name, figure.meaning), _summary_cell(result, figure.path)])
+            table.append([Cell(figure.name, figure.meaning), _summary_cell(result, figure)])
     return table
 
 

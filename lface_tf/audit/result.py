@@ -283,7 +283,7 @@ class Subject:
 
     @classmethod
     def of_model(cls, folder: Path, info: ModelInfo) -> "Subject":
-        """It is named by its folder, and `mine/export/3` is still `mine`."""
+        """A model is named after its folder, and `mine/export/3` is still named `mine`."""
         run, named = RunFolder(folder), folder.resolve()
         if named.name.isdecimal() and not run.exists():
             named = named.parent
@@ -301,7 +301,7 @@ def measure(
     provenance: Provenance,
     arguments: list[str] | None = None,
 ) -> Evaluation:
-    """`arguments` are those of the call of `lf.audit`, if that is where the pairs came from."""
+    """Audits some scored pairs. `arguments` are those of the call of `lf.audit`, if any."""
     if not dataset.scored.any():
         raise LfaceError("No pair is left to evaluate.")
     curve = measure_curve(dataset.trials)
@@ -332,7 +332,7 @@ def measure(
         alike = groups.measure_lookalikes(
             drawn, dataset, performance, target, by_fmr[target], bootstrap
         )
-        photo_errors = groups.photo_errors(drawn, dataset, threshold)
+        photo_errors = groups.photo_errors(drawn, dataset)
 
     # The list of groups: at that threshold, at the others on offer, and at any to advise from.
     if performance.safe.worst_group:
@@ -435,7 +435,7 @@ def _choose_threshold(
 def _operating_points(
     rows: list[GroupRow], offered: list[float], roles: dict[str, float], by_fmr: dict[float, float]
 ) -> list[OperatingPoint]:
-    """`offered` are the rows' thresholds from the second on."""
+    """What each of the `offered` thresholds would do. In a row, they follow the audit's own."""
 
     def point(place: int, threshold: float) -> OperatingPoint:
         at = {
@@ -562,7 +562,7 @@ def _duplicates(dataset: AuditSet) -> Duplicates | None:
         return None
     # Where the paths do not say who is who, a person is expected to recur.
     sets = dataset.recurring.sets() if dataset.resampled == "people" else []
-    copied = dataset.copies.of_own | dataset.copies.of_others
+    copied = dataset.copies.of_anyone
     return Duplicates(
         copies=int(copied.sum()),
         copies_of_others=int(dataset.copies.of_others.sum()),

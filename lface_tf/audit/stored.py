@@ -15,9 +15,9 @@ import numpy as np
 from lface_tf.audit.dataset import REFUSED, Roster
 from lface_tf.audit.performance import TAR_FMRS
 from lface_tf.errors import LfaceError
-from lface_tf.formats.images import Failure
+from lface_tf.formats.images import LOW_QUALITY, NO_FACE
 from lface_tf.metrics.intervals import Bootstrap, Estimate
-from lface_tf.migrations import upgrade_evaluation
+from lface_tf.migrations import failure_status, upgrade_evaluation
 from lface_tf.storage import open_arrays, read_stamped, recover_interrupted_write
 from lface_tf.text import UNKNOWN, percent, round_percent, times
 
@@ -41,7 +41,7 @@ class StoredAudit:
         content: what metrics.json holds. Earlier releases stored fewer keys.
         replicates: those of each figure that has some.
         roster: None in evaluations of the release that had none.
-        photos: what `lookalikes.photo_errors` gave. It is empty before format 2.
+        photos: what `groups.photo_errors` gave. It is empty before format 2.
     """
 
     content: dict[str, Any]
@@ -79,8 +79,9 @@ class StoredAudit:
         """The images whose genuine pairs count as refused."""
         if statuses := self.content.get("statuses_left_out"):
             return frozenset(path for path, code in statuses.items() if code in REFUSED)
-        reasons = self.left_out.items()
-        return frozenset(path for path, why in reasons if Failure.of_stored_reason(why).missed_face)
+        # Release 0.2 stored only reasons, and did not count a photo that was too large.
+        statuses = {path: failure_status(why) for path, why in self.left_out.items()}
+        return frozenset(path for path, code in statuses.items() if code in (NO_FACE, LOW_QUALITY))
 
     @property
     def counts_missed_faces(self) -> bool:

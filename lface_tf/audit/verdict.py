@@ -146,7 +146,7 @@ def discount_duplicates(checks: list[Check], without: list[Check]) -> list[Check
 
 def thresholds_to_try(trials: Trials) -> np.ndarray:
     """Rising thresholds over the whole range of the scores."""
-    scores = np.append(trials.probes(), trials.genuine.scores).astype(np.float64)
+    scores = np.append(trials.sample_scores(), trials.genuine.scores).astype(np.float64)
     step = 10.0**-_DIGITS
     tried = np.linspace(scores.min() - step, scores.max() + step, _MOST_TRIED)
     return np.unique(tried.round(_DIGITS))

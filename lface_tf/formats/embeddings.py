@@ -11,6 +11,7 @@ import numpy as np
 from lface_tf.errors import LfaceError
 from lface_tf.formats.folders import clean_path
 from lface_tf.formats.images import Failure
+from lface_tf.migrations import failure_status
 from lface_tf.storage import Arrays, open_arrays, write_arrays
 
 if TYPE_CHECKING:
@@ -127,9 +128,7 @@ def read_embeddings(path: Path) -> Embeddings:
 
 def _failures(arrays: Arrays) -> dict[str, Failure]:
     reasons, statuses = _optional(arrays, "failed_reasons"), _optional(arrays, "failed_statuses")
-    failures = (
-        map(Failure, statuses, reasons) if statuses else map(Failure.of_stored_reason, reasons)
-    )
+    failures = map(Failure, statuses or map(failure_status, reasons), reasons)
     return dict(zip(_optional(arrays, "failed_paths"), failures, strict=False))
 
 

@@ -36,15 +36,6 @@ SEVERAL_FACES = "several_faces"
 # A photo that is not ok gets a vector of zeros and this offset, so that it can match nothing.
 NO_MATCH = 100.0
 
-# Release 0.2 stored a reason with no code. These are the ways in which its reasons began.
-_STORED_REASONS = {
-    "no face good enough": LOW_QUALITY,
-    "no face": NO_FACE,
-    "more than": TOO_LARGE,
-    "too large": TOO_LARGE,
-    "larger than": TOO_LARGE,
-}
-
 MAX_PIXELS = 80_000_000
 MAX_SIDE = 32_768
 MAX_BYTES = 256 * 2**20
@@ -168,17 +159,6 @@ class Failure(NamedTuple):
 
     status: str
     reason: str
-
-    @property
-    def missed_face(self) -> bool:
-        """Whether the file could be read, but showed no face that was good enough."""
-        return self.status in (NO_FACE, LOW_QUALITY)
-
-    @classmethod
-    def of_stored_reason(cls, reason: str) -> Failure:
-        """Recovers the status from a reason that release 0.2 stored without one."""
-        codes = (code for start, code in _STORED_REASONS.items() if reason.startswith(start))
-        return cls(next(codes, UNREADABLE), reason)
 
 
 class BadImage(LfaceError):

@@ -38,7 +38,7 @@ def gini(values: np.ndarray) -> float:
     return float(ranks @ np.sort(values) / ((count - 1) * values.sum()))
 
 
-def ratio(top: float, bottom: float) -> float:
+def _ratio(top: float, bottom: float) -> float:
     return float(top / bottom) if bottom else (math.inf if top > 0 else math.nan)
 
 
@@ -52,8 +52,8 @@ def _summary(rates: np.ndarray) -> dict[str, float]:
         summary |= {
             "std": float(rates.std(ddof=1)),
             "range": float(np.ptp(rates)),
-            "max_min": ratio(rates.max(), rates.min()),
-            "max_geomean": ratio(rates.max(), geomean),
+            "max_min": _ratio(rates.max(), rates.min()),
+            "max_geomean": _ratio(rates.max(), geomean),
         }
     return summary | {"gini": gini(rates)}
 
@@ -123,18 +123,12 @@ class PersonErrors:
     ranked: np.ndarray
     measured: np.ndarray
 
-    @property
-    def spread(self) -> float:
-        """The standard deviation of people's true errors."""
-        return self.figures()["spread"]
-
-    @property
-    def worst_tenth(self) -> float:
-        """The mean error of the tenth of the people who seem worst on half their photos."""
-        return self.figures()["worst_tenth"]
-
     def figures(self, copies: np.ndarray | None = None) -> dict[str, float]:
-        """For a replicate, give the copies of every person."""
+        """The mean and the standard deviation of people's true errors, and the worst tenth's mean.
+
+        The worst tenth are those who seem worst on half their photos. For a bootstrap replicate,
+        give the copies of every person.
+        """
         weights = np.ones(len(self.people)) if copies is None else copies[self.people]
         count = weights.sum()
         if len(self.people) < MIN_RATED or count < 2:
@@ -152,7 +146,7 @@ class PersonErrors:
 
 
 def individuals(trials: AllPairs, threshold: float | None = None, seed: int = 0) -> PersonErrors:
-    """It needs both kinds of pair. `threshold` is that of the overall EER, unless it is given."""
+    """Measures each person's error at `threshold`, which by default is that of the overall EER."""
     if threshold is None:
         curve = measure_curve(trials)
         threshold = threshold_at(trials, curve, curve.eer)
@@ -265,7 +259,7 @@ def measure_individuals(
 def measure_per_person(
     errors: dict[Rate, Errors], names: list[str], bootstrap: Bootstrap
 ) -> PerPerson | None:
-    """It needs the people's names, and both kinds of pair."""
+    """How people's own rates are spread. It is None without names, or without a kind of pair."""
     if not (names and all(own.pairs for own in errors.values())):
         return None
     return PerPerson(*(_spread(errors[rate], names, bootstrap) for rate in RATES))

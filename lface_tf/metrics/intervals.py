@@ -31,22 +31,24 @@ LEVEL = 0.95
 _TAIL = (1 - LEVEL) / 2
 _GROWTHS = np.geomspace(1.05, 100, 60).tolist()
 KEPT = 32_000
-NO_DIFFERENCE = "no detectable difference"
 _CHUNK = 1_000_000
 
 
 # The interval of a rate at a fixed threshold.
 
 
-def _trials(people: float, false_matches: float | None) -> float:
-    """A person is one trial. Each false match that is seen tells how errors fall among the pairs
-    of people, so an FMR's trials grow with them, up to one for each two people."""
+def _independent_trials(people: float, false_matches: float | None) -> float:
+    """How many independent trials some people's pairs are worth.
+
+    A person is one trial. Each false match that is seen tells how errors fall among the pairs of
+    people, so an FMR's trials grow with them, up to one for each two people.
+    """
     return max(people, min(people * (1 + (false_matches or 0)), people * (people - 1) / 2))
 
 
 def bound_unseen_rate(people: float, false_matches: float | None = None) -> float:
     """The highest rate that could have shown no error at all. For an FMR, give its errors."""
-    return 1 - _TAIL ** (1 / _trials(people, false_matches)) if people else 1.0
+    return 1 - _TAIL ** (1 / _independent_trials(people, false_matches)) if people else 1.0
 
 
 def count_effective_people(own_pairs: np.ndarray) -> float:
@@ -104,7 +106,7 @@ class RateEvidence:
         return self.errors / (self.pairs or math.nan)
 
     def interval(self, growth: float = 1) -> tuple[float, float]:
-        """With `growth`, what that many times the people would give at the same rate."""
+        """The 95% interval, or the one that `growth` times the people would give at this rate."""
         rate, people, variance = self.rate, self.effective_people * growth, self.variance / growth
         if not self.errors:
             return 0.0, bound_unseen_rate(people)
@@ -113,7 +115,7 @@ class RateEvidence:
         matches = self.errors * growth**2 if self.between_people else None
         # False matches gather on a few people in a longer tail than any sample shows.
         worst = self.most_errors * (2 if self.between_people else 1) / self.pairs
-        extra = max(1 / _trials(people, matches), worst / growth)
+        extra = max(1 / _independent_trials(people, matches), worst / growth)
         if (mean := rate + extra) >= 1:
             return float(low), 1.0
         size = mean * (1 - mean) / (variance + extra**2)
@@ -121,7 +123,7 @@ class RateEvidence:
         return float(low), float(high)
 
     def people_needed(self, limit: float) -> int | None:
-        """About how many more would put the interval on one side of `limit`; None if too many."""
+        """About how many more people would decide `limit`. It is None if that is too many."""
         return count_more_people(self.interval, self.people, limit) if self.pairs else None
 
 
@@ -155,7 +157,7 @@ class RatioEvidence:
         return lowest / (share * lowest + 1 - share), 1 / (share + (1 - share) * lowest_inverse)
 
     def people_needed(self, limit: float) -> int | None:
-        """How many more of the group, if the rest grow in proportion."""
+        """How many more people the group needs, if the rest grow in proportion."""
         if math.isnan(self.rate):
             return None
         return count_more_people(self.interval, self.group.people, limit)
@@ -209,6 +211,7 @@ def _lowest_fmr_bound(people: float, pairs: int, limit: float) -> float:
 
 
 def _lowest_quotient(top: float, top_low: float, bottom: float, bottom_high: float) -> float:
+    """The lower end of the interval of `top` over `bottom`, by Donner and Zou's formula."""
     if not top_low:
         return 0.0
     product, reach = top * bottom, top_low * (2 * top - top_low)
@@ -219,6 +222,7 @@ def _lowest_quotient(top: float, top_low: float, bottom: float, bottom_high: flo
 def count_more_people(
     interval: Callable[[float], tuple[float, float]], people: int, limit: float
 ) -> int | None:
+    """About how many people must be added for `interval` to lie on one side of `limit`."""
     for growth in _GROWTHS:
         low, high = interval(growth)
         if high <= limit or low > limit:
@@ -227,7 +231,7 @@ def count_more_people(
 
 
 def _rounded_up(count: float) -> int:
-    """To two digits."""
+    """Rounds a count up to two significant digits."""
     whole = math.ceil(count)
     step = 10 ** max(0, len(str(whole)) - 2)
     return int(math.ceil(whole / step) * step)
@@ -238,7 +242,7 @@ def _rounded_up(count: float) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Bootstrap:
-    """How to resample. `drawn` is the number of people."""
+    """The settings of a bootstrap. `drawn` is the number of people that each replicate draws."""
 
     replicates: int
     seed: int
@@ -324,7 +328,7 @@ class Thinner:
         pairs = block.where(possible)
         self._parts.append(pairs.where(draws[possible] < self._chance(pairs.scores)))
 
-    def finish(self, genuine: Pairs) -> "Resampler":
+    def finish(self, genuine: Pairs) -> "ThinnedPairs":
         below = self._curve.genuine - self._curve.genuine_accepted[2:-1:2][::-1]
         chances = KEPT / np.maximum(np.append(0, below), KEPT)
         parts = []
@@ -333,13 +337,15 @@ class Thinner:
             chance = chances[np.searchsorted(self._edges, some.scores, side="right")]
             parts.append(some.where(self._random.random(len(chance)) < chance))
         genuine, impostors = join(parts), join(self._parts)
-        return Resampler(
-            _Side(genuine, 1 / chances[np.searchsorted(self._edges, genuine.scores, side="right")]),
-            _Side(impostors, 1 / self._chance(impostors.scores)),
+        return ThinnedPairs(
+            _SortedPairs(
+                genuine, 1 / chances[np.searchsorted(self._edges, genuine.scores, side="right")]
+            ),
+            _SortedPairs(impostors, 1 / self._chance(impostors.scores)),
         )
 
 
-class _Side:
+class _SortedPairs:
     """Weighted genuine or impostor pairs, from the highest score down."""
 
     def __init__(self, pairs: Pairs, weights: np.ndarray) -> None:
@@ -356,10 +362,10 @@ class _Side:
         return float(running[above] / (running[-1] or math.nan))
 
 
-class Resampler:
+class ThinnedPairs:
     """Thinned pairs, sorted once so that each replicate only has to weight them."""
 
-    def __init__(self, genuine: _Side, impostors: _Side) -> None:
+    def __init__(self, genuine: _SortedPairs, impostors: _SortedPairs) -> None:
         self.sides = genuine, impostors
         self.edges = np.unique(genuine.rising)[::-1]
         self.places = [count_accepted(side.rising, self.edges) for side in self.sides]
@@ -368,7 +374,7 @@ class Resampler:
 class Replicate:
     """Thinned pairs, weighted by one draw of the people."""
 
-    def __init__(self, source: Resampler, copies: np.ndarray) -> None:
+    def __init__(self, source: ThinnedPairs, copies: np.ndarray) -> None:
         self._genuine, self._impostors = source.sides
         self._running = [side.running(copies) for side in source.sides]
         accepted = map(np.take, self._running, source.places)
@@ -420,7 +426,7 @@ class Estimate(float):
 
     @classmethod
     def of_draws(cls, values: ArrayLike, reason: str = "") -> "Estimate":
-        """From its value on each of `Bootstrap.draws`, of which the first is the data itself."""
+        """Takes a figure's value on each of `Bootstrap.draws`. The first is the data itself."""
         values = np.asarray(values, np.float64)
         return cls(values[0], values[1:], reason=reason)
 
@@ -466,13 +472,13 @@ class Runs(NamedTuple):
 
     @classmethod
     def of(cls, *seeds: Estimate) -> "Runs":
-        """With as many replicates as they all have."""
+        """Stacks the seeds' estimates, with as many replicates as they all have."""
         count = min(len(seed.replicates) for seed in seeds)
         return cls(np.array(seeds, float), np.array([seed.replicates[:count] for seed in seeds]))
 
 
 class Difference(NamedTuple):
-    """The interval and p are NaN where there are too few usable replicates."""
+    """A paired difference. Its interval and p are NaN if too few replicates are usable."""
 
     estimate: float
     low: float
@@ -515,5 +521,5 @@ def direction(found: Difference, better: str, *, relative: bool = False) -> str:
     if math.isnan(found.p):
         return "cannot tell"
     if found.p >= 1 - LEVEL:
-        return NO_DIFFERENCE
+        return "no detectable difference"
     return "better" if (found.estimate > relative) == (better == "higher") else "worse"

@@ -59,12 +59,12 @@ def draw(
 
 
 def high_percentile(values: np.ndarray) -> np.ndarray:
-    """Over the neighbourhoods, which are the first axis. One with no pairs is NaN, and left out."""
+    """The percentile over the neighbourhoods, which are the first axis. It leaves out NaNs."""
     return np.nanpercentile(values, PERCENTILE, axis=0)
 
 
 def impostor_pairs(photos: np.ndarray) -> np.ndarray:
-    """How many there are among people with these many photos each, along the first axis."""
+    """Counts the impostor pairs among people who have these many photos each (the first axis)."""
     return (photos.sum(axis=0) ** 2 - (photos**2).sum(axis=0)) // 2
 
 
@@ -105,7 +105,7 @@ class Population:
         return Pairs(*(values[order] for values in pairs))
 
     def tail(self, members: np.ndarray, threshold: float, fmr: float) -> "Tail":
-        """What gives the members' FMR at `threshold`, and their threshold for `fmr`."""
+        """Enough of the members' highest pairs for their FMR at `threshold`, or to set `fmr`."""
         photos = self.photos(members)
         depth = _TAIL_DEPTH * (allowed_errors(fmr, int(impostor_pairs(photos))) + 1)
         scores, a, b = self.highest_impostors(members, threshold, depth)
@@ -140,7 +140,7 @@ class Tail:
         return RateEvidence.of(len(matched.scores), self.impostors, own_matches, own_pairs)
 
     def fmrs(self, thresholds: np.ndarray) -> np.ndarray:
-        """At each of `thresholds`. Below the tail's end, the FMR is at least what this gives."""
+        """The FMR at each threshold. Below the tail's last score, it is only a lower bound."""
         rising = self.pairs.scores[::-1]
         above = len(rising) - np.searchsorted(rising, thresholds.astype(np.float32), side="right")
         return above / (self.impostors or math.nan)
@@ -185,7 +185,7 @@ class GenuineScores:
         return cls(people, faces.ravel(), np.tile(population.templates.pair_scores(*faces), 2))
 
     def refusals(self, members: np.ndarray, thresholds: np.ndarray) -> Errors:
-        """A pair counts for each of its faces that is a member.
+        """Counts the members' refused pairs. A pair counts for each of its faces that is a member.
 
         Asking for both would leave out the pairs that look least alike, which are the refused ones.
         """
@@ -211,10 +211,6 @@ class LookalikeEvidence:
 
     each: Sequence[RateEvidence]
 
-    @classmethod
-    def of(cls, tails: Sequence[Tail], threshold: float) -> "LookalikeEvidence":
-        return cls([tail.evidence(threshold) for tail in tails])
-
     @functools.cached_property
     def _measured(self) -> list[RateEvidence]:
         return [own for own in self.each if own.pairs]
@@ -225,8 +221,13 @@ class LookalikeEvidence:
         return float(high_percentile(rates)) if self._measured else math.nan
 
     @property
+    def median(self) -> float:
+        """The rate of the median neighbourhood, which is what look-alikes usually cost."""
+        return float(np.nanmedian([own.rate for own in self.each]))
+
+    @property
     def group(self) -> RateEvidence:
-        """That of the neighbourhood whose rate is nearest to the percentile."""
+        """The evidence of the neighbourhood whose rate is nearest to the percentile."""
         rate, nobody = self.rate, RateEvidence.of(0, 0, np.zeros(1), np.zeros(1))
         return min(self._measured, key=lambda own: abs(own.rate - rate), default=nobody)
 
@@ -261,7 +262,13 @@ class FoundFaces:
 
 @dataclasses.dataclass(frozen=True)
 class _Candidate:
-    """`reach` is every face of the joined neighbourhoods. `usual` is the median one's FMR."""
+    """A cluster of overlapping neighbourhoods that may be a group.
+
+    Attributes:
+        core: the faces that are in at least half of those neighbourhoods.
+        reach: the faces that are in any of them.
+        usual: the FMR of the median neighbourhood of that size.
+    """
 
     core: np.ndarray
     reach: np.ndarray
@@ -279,7 +286,7 @@ class _Half:
         self._owners = scipy.sparse.csr_array((np.ones(len(rows)), (self.people, rows)))
 
     def fmrs(self, masks: np.ndarray) -> np.ndarray:
-        """Of each mask's faces in this half. One with no pairs has 0."""
+        """The FMR among each mask's faces in this half. It is 0 where they have no pairs."""
         chosen = np.ascontiguousarray((masks & self.faces).T, "f4")
         matches = np.einsum("fm,fm->m", chosen, self._matches @ chosen, dtype="f8")
         return matches / np.maximum(impostor_pairs(self._owners @ chosen), 1)
@@ -305,7 +312,7 @@ class _Half:
 def find_groups(
     population: Population, looks: np.ndarray, measured: np.ndarray, threshold: float, seed: int
 ) -> list[FoundFaces]:
-    """The worst first. Only the `measured` faces count, but any face can be a member."""
+    """Finds groups, the worst first. Only `measured` faces count, but any can be a member."""
     generator = np.random.default_rng([seed, 1])
     in_first = (generator.permutation(population.num_people) % 2 == 0)[population.people]
     first = _Half(population, measured & in_first, threshold)

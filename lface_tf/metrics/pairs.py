@@ -12,7 +12,7 @@ from lface_tf.errors import LfaceError
 
 MAX_GENUINE = 20_000_000
 _BLOCK, _ROWS = 4_000_000, 512
-_PROBES = 32_768
+_SAMPLE = 32_768
 
 
 class Pairs(NamedTuple):
@@ -37,6 +37,11 @@ def first_of_each(people: np.ndarray, count: int) -> np.ndarray:
     order = np.argsort(people, kind="stable")
     rank = np.arange(len(people)) - np.searchsorted(people[order], people[order])
     return order[rank < count]
+
+
+def sort_keys(vectors: np.ndarray) -> np.ndarray:
+    """A number for each vector, which puts images in one order however they were listed."""
+    return vectors @ np.sin(np.arange(1, vectors.shape[1] + 1))
 
 
 def join(parts: list[Pairs]) -> Pairs:
@@ -69,9 +74,9 @@ class ListedPairs:
     def impostors_per_person(self) -> np.ndarray:
         return next(self.impostors()).per_person(self.num_people)
 
-    def probes(self) -> np.ndarray:
-        """Scores spread over the range of all the scores."""
-        return np.sort(self.pairs.scores)[:: -1 - len(self.same) // _PROBES]
+    def sample_scores(self) -> np.ndarray:
+        """Some of the scores, which cover the range of them all."""
+        return np.sort(self.pairs.scores)[:: -1 - len(self.same) // _SAMPLE]
 
 
 class AllPairs:
@@ -79,12 +84,12 @@ class AllPairs:
 
     Attributes:
         templates, people: the images, person by person.
-        keys: a number from each image's vector, which orders images however they were listed.
+        keys: the images' `sort_keys`.
         images: how many each person has.
     """
 
     def __init__(self, templates: Templates, people: np.ndarray, num_people: int) -> None:
-        keys = templates.vectors @ np.sin(np.arange(1, templates.vectors.shape[1] + 1))
+        keys = sort_keys(templates.vectors)
         self._order = np.lexsort((keys, people))
         self.templates, self.keys = templates.take(self._order), keys[self._order]
         self.people = people[self._order].astype(np.int32)
@@ -106,7 +111,7 @@ class AllPairs:
         return [slice(ends[person] - self.images[person], ends[person]) for person in people]
 
     def own_scores(self, rows: slice) -> Iterator[tuple[slice, np.ndarray]]:
-        """Some of one person's images against all of them. Each pair is there once; others NaN."""
+        """Scores one person's images against each other, in blocks. A repeated pair is NaN."""
         own = self.templates.take(rows)
         columns = np.arange(len(own.offsets))
         for start in range(0, len(columns), _ROWS):
@@ -147,29 +152,11 @@ class AllPairs:
     def impostors_per_person(self) -> np.ndarray:
         return self.images * (len(self.people) - self.images)
 
-    def probes(self) -> np.ndarray:
-        """Scores spread over the range of all the scores."""
+    def sample_scores(self) -> np.ndarray:
+        """Some of the scores, which cover the range of them all."""
         count = len(self.people)
-        rows = np.random.default_rng(0).integers(count, size=(2, min(_PROBES, count**2)))
+        rows = np.random.default_rng(0).integers(count, size=(2, min(_SAMPLE, count**2)))
         return self.templates.pair_scores(*rows)
-
-
-@dataclasses.dataclass(frozen=True)
-class Pooled:
-    """Several sets of pairs as one, for a curve and a threshold."""
-
-    parts: list[AllPairs]
-
-    @property
-    def genuine(self) -> Pairs:
-        return join([part.genuine for part in self.parts])
-
-    def impostors(self) -> Iterator[Pairs]:
-        for part in self.parts:
-            yield from part.impostors()
-
-    def probes(self) -> np.ndarray:
-        return np.concatenate([part.probes() for part in self.parts])
 
 
 Trials = ListedPairs | AllPairs

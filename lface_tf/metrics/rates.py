@@ -9,12 +9,12 @@ them, which moves no rate by more than 1e-6.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import numpy as np
 
-from lface_tf.metrics.pairs import Pairs, Pooled, Trials
+from lface_tf.metrics.pairs import Pairs, Trials
 
 Rate = Literal["fmr", "fnmr"]
 RATES: tuple[Rate, ...] = ("fmr", "fnmr")
@@ -26,6 +26,11 @@ _EDGES = 2_000_000
 def allowed_errors(fmr: float, impostors: float) -> int:
     """The most false matches within `fmr`."""
     return math.floor(fmr * impostors * (1 + 1e-12))
+
+
+def supports(impostors: float, fmr: float) -> bool:
+    """Whether there are enough impostor pairs to set a threshold for `fmr`."""
+    return allowed_errors(fmr, impostors) >= MIN_ERRORS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,9 +89,11 @@ def count_accepted(scores: np.ndarray, edges: np.ndarray) -> np.ndarray:
     return np.concatenate([[0], len(scores) - below.ravel(), [len(scores)]]).astype(np.int64)
 
 
-def measure_curve(trials: Trials | Pooled) -> Curve:
+def measure_curve(trials: Trials) -> Curve:
     genuine = np.sort(trials.genuine.scores)
-    edges = np.unique(np.append(genuine[:: 1 + len(genuine) // _EDGES], trials.probes()))[::-1]
+    edges = np.unique(np.append(genuine[:: 1 + len(genuine) // _EDGES], trials.sample_scores()))[
+        ::-1
+    ]
     impostors = np.zeros(2 * len(edges) + 2, np.int64)
     for block in trials.impostors():
         scores = np.sort(block.scores, axis=None)
@@ -96,12 +103,12 @@ def measure_curve(trials: Trials | Pooled) -> Curve:
     return Curve(edges, count_accepted(genuine, edges), impostors)
 
 
-def threshold_at(trials: Trials | Pooled, curve: Curve, fmr: float) -> float:
+def threshold_at(trials: Trials, curve: Curve, fmr: float) -> float:
     """The lowest threshold whose FMR is within `fmr`: an impostor's exact score."""
     return thresholds_at(trials, curve, [fmr])[0]
 
 
-def thresholds_at(trials: Trials | Pooled, curve: Curve, fmrs: Sequence[float]) -> list[float]:
+def thresholds_at(trials: Trials, curve: Curve, fmrs: Sequence[float]) -> list[float]:
     """`threshold_at` for each of `fmrs`, in one pass over the pairs."""
     allowed = np.minimum([curve.allowed(fmr) for fmr in fmrs], int(curve.impostors) - 1)
     entries = np.searchsorted(curve.impostors_accepted, allowed, side="right")
@@ -118,56 +125,6 @@ def thresholds_at(trials: Trials | Pooled, curve: Curve, fmrs: Sequence[float]) 
         float(np.sort(np.concatenate(between[at]))[-1 - rank] if at % 2 else edges[at // 2])
         for at, rank in zip(entries, ranks, strict=True)
     ]
-
-
-@dataclasses.dataclass(frozen=True)
-class SafeThreshold:
-    """The lowest threshold at which everyone's FMR and every group's are within a target.
-
-    Attributes:
-        fnmr: everyone's, at the safe threshold.
-        set_by: the group that needs it, or None where everyone's own threshold is already safe.
-        left_out: the groups with too few impostor pairs to set a threshold on.
-        worst_group: of the others, the one most falsely matched at everyone's own threshold.
-        worst_over_target: its FMR there, over the target. NaN where there is no such group.
-    """
-
-    threshold: float
-    fnmr: float
-    set_by: str | None
-    left_out: list[str]
-    worst_group: str | None
-    worst_over_target: float
-
-
-def supports(impostors: float, fmr: float) -> bool:
-    """Whether there are enough impostor pairs to set a threshold for `fmr`."""
-    return allowed_errors(fmr, impostors) >= MIN_ERRORS
-
-
-def safe_threshold(
-    trials: Trials, groups: Mapping[str, np.ndarray], fmr: float, shared: float | None = None
-) -> SafeThreshold:
-    """`groups` holds masks for `trials.within`. `shared` is everyone's threshold, if known."""
-    if shared is None:
-        shared = threshold_at(trials, measure_curve(trials), fmr)
-    needed, rates = dict[str, float](), dict[str, float]()
-    for name, mask in sorted(groups.items()):
-        part = trials.within(mask)
-        if supports(part.num_impostors, fmr):
-            matched = np.concatenate([b.scores[b.scores > shared] for b in part.impostors()])
-            rates[name] = len(matched) / part.num_impostors
-            if (excess := len(matched) - allowed_errors(fmr, part.num_impostors)) > 0:
-                needed[name] = float(np.partition(matched, excess - 1)[excess - 1])
-    threshold, genuine = max(needed.values(), default=shared), trials.genuine.scores
-    return SafeThreshold(
-        threshold,
-        int(np.count_nonzero(genuine <= threshold)) / (len(genuine) or math.nan),
-        max(needed, key=needed.__getitem__, default=None),
-        [name for name in groups if name not in rates],
-        max(rates, key=rates.__getitem__, default=None),
-        max(rates.values(), default=math.nan) / fmr,
-    )
 
 
 @dataclasses.dataclass(frozen=True)

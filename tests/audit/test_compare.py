@@ -198,6 +198,12 @@ def test_without_labels_a_group_that_either_audit_found_is_measured_with_both():
         assert [own["verdict"] for own in changes.values()][:2] == [verdict] * 2
         assert changes["found group 1 of unfair"][side] == last.lookalikes.groups[0].fmr
     assert changes["found group 1 of unfair"]["after"] < 0.01
+    flags = [
+        own["enough_data"] for own in better["group_changes"]["fair"] if own["kind"] == "found"
+    ]
+    row = next(own for own in last.by_group if own["group"] == "found group 1")
+    assert flags[:2] == [row["fmr_enough_data"], row["fnmr_enough_data"]]
+    assert better["entries"]["unfair"]["metrics"]["eer"]["mean"] == last.eer
 
 
 def test_it_keeps_an_audits_warning_and_does_not_approve_on_the_cohort():
@@ -236,3 +242,12 @@ def test_the_missed_faces_of_format_1_still_count():
     upgrade_evaluation(content, replicates)
     assert (content["fnmr"], content["groups"]["a"]["fnmr"], "eer" in content) == (0.3, 0.4, False)
     assert [replicates.get(key) for key in keys] == [[0], None, [2]]
+
+
+def test_a_threshold_on_distances_is_shown_as_its_audit_shows_it(tmp_path):
+    for name, threshold in (("near", 0.4), ("far", 0.6)):
+        rows = "".join(f"{n / 100},{int(n < 50)}\n" for n in range(100))
+        scores = write(tmp_path / f"{name}.csv", f"score,same\n{rows}")
+        lf.evaluate(scores=scores, distances=True, threshold=threshold, bootstrap=20, output=name)
+    said = " ".join(repr(lf.compare("near", "far")).split())
+    assert "a distance of 0.4000 for “near” and a distance of 0.6000 for “far”" in said

@@ -41,13 +41,10 @@ def test_rates_replicates_and_growth_match_naive_loops(monkeypatch):
         return rates
 
     def measured(draw):
-        rates = {("threshold",): found.thresholds[draw]}
-        for key, own in {
-            (): found.everyone,
-            ("groups", "crowded"): found.groups["crowded"],
-        }.items():
-            rates |= {(*key, name): getattr(own, name)[draw] for name in ("rank1", "fnir", "fpir")}
-        return rates
+        rates = {("threshold",): found.threshold}
+        for key, own in {(): found, ("groups", "crowded"): found.groups["crowded"]}.items():
+            rates |= {(*key, name): getattr(own, name) for name in ("rank1", "fnir", "fpir")}
+        return {key: [own, *own.replicates][draw] for key, own in rates.items()}
 
     whole = expected(list(scores))
     assert measured(0) == pytest.approx(whole)
@@ -55,8 +52,8 @@ def test_rates_replicates_and_growth_match_naive_loops(monkeypatch):
     for number, copies in enumerate(person_weights(24, 2, 3), 1):
         drawn = expected([i for i in scores for _ in range(int(copies[people[i]]))])
         assert measured(number) == pytest.approx(drawn)
-    assert list(found.growth) == [1, 3, 8]
-    for size, fpir in found.growth.items():
+    assert list(dict(found.growth)) == [1, 3, 8]
+    for size, fpir in found.growth:
         admitted = [
             max(own[p] for p in some) > whole["threshold",] + 1e-7
             for some in itertools.combinations(gallery, size)
@@ -69,5 +66,5 @@ def test_rates_replicates_and_growth_match_naive_loops(monkeypatch):
 def test_a_tie_is_wrong_and_no_strangers_give_no_threshold():
     people, enrolled = np.array([0, 1, 0, 1]), np.array([True, True, False, False])
     found = identify(Search(Templates.of(np.ones((4, 2))), people, 2, enrolled, ~enrolled, {}), 0.1)
-    assert found.everyone.rank1 == [0]
-    assert np.isnan([found.thresholds, found.everyone.fpir, found.everyone.fnir]).all()
+    assert found.rank1 == 0
+    assert np.isnan([found.threshold, found.fpir, found.fnir]).all()

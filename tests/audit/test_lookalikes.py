@@ -127,3 +127,18 @@ def test_a_limit_for_every_group_covers_a_found_group_beside_the_labels(limit):
     verdicts = {row["group"]: row["verdict"] for row in result.by_group}
     assert (result.verdict, verdicts["found group 1"]) == ("fails", "fails")
     assert verdicts["odd"] != "fails" and result.worst_group["fmr"] == "found group 1"
+
+
+def test_a_list_gives_no_rate_of_pairs_that_it_does_not_hold(tmp_path):
+    vectors, features = faces(5)
+    np.savez(tmp_path / "e.npz", paths=PATHS, embeddings=vectors, features=features)
+    rows = [
+        f"{PATHS[n]},{PATHS[n + 1]},1\n{PATHS[n]},{PATHS[n + 600]},0\n" for n in range(0, 400, 2)
+    ]
+    pairs = write(tmp_path / "pairs.csv", "path_a,path_b,same\n" + "".join(rows))
+    result = lf.evaluate(
+        embeddings=tmp_path / "e.npz", pairs=pairs, threshold=0.7, max_group_fmr=0.06, bootstrap=0,
+        output=tmp_path / "audit",
+    )  # fmt: skip
+    assert (result.impostor, result.false_matches, result.by_group) == (200, 0, [])
+    assert result.verdict == "undecided" and "audit all pairs" in " ".join(repr(result).split())

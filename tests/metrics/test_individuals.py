@@ -34,7 +34,7 @@ def test_the_spread_is_the_covariance_over_every_way_to_halve(monkeypatch):
         both.append(np.mean([error(h) * error([i for i in own if i not in h]) for h in halves]))
         whole.append(error(own))
     variance = np.mean(both) - np.mean([a * b for a, b in itertools.permutations(whole, 2)])
-    assert found.spread == pytest.approx(variance**0.5)
+    assert found.figures()["spread"] == pytest.approx(variance**0.5)
     assert found.errors[np.argsort(found.people)] == pytest.approx(whole)
     pairs = np.triu(people[:, None] == people, 1), people[:, None] < people
     fmr, fnmr = naive.rates(*(cosines[mask] for mask in pairs), found.threshold)
@@ -62,8 +62,8 @@ def test_noise_is_not_taken_for_inequality(unequal):
     generator, truth = np.random.default_rng(0), true_errors(unequal)
     found = [individuals(people_of_known_error(generator, 200, 4, unequal), 0.98) for _ in range(8)]
     assert np.mean([f.errors.std() for f in found]) > truth.std() + 0.035
-    assert np.mean([f.spread for f in found]) == pytest.approx(truth.std(), abs=0.012)
-    worst = np.mean([f.worst_tenth for f in found])
+    assert np.mean([f.figures()["spread"] for f in found]) == pytest.approx(truth.std(), abs=0.012)
+    worst = np.mean([f.figures()["worst_tenth"] for f in found])
     if unequal:  # Half a person's photos find the worst imperfectly, so it never overstates.
         assert 1.8 * truth.mean() < worst < truth[-2000:].mean()
     else:
@@ -82,4 +82,4 @@ def test_the_spreads_interval_covers_the_truth():
 
 def test_too_few_photos_give_no_figure():
     found = individuals(people_of_known_error(np.random.default_rng(0), 30, 3, 1))
-    assert np.isnan([found.spread, found.worst_tenth]).all()
+    assert np.isnan([*found.figures().values()]).all()

@@ -42,7 +42,7 @@ def test_known_equal_error_rates(genuine, impostor, eer):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_the_curve_matches_naive_loops_with_and_without_ties(seed, monkeypatch):
-    monkeypatch.setattr(trials, "_PROBES", 3)
+    monkeypatch.setattr(trials, "_SAMPLE", 3)
     generator = np.random.default_rng(seed)
     genuine, impostor = (
         generator.normal(m, 1, generator.integers(1, 60)).round(seed % 4) for m in (1, 0)
@@ -178,7 +178,7 @@ def test_fewer_edges_keep_the_curve_within_their_spacing(monkeypatch):
     pairs = listed(generator.normal(1, 1, 5000), generator.normal(0, 1, 5000))
     exact = measure_curve(pairs)
     monkeypatch.setattr(curves, "_EDGES", 500)
-    monkeypatch.setattr(trials, "_PROBES", 3)
+    monkeypatch.setattr(trials, "_SAMPLE", 3)
     rough = measure_curve(pairs)
     assert len(rough.edges) < 510
     assert (rough.eer, rough.auc) == pytest.approx((exact.eer, exact.auc), abs=2 / 500)

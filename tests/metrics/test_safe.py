@@ -5,10 +5,10 @@ import itertools
 import naive
 import numpy as np
 import pytest
+from audits import performance
 from samples import synthetic_faces
 
 from lface_tf.metrics.pairs import ListedPairs, Pairs
-from lface_tf.metrics.rates import safe_threshold
 
 
 @pytest.mark.parametrize("decimals", [1, 7])
@@ -20,7 +20,7 @@ def test_it_is_the_lowest_threshold_at_which_every_group_is_within_the_target(de
     members = {"crowded": people < 10, "sparse": people >= 10, "tiny": people < 3}
     groups = {name: mask[a] & mask[b] for name, mask in members.items()}
     trials = ListedPairs(Pairs(scores, people[a], people[b]), same, 20)
-    found = safe_threshold(trials, groups, 0.05)
+    found = performance(trials, groups, 0.05).safe
 
     sets = [scores[~same], *(scores[~same & groups[name]] for name in ("crowded", "sparse"))]
     lowest = min(cut for cut in scores if all(np.mean(own > cut) <= 0.05 for own in sets))
@@ -29,5 +29,5 @@ def test_it_is_the_lowest_threshold_at_which_every_group_is_within_the_target(de
     shared = naive.threshold(sets[0], 0.05)
     assert found.worst_over_target == pytest.approx(np.mean(sets[1] > shared) / 0.05)
 
-    easy = safe_threshold(trials, {"easy": scores < shared}, 0.05)
+    easy = performance(trials, {"easy": scores < shared}, 0.05).safe
     assert (easy.threshold, easy.set_by) == (shared, None)
