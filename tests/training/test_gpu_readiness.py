@@ -127,8 +127,8 @@ def test_an_export_decodes_on_the_cpu_and_is_checked_without_tf32(trained, tmp_p
     assert loops and all("CPU" in node.device for node in loops)
 
     during = []
-    monkeypatch.setattr(export, "serving_module", lambda _: made)
-    monkeypatch.setattr(export, "_check", lambda *_: during.append(enabled()))
+    monkeypatch.setattr("lface_tf.serving.signatures.serving_module", lambda _: made)
+    monkeypatch.setattr(export, "_check_saved_model", lambda *_: during.append(enabled()))
     export.export_saved_model(model, tmp_path)
     assert during == [False] and enabled()
 
