@@ -288,7 +288,7 @@ class Gallery:
             remedy = f"Make one with `lface calibrate --method=isolation`. {_HOW_TO_COPY}"
         raise LfaceError(
             f"{self._path} has no calibration, so it names and enrols nobody: it could take one "
-            f"stranger in four for a member, among faces such as small children's. {remedy} "
+            f"stranger in three for a member, among faces such as small children's. {remedy} "
             "To accept the risk instead, say `uncalibrated`."
         )
 

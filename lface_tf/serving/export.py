@@ -191,13 +191,15 @@ def _export_file(model: LoadedModel, config: ExportConfig) -> Path:
     path = Path(config.output)
     _check_portable(model, config)
     pixels = probe_images(model.info.image_size)[1]
+    embeddings, features = model.embed_with_features(pixels)
+    # The gate is opened here, since it cannot survey the model while a graph is being traced.
+    refused = _refused(model, embeddings) if model.calibration else np.zeros(len(pixels), bool)
     with native_log_hidden(), exact_float32():
         if config.format == "onnx":
             content, outputs = portable.to_onnx(model, pixels, config.channels_first)
         else:
             content, outputs = portable.to_litert(model, pixels)
-    embeddings, features = model.embed_with_features(pixels)
-    vectors, offsets = model.templates(embeddings, features)
+    vectors, offsets = model.templates(embeddings, features).refusing(refused)
     offline = {"embedding": embeddings, "vector": vectors, "offset": offsets}
     for name, values in outputs.items():
         check_agreement(name, values, offline[name])
@@ -244,9 +246,7 @@ def _check_saved_model(loaded: Any, model: LoadedModel) -> None:
     # The network is checked alone first, since the gate may refuse every one of these faces.
     check_agreement("embedding", loaded.embedder.embed(pixels).numpy(), embeddings)
 
-    ok = np.ones(len(files), bool)
-    if model.info.quality_gate:
-        ok = np.array([not faults for faults in model.gate.faults(embeddings, [()] * len(files))])
+    ok = ~_refused(model, embeddings)
     served = ask("embed_pixels", "embedding", pixels=pixels)
     check_agreement("embedding from embed_pixels", served, embeddings * ok[:, None])
     served = ask("serving_default", "embedding", image_bytes=files)
@@ -260,6 +260,13 @@ def _check_saved_model(loaded: Any, model: LoadedModel) -> None:
         photos = [real_face(), b"not a photo"]
         served = ask("embed_photos", "embedding", image_bytes=photos)
         check_photos(served, model.embed_photos(photos).embeddings)
+
+
+def _refused(model: LoadedModel, embeddings: np.ndarray) -> np.ndarray:
+    """Marks the probe faces that the model's gate refuses. Their pixels have no fault."""
+    if not model.info.quality_gate:
+        return np.zeros(len(embeddings), bool)
+    return np.array(list(map(bool, model.gate.faults(embeddings, [()] * len(embeddings)))))
 
 
 def check_agreement(what: str, exported: np.ndarray, offline: np.ndarray) -> None:

@@ -1,7 +1,8 @@
 """Converts a model to ONNX or LiteRT.
 
 Either file takes aligned float32 RGB `pixels` from 0 to 255, and gives their `embedding`. With a
-calibration it gives a template's `vector` and `offset` too. Neither finds faces or has a gate.
+calibration it gives a template's `vector` and `offset` too, which match nothing if the quality gate
+refuses the crop. `embedding` is always the bare network's. Neither file finds faces.
 """
 
 from __future__ import annotations
@@ -12,10 +13,13 @@ import numpy as np
 import onnx
 import tensorflow as tf
 
+from lface_tf.faces import quality
+from lface_tf.faces.served import GraphOps
+from lface_tf.formats.images import NO_MATCH
 from lface_tf.models.model import LoadedModel
 from lface_tf.models.record import ONNX_ALIGNMENT_KEY
 from lface_tf.onnx_session import Session
-from lface_tf.serving.signatures import Tensors, templates_of
+from lface_tf.serving.signatures import Tensors, is_refused, templates_of
 
 THRESHOLD_KEY, FINGERPRINT_KEY = "lface_threshold", "lface_fingerprint"
 # A file's bytes, and what the file gives for some crops in its own runtime.
@@ -91,7 +95,14 @@ def _function(model: LoadedModel) -> Any:
             return {"embedding": embedder.embed_floats(pixels)}
         crops = tf.cast(tf.clip_by_value(pixels, 0, 255) + 0.5, tf.uint8)
         cohort = {name: tf.constant(a) for name, a in model.calibration.cohort.arrays().items()}
-        return templates_of(crops, model, embedder, appearance, cohort)
+        made = templates_of(crops, model, embedder, appearance, cohort)
+        if model.info.quality_gate:
+            # LiteRT's converter fails on a loop over the crops.
+            empty = tf.vectorized_map(lambda crop: quality.emptiness(GraphOps(), crop), crops)
+            poor = is_refused(model.gate, made["embedding"], tf.reduce_any(empty, 1))
+            made["vector"] = tf.where(poor[:, None], 0.0, made["vector"])
+            made["offset"] = tf.where(poor, NO_MATCH, made["offset"])
+        return made
 
     signature = [tf.TensorSpec((None, size, size, 3), tf.float32, "pixels")]
     return tf.function(outputs, signature, autograph=False)

@@ -181,15 +181,18 @@ def _judge(gate: Gate | None) -> Any:
     def judge(faces: Tensors, embeddings: tf.Tensor) -> tf.Tensor:
         said = faces["status"]
         if gate:
-            poor = faces["empty"] | _is_refused(gate, embeddings, faces["shortfalls"])
+            counted = [fault not in gate.waived for fault in quality.LEAST]
+            poor_pixels = faces["empty"] | tf.reduce_any(faces["shortfalls"] & counted, 1)
+            poor = is_refused(gate, embeddings, poor_pixels)
             said = tf.where(poor & (said == images.OK), images.LOW_QUALITY, said)
         return tf.where(faces["several_faces"], images.SEVERAL_FACES, said)
 
     return judge
 
 
-def _is_refused(gate: Gate, embeddings: tf.Tensor, shortfalls: tf.Tensor) -> tf.Tensor:
-    poor = tf.reduce_any(shortfalls & [fault not in gate.waived for fault in quality.LEAST], 1)
+def is_refused(gate: Gate, embeddings: tf.Tensor, poor_pixels: tf.Tensor) -> tf.Tensor:
+    """Marks the faces whose pixels are poor, and those that lie in one of the gate's places."""
+    poor = poor_pixels
     for place in gate.places.values():
         poor |= place.holds(keras.ops, embeddings)
     return poor

@@ -178,6 +178,9 @@ def test_the_served_graph_refuses_the_same_faces():
     }
     gate, short = Gate(places, ("blurred",)), generator.random((50, 3)) < 0.2
     offline = gate.faults(faces, [np.compress(row, list(quality.LEAST)) for row in short])
-    served = signatures._is_refused(gate, tf.constant(faces), tf.constant(short))
+    read = {"status": ["ok"] * 50, "shortfalls": short}
+    read |= dict.fromkeys(("empty", "several_faces"), np.zeros(50, bool))
+    read = {name: tf.constant(values) for name, values in read.items()}
+    served = signatures._judge(gate)(read, tf.constant(faces)) != "ok"
     assert served.numpy().tolist() == list(map(bool, offline))
     assert {*itertools.chain(*offline)} == {"a", "b", "too small", "too dark"} and not all(offline)

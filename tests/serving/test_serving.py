@@ -324,11 +324,13 @@ def test_portable_exports_agree_in_their_own_runtime(
     source = export if calibrated else trained
     said = lface("export", f"--model={source}", f"--format={kind}", f"--output={tmp_path}/m")
     pixels = np.stack([Cropper(32).crop(p).pixels for p in photos.glob("p001/*")])
+    pixels[0], pixels[1] = 0, np.random.default_rng(0).integers(256, size=pixels[1].shape)
     model, found = load_model(source), run(tmp_path / "m", pixels.astype("f4"))
     expected = {"embedding": load_model(trained).embed(pixels)}
     if calibrated:
-        expected["vector"], expected["offset"] = model.templates(expected["embedding"])
-        assert expected["offset"].any() and f"{model.info.threshold:.6f}" in said
+        expected["vector"], expected["offset"] = model.embed_photos(list(pixels)).templates
+        assert (expected["offset"] == 100).tolist() == [True, True, False, False, False, False]
+        assert expected["offset"][2:].any() and f"{model.info.threshold:.6f}" in said
     assert found.keys() == expected.keys()
     for name, values in expected.items():
         np.testing.assert_allclose(found[name], values, atol=1e-4)
