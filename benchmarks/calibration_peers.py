@@ -8,7 +8,7 @@ from scipy.special import expit
 from sklearn.cluster import KMeans
 from sklearn.linear_model import LogisticRegression
 
-from lface_tf.calibration.templates import Templates
+from lface_tf.metrics.templates import Templates
 
 
 @dataclasses.dataclass(frozen=True)

@@ -28,10 +28,10 @@ import numpy as np
 import lface_tf as lf
 from lface_tf.calibration.fitting import find_looks
 from lface_tf.calibration.formulas import CohortSample
-from lface_tf.calibration.templates import Templates, unit
 from lface_tf.formats.attributes import read_attributes
 from lface_tf.formats.embeddings import read_embeddings, write_embeddings
 from lface_tf.metrics.lookalikes import draw
+from lface_tf.metrics.templates import Templates, unit
 
 FMR = 1e-3
 GROUPS = ("Male", "Female", "Asian", "White", "Black", "Youth", "Middle Aged", "Senior")

@@ -20,9 +20,9 @@ from scipy.optimize import brentq
 
 from lface_tf.audit.dataset import AuditSet
 from lface_tf.audit.groups import draw_neighbourhoods
-from lface_tf.calibration.templates import Templates, unit
 from lface_tf.formats.embeddings import Embeddings, read_embeddings
 from lface_tf.metrics.lookalikes import Population, find_groups
+from lface_tf.metrics.templates import Templates, unit
 
 FMR, RUNS, PLANTINGS = 1e-3, 20, 5
 

@@ -19,10 +19,10 @@ import numpy as np
 from cohorts import found_group, owners, read
 
 import lface_tf as lf
-from lface_tf.calibration.templates import unit
 from lface_tf.gallery.enrolling import Applicant, judge
 from lface_tf.gallery.index import Index
 from lface_tf.gallery.threshold import ImpostorScores, find_thresholds
+from lface_tf.metrics.templates import unit
 from lface_tf.models.record import ModelInfo
 
 FPIR = 0.01

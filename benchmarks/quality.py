@@ -19,7 +19,6 @@ from damage import DAMAGE, things
 from PIL import Image
 
 import lface_tf as lf
-from lface_tf.calibration.templates import unit
 from lface_tf.faces import quality, ruins
 from lface_tf.faces.crops import Crop, Cropper
 from lface_tf.formats.attributes import read_attributes
@@ -27,6 +26,7 @@ from lface_tf.formats.embeddings import read_embeddings
 from lface_tf.formats.image_lists import read_landmarks
 from lface_tf.formats.protocols import read_pairs
 from lface_tf.metrics.rates import cross_validate
+from lface_tf.metrics.templates import unit
 from lface_tf.models.gate import Survey, find_gate
 
 # The gate's own ruins that resemble each kind of damage. It has none like the others.

@@ -16,11 +16,11 @@ import lface_tf as lf
 from lface_tf.audit.groups import labelled_rows
 from lface_tf.audit.settings import RateLimits
 from lface_tf.audit.verdict import judge
-from lface_tf.calibration.templates import Templates
 from lface_tf.formats.embeddings import read_embeddings
 from lface_tf.formats.folders import person_of
 from lface_tf.metrics.pairs import AllPairs, ListedPairs, Pairs, first_of_each, join
 from lface_tf.metrics.rates import count_errors, measure_curve, threshold_at
+from lface_tf.metrics.templates import Templates
 
 # What is limited, the group's people, and the rate at the limit. For a ratio it is the others'.
 CASES = (

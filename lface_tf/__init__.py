@@ -27,7 +27,7 @@ _MODULES = {
     "MarginHead": "heads.base",
     "MixFairFace": "heads.baselines",
     "Penalty": "heads.lookalike",
-    "Templates": "calibration.templates",
+    "Templates": "metrics.templates",
     "audit": "audit.evaluate",
     "calibrate": "calibration.calibrate",
     "compare": "audit.compare",
@@ -50,7 +50,6 @@ if TYPE_CHECKING:  # For editors and mypy. A test keeps it equal to the table.
     from lface_tf.calibration.calibrate import calibrate as calibrate
     from lface_tf.calibration.calibration import Calibration as Calibration
     from lface_tf.calibration.monitor import monitor as monitor
-    from lface_tf.calibration.templates import Templates as Templates
     from lface_tf.data.prepare import prepare as prepare
     from lface_tf.errors import LfaceError as LfaceError
     from lface_tf.gallery.gallery import Gallery as Gallery
@@ -68,6 +67,7 @@ if TYPE_CHECKING:  # For editors and mypy. A test keeps it equal to the table.
     from lface_tf.heads.lookalike import Penalty as Penalty
     from lface_tf.heads.model import FaceModel as FaceModel
     from lface_tf.heads.registry import register_head as register_head
+    from lface_tf.metrics.templates import Templates as Templates
     from lface_tf.models.embed import embed as embed
     from lface_tf.models.import_model import import_model as import_model
     from lface_tf.models.model import LoadedModel as LoadedModel

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from lface_tf.calibration.templates import unit
 from lface_tf.errors import LfaceError
 from lface_tf.formats.networks import proto
+from lface_tf.metrics.templates import unit
 from lface_tf.threads import map_ahead, thread_count
 
 # Unless this is set before ONNX Runtime is imported, it starts a thread that reports its use to

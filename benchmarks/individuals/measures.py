@@ -7,11 +7,11 @@ from methods import Method
 from people import Split
 from scipy.special import softmax
 
-from lface_tf.calibration.templates import Templates, unit
 from lface_tf.metrics.fairness import individuals
 from lface_tf.metrics.intervals import Replicate, Thinner, pair_weights, person_weights
 from lface_tf.metrics.pairs import AllPairs, Pairs
 from lface_tf.metrics.rates import measure_curve, threshold_at
+from lface_tf.metrics.templates import Templates, unit
 
 # One stranger in 25 then passes as one of 400 known people.
 STRICT_FMR = 1e-4

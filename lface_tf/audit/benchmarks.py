@@ -21,7 +21,6 @@ from PIL import Image
 
 from lface_tf import text
 from lface_tf.audit.settings import DEFAULT_FMR
-from lface_tf.calibration.templates import unit
 from lface_tf.errors import LfaceError
 from lface_tf.faces.align import template_frame
 from lface_tf.faces.crops import SourceImage
@@ -33,6 +32,7 @@ from lface_tf.formats.images import BadImage, decode, resize
 from lface_tf.formats.protocols import IjbLists, ijb_pair_list, read_ijb, read_pairs
 from lface_tf.formats.tables import csv_text
 from lface_tf.metrics.rates import allowed_errors
+from lface_tf.metrics.templates import unit
 from lface_tf.progress import progress_bar
 from lface_tf.threads import map_ahead
 

@@ -17,13 +17,13 @@ from PIL import Image
 
 from lface_tf.calibration.calibration import Calibration
 from lface_tf.calibration.linking import merge_names
-from lface_tf.calibration.templates import Templates, unit
 from lface_tf.faces.crops import SourceImage
 from lface_tf.formats.attributes import Attributes
 from lface_tf.formats.embeddings import Embeddings
 from lface_tf.formats.folders import loose_name, loose_tail
 from lface_tf.formats.images import LOW_QUALITY, NO_FACE, TOO_LARGE, BadImage, decode_reduced
 from lface_tf.metrics.pairs import AllPairs, ListedPairs, Pairs, Trials, sort_keys
+from lface_tf.metrics.templates import Templates, unit
 
 Masks = dict[str, np.ndarray]
 # A user would be turned away for these, so their genuine pairs count as refused.

@@ -17,7 +17,6 @@ from lface_tf.audit.dataset import AuditSet
 from lface_tf.audit.performance import Performance
 from lface_tf.calibration.fitting import find_looks
 from lface_tf.calibration.formulas import CohortSample
-from lface_tf.calibration.templates import unit
 from lface_tf.metrics.intervals import (
     Bootstrap,
     Estimate,
@@ -38,6 +37,7 @@ from lface_tf.metrics.lookalikes import (
 )
 from lface_tf.metrics.pairs import first_of_each, sort_keys
 from lface_tf.metrics.rates import MIN_ERRORS, RATES, Errors, Rate, allowed_errors, count_errors
+from lface_tf.metrics.templates import unit
 
 Kind = Literal["everyone", "label", "complement", "lookalikes", "found"]
 # With fewer than these, a rate has too little data. It is shown and judged, but never advised from.

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from lface_tf.audit.dataset import AuditSet, digest_of
-from lface_tf.calibration.templates import Templates
 from lface_tf.errors import LfaceError
 from lface_tf.metrics.intervals import Bootstrap, Estimate
 from lface_tf.metrics.rates import allowed_errors, supports
+from lface_tf.metrics.templates import Templates
 
 _BLOCK = 4_000_000
 

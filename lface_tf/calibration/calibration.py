@@ -21,8 +21,8 @@ from lface_tf import migrations
 from lface_tf.calibration.formulas import Formula
 from lface_tf.calibration.linking import Linking, one_photo_each
 from lface_tf.calibration.methods import METHODS, CalibrationMethod
-from lface_tf.calibration.templates import Templates, unit
 from lface_tf.errors import LfaceError
+from lface_tf.metrics.templates import Templates, unit
 from lface_tf.storage import open_arrays, stamp, unstamp, write_arrays
 
 THRESHOLD_FOR = ("everyone", "lookalikes")

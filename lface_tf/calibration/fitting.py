@@ -36,11 +36,11 @@ from lface_tf.calibration.linking import (
     names_joined,
 )
 from lface_tf.calibration.methods import FEWEST_PEOPLE, RELIABLE_EMBEDDINGS, Fit, measure_stability
-from lface_tf.calibration.templates import Templates, unit
 from lface_tf.errors import LfaceError, some_of
 from lface_tf.metrics.lookalikes import Population, draw, impostor_pairs
 from lface_tf.metrics.pairs import AllPairs
 from lface_tf.metrics.rates import allowed_errors, count_errors
+from lface_tf.metrics.templates import Templates, unit
 
 MIN_PEOPLE, MAX_IMAGES = 10, 50_000
 _LIMITS = f"A cohort needs at least {MIN_PEOPLE} people and at most {MAX_IMAGES:,} images"

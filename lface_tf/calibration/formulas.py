@@ -20,9 +20,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from lface_tf.calibration.templates import Templates, unit
 from lface_tf.errors import LfaceError
 from lface_tf.metrics.pairs import first_of_each
+from lface_tf.metrics.templates import Templates, unit
 from lface_tf.storage import Arrays
 
 Ops = Any

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lface_tf.calibration.formulas import NUMPY, chunks, largest, median_and_deviation
-from lface_tf.calibration.templates import unit
 from lface_tf.metrics.pairs import first_of_each
+from lface_tf.metrics.templates import unit
 
 # The bars. Two names are merged only at the first, which is far above any look-alike.
 _SURE, _STRICT, _USUAL, _LOOSE = 7.0, 5.8, 5.1, 4.4

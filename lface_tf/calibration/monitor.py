@@ -33,13 +33,13 @@ from lface_tf.calibration.linking import (
     kept_photos,
     link,
 )
-from lface_tf.calibration.templates import Templates, unit
 from lface_tf.errors import STATUS
 from lface_tf.formats.embeddings import Embeddings
 from lface_tf.metrics.intervals import RateEvidence, interval, person_weights
 from lface_tf.metrics.lookalikes import SHARE, Population, draw, high_percentile, impostor_pairs
 from lface_tf.metrics.pairs import AllPairs
 from lface_tf.metrics.rates import count_errors
+from lface_tf.metrics.templates import Templates, unit
 from lface_tf.models.embed import open_images
 from lface_tf.models.settings import PhotoOptions
 from lface_tf.options import PathLike, command, reads, writes

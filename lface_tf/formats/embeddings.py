@@ -15,7 +15,7 @@ from lface_tf.migrations import failure_status
 from lface_tf.storage import Arrays, open_arrays, write_arrays
 
 if TYPE_CHECKING:
-    from lface_tf.calibration.templates import Templates
+    from lface_tf.metrics.templates import Templates
 
 
 @dataclasses.dataclass(frozen=True)

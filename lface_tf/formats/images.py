@@ -33,8 +33,6 @@ OK, NO_FACE, LOW_QUALITY = "ok", "no_face", "low_quality"
 UNREADABLE, TOO_LARGE = "unreadable", "too_large"
 # The photo has a larger face than the one that was taken, so it is unclear who is meant.
 SEVERAL_FACES = "several_faces"
-# A photo that is not ok gets a vector of zeros and this offset, so that it can match nothing.
-NO_MATCH = 100.0
 
 MAX_PIXELS = 80_000_000
 MAX_SIDE = 32_768

@@ -12,11 +12,11 @@ import numpy as np
 from scipy.cluster import hierarchy
 
 from lface_tf import migrations
-from lface_tf.calibration.templates import Templates, unit
 from lface_tf.errors import LfaceError, some_of
 from lface_tf.formats.images import is_one_photo
 from lface_tf.gallery.index import Index, composed, joined, no_templates
 from lface_tf.gallery.threshold import GalleryThresholds
+from lface_tf.metrics.templates import Templates, unit
 from lface_tf.models.model import LoadedModel
 from lface_tf.progress import progress_bar
 

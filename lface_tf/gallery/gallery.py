@@ -13,7 +13,6 @@ from typing import Self
 
 import numpy as np
 
-from lface_tf.calibration.templates import Templates
 from lface_tf.errors import LfaceError, some_of
 from lface_tf.formats.images import OK, BadImage, Photo
 from lface_tf.gallery import store
@@ -28,6 +27,7 @@ from lface_tf.gallery.enrolling import (
 from lface_tf.gallery.index import Index, composed
 from lface_tf.gallery.store import Contents, Header
 from lface_tf.gallery.threshold import GalleryThresholds, ImpostorScores, find_thresholds
+from lface_tf.metrics.templates import Templates
 from lface_tf.models.model import LoadedModel, load_model
 
 _log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from lface_tf.calibration.templates import Templates
+from lface_tf.metrics.templates import Templates
 
 _SCORES_AT_ONCE = 2**22
 

@@ -22,10 +22,10 @@ from pathlib import Path
 import numpy as np
 
 from lface_tf import migrations
-from lface_tf.calibration.templates import Templates, joint_fingerprint
 from lface_tf.errors import LfaceError
 from lface_tf.gallery.index import Index
 from lface_tf.gallery.threshold import ImpostorScores
+from lface_tf.metrics.templates import Templates, joint_fingerprint
 from lface_tf.storage import FORMAT_VERSIONS, atomic_file, real
 
 _APPLICATION = int.from_bytes(b"lfce")

@@ -15,10 +15,10 @@ import numpy as np
 
 from lface_tf.calibration.calibration import Calibration
 from lface_tf.calibration.fitting import STRICTER_WITHOUT_LOOKS, margin_in_deviations
-from lface_tf.calibration.templates import Templates
 from lface_tf.faces.ruins import PEOPLE, bundled_faces, resized
 from lface_tf.gallery.index import Index
 from lface_tf.metrics.rates import MIN_ERRORS
+from lface_tf.metrics.templates import Templates
 from lface_tf.models.model import LoadedModel
 
 # At most this many templates stand in for strangers, and a curve is fitted to this many.

@@ -16,10 +16,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import scipy
 
-from lface_tf.calibration.templates import Templates
 from lface_tf.metrics.intervals import RateEvidence, count_more_people
 from lface_tf.metrics.pairs import Pairs, join
 from lface_tf.metrics.rates import MIN_ERRORS, Errors, allowed_errors
+from lface_tf.metrics.templates import Templates
 
 COUNT = 200
 SHARE = 0.05

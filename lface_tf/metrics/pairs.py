@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lface_tf.calibration.templates import Templates
 from lface_tf.errors import LfaceError
+from lface_tf.metrics.templates import Templates
 
 MAX_GENUINE = 20_000_000
 _BLOCK, _ROWS = 4_000_000, 512

@@ -21,10 +21,10 @@ import numpy as np
 from PIL import Image
 
 from lface_tf.calibration.formulas import NUMPY, Ops, Tensor, cosines, mean_of_largest
-from lface_tf.calibration.templates import unit
 from lface_tf.errors import LfaceError
 from lface_tf.faces import offline, quality, ruins
 from lface_tf.faces.ruins import PEOPLE, Ruin, bundled_faces, resized
+from lface_tf.metrics.templates import unit
 from lface_tf.models.record import ModelInfo
 from lface_tf.storage import open_arrays, stamp, unstamp, write_arrays
 

@@ -19,7 +19,6 @@ from PIL import Image
 
 from lface_tf import migrations
 from lface_tf.calibration.calibration import Calibration
-from lface_tf.calibration.templates import Templates, joint_fingerprint
 from lface_tf.errors import LfaceError
 from lface_tf.faces.crops import Crop, Cropper
 from lface_tf.faces.offline import NUMPY
@@ -27,7 +26,6 @@ from lface_tf.faces.quality import EMPTY, emptiness
 from lface_tf.formats import images
 from lface_tf.formats.images import (
     LOW_QUALITY,
-    NO_MATCH,
     OK,
     SEVERAL_FACES,
     TOO_LARGE,
@@ -37,6 +35,7 @@ from lface_tf.formats.images import (
     is_one_photo,
     whole_pixels,
 )
+from lface_tf.metrics.templates import NO_MATCH, Templates, joint_fingerprint
 from lface_tf.models import record
 from lface_tf.models.gate import Gate, TrainingCrops, make_gate, open_gate
 from lface_tf.models.hub import read_detector

@@ -17,7 +17,7 @@ from lface_tf.calibration.calibration import Calibration
 from lface_tf.errors import LfaceError, missing_extra
 from lface_tf.faces.ruins import bundled_faces
 from lface_tf.formats import images
-from lface_tf.formats.images import NO_MATCH
+from lface_tf.metrics.templates import NO_MATCH
 from lface_tf.models import record
 from lface_tf.models.model import LoadedModel, load_model
 from lface_tf.models.settings import DecisionOptions

@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from lface_tf.faces import quality
 from lface_tf.faces.served import GraphOps
-from lface_tf.formats.images import NO_MATCH
+from lface_tf.metrics.templates import NO_MATCH
 from lface_tf.models.model import LoadedModel
 from lface_tf.models.record import ONNX_ALIGNMENT_KEY
 from lface_tf.onnx_session import Session

@@ -15,6 +15,7 @@ from lface_tf.faces import quality
 from lface_tf.faces.served import decode_image, kept_whole, resize, served_finder, without_box
 from lface_tf.formats import images
 from lface_tf.formats.archives import field, framed, map_entry
+from lface_tf.metrics.templates import NO_MATCH
 from lface_tf.models.gate import Gate
 from lface_tf.models.model import LoadedModel
 from lface_tf.models.translate import translate_detector
@@ -60,7 +61,7 @@ def serving_module(model: LoadedModel) -> tuple[tf.Module, dict[str, Any]]:
         made = describe(faces["crop"]) | {"box": faces["box"]}
         said = judge(faces, made["embedding"])
         ok = said == images.OK
-        offsets = tf.where(ok, made.pop("offset"), images.NO_MATCH)
+        offsets = tf.where(ok, made.pop("offset"), NO_MATCH)
         return {name: tf.where(ok[:, None], rows, 0.0) for name, rows in made.items()} | {
             "offset": offsets,
             "fingerprint": tf.fill(tf.shape(files), model.template_fingerprint),
@@ -126,7 +127,7 @@ def _verifier(template: Callable[[tf.Tensor], Tensors], threshold: float | None)
         score = tf.reduce_sum(a * b, 1) - tf.add(*tf.split(both["offset"], 2)) / 2
         outputs = dict(zip(("status_a", "status_b"), tf.split(both["status"], 2), strict=True))
         ok = tf.logical_and(*tf.split(both["status"] == images.OK, 2))
-        score = tf.where(ok, score, -images.NO_MATCH)
+        score = tf.where(ok, score, -NO_MATCH)
         if threshold is not None:
             limit = tf.fill(tf.shape(score), tf.constant(threshold, tf.float32))
             outputs |= {"threshold": limit, "match": ok & (score > limit)}

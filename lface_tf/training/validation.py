@@ -19,7 +19,6 @@ from lface_tf.audit.evaluate import _provenance
 from lface_tf.audit.provenance import portable_path
 from lface_tf.audit.result import Evaluation, Subject, measure
 from lface_tf.audit.settings import Criteria
-from lface_tf.calibration.templates import Templates
 from lface_tf.data.pipeline import parse, read_pixels
 from lface_tf.data.prepared import PreparedData, is_prepared, own_name, shuffled
 from lface_tf.errors import LfaceError, some_of
@@ -27,6 +26,7 @@ from lface_tf.formats.embeddings import Embeddings
 from lface_tf.formats.folders import person_of
 from lface_tf.metrics.pairs import AllPairs, first_of_each
 from lface_tf.metrics.rates import measure_curve, threshold_at
+from lface_tf.metrics.templates import Templates
 from lface_tf.models.record import RUN_FMR, ModelInfo, supports_threshold
 from lface_tf.training.run import RunFolder
 

@@ -9,8 +9,8 @@ from audits import crowd
 
 from lface_tf.audit import identification
 from lface_tf.audit.identification import Search, identify
-from lface_tf.calibration.templates import Templates
 from lface_tf.metrics.intervals import person_weights
+from lface_tf.metrics.templates import Templates
 
 
 def test_rates_replicates_and_growth_match_naive_loops(monkeypatch):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from samples import ROOT, python, synthetic_faces, write
 
-from lface_tf.calibration.templates import unit
+from lface_tf.metrics.templates import unit
 
 PEERS = runpy.run_path(ROOT / "benchmarks/calibration_peers.py")
 PATHS, VECTORS = synthetic_faces(people=800, images=2, size=16)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from samples import ROOT, write_people
 
-from lface_tf.calibration.templates import Templates
+from lface_tf.metrics.templates import Templates
 
 
 @pytest.fixture

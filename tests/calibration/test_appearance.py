@@ -14,7 +14,7 @@ from lface_tf.calibration.formulas import (
     discriminants,
 )
 from lface_tf.calibration.methods import METHODS, refusals
-from lface_tf.calibration.templates import unit
+from lface_tf.metrics.templates import unit
 
 
 def modern(people, seed=0):

@@ -13,8 +13,8 @@ from lface_tf import Calibration, LfaceError
 from lface_tf.calibration.calibration import shared_shape
 from lface_tf.calibration.formulas import CohortSample, NeighbourSettings
 from lface_tf.calibration.methods import METHODS
-from lface_tf.calibration.templates import Templates, unit
 from lface_tf.metrics.pairs import AllPairs
+from lface_tf.metrics.templates import Templates, unit
 
 PATHS, VECTORS = synthetic_faces(people=800, images=2, size=32, noise=0.5)
 PEOPLE = np.repeat(range(800), 2)

@@ -6,7 +6,7 @@ from samples import visitors
 
 from lface_tf import Calibration, LfaceError
 from lface_tf.calibration.linking import LinkSpace, _Clusters, in_mixed_folders, link, merge_names
-from lface_tf.calibration.templates import unit
+from lface_tf.metrics.templates import unit
 
 FACES, PEOPLE, _ = visitors(300, most_photos=6)
 STRANGERS = unit(visitors(700, most_photos=1, seed=1)[0])

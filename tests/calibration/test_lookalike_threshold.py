@@ -8,7 +8,7 @@ import pytest
 from samples import visitors
 
 from lface_tf import Calibration, LfaceError
-from lface_tf.calibration.templates import unit
+from lface_tf.metrics.templates import unit
 
 FMR = 0.01
 FACES, PEOPLE, FEATURES = visitors(400, most_photos=2, crowding=5)

@@ -14,8 +14,8 @@ from samples import visitors
 
 import lface_tf as lf
 from lface_tf.calibration.monitor import LinkedRate, measure_novelty
-from lface_tf.calibration.templates import unit
 from lface_tf.cli import main
+from lface_tf.metrics.templates import unit
 
 FMR = 0.004
 DARK = {"failed_paths": ["dark.jpg"], "failed_reasons": ["no face found"]}

@@ -10,11 +10,11 @@ import pytest
 from samples import visitors, write
 
 import lface_tf as lf
-from lface_tf.calibration.templates import Templates, unit
 from lface_tf.gallery import index as index_module
 from lface_tf.gallery.enrolling import find_doubles
 from lface_tf.gallery.index import Index
 from lface_tf.gallery.threshold import ImpostorScores, NormalFit, find_thresholds
+from lface_tf.metrics.templates import Templates, unit
 from lface_tf.models.model import Detection
 
 Plain = functools.partial(lf.Gallery, uncalibrated=True)

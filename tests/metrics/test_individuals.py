@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from lface_tf.calibration.templates import Templates
 from lface_tf.metrics import pairs as trials_module
 from lface_tf.metrics.fairness import individuals
 from lface_tf.metrics.intervals import interval, person_weights
 from lface_tf.metrics.pairs import AllPairs
+from lface_tf.metrics.templates import Templates
 
 
 def test_the_spread_is_the_covariance_over_every_way_to_halve(monkeypatch):

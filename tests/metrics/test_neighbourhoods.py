@@ -5,10 +5,10 @@ import itertools
 import numpy as np
 import pytest
 
-from lface_tf.calibration.templates import Templates, unit
 from lface_tf.metrics import lookalikes
 from lface_tf.metrics.intervals import RateEvidence
 from lface_tf.metrics.lookalikes import GenuineScores, Population, find_groups
+from lface_tf.metrics.templates import Templates, unit
 
 
 def small(seed):

@@ -11,7 +11,6 @@ from samples import synthetic_faces
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
-from lface_tf.calibration.templates import Templates
 from lface_tf.metrics import intervals
 from lface_tf.metrics import pairs as trials
 from lface_tf.metrics import rates as curves
@@ -19,6 +18,7 @@ from lface_tf.metrics.fairness import fairness, gini
 from lface_tf.metrics.intervals import Runs, paired_difference
 from lface_tf.metrics.pairs import AllPairs, ListedPairs, Pairs
 from lface_tf.metrics.rates import count_errors, cross_validate, measure_curve, threshold_at
+from lface_tf.metrics.templates import Templates
 
 
 def listed(genuine, impostor):

@@ -12,9 +12,9 @@ from samples import pattern
 
 import lface_tf as lf
 from lface_tf.calibration.formulas import NUMPY
-from lface_tf.calibration.templates import unit
 from lface_tf.faces import quality, ruins
 from lface_tf.faces.ruins import PEOPLE, bundled_faces, resized
+from lface_tf.metrics.templates import unit
 from lface_tf.models import gate as survey
 from lface_tf.models.gate import Gate, Place, make_gate, open_gate
 from lface_tf.models.model import training_crops

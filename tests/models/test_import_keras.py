@@ -10,7 +10,7 @@ from keras import layers
 from samples import write
 
 import lface_tf as lf
-from lface_tf.calibration.templates import unit
+from lface_tf.metrics.templates import unit
 from lface_tf.models import scaling
 from lface_tf.models.import_keras import convert_keras, open_embedder, scales_itself
 from lface_tf.models.scaling import Convention

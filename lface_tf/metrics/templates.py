@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lface_tf.formats.images import NO_MATCH
+# A photo that is not ok gets a vector of zeros and this offset, so that it can match nothing.
+NO_MATCH = 100.0
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
