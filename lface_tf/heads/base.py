@@ -27,7 +27,7 @@ from lface_tf.heads.workarounds import zero_unless
 from lface_tf.runtime import nested_layers
 
 
-def _finishing(init: Callable[..., None]) -> Any:
+def _with_final_steps(init: Callable[..., None]) -> Any:
     """Adds two steps after a head's outermost `__init__`: keep its arguments, and build if asked.
 
     The body of `MarginHead.__init__` is too early for either, since a subclass's has yet to end.
@@ -86,7 +86,7 @@ class MarginHead(keras.layers.Layer):
     array([[3., 8.]], dtype=float32)
     """
 
-    @_finishing
+    @_with_final_steps
     def __init__(
         self,
         num_classes: int,
@@ -132,7 +132,7 @@ class MarginHead(keras.layers.Layer):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if not hasattr(cls.__init__, "finishes_head"):
-            cls.__init__ = _finishing(cls.__init__)  # type: ignore[method-assign]
+            cls.__init__ = _with_final_steps(cls.__init__)  # type: ignore[method-assign]
 
     # What a subclass defines.
 
@@ -206,16 +206,25 @@ class MarginHead(keras.layers.Layer):
         return self._logits(embeddings, labels, training)
 
     def training_loss(
-        self, embeddings: Any, labels: Any, offsets: Any = None, *, counted: Any = True
+        self,
+        embeddings: Any,
+        labels: Any,
+        offsets: Any = None,
+        *,
+        counted: Any = True,
+        training: bool | None = None,
     ) -> tuple[Any, Any]:
         """One training step's loss for each row, and whether it is right without the margin.
 
         The loss equals the cross-entropy of `call`'s logits plus the penalties. It is cheaper,
         as it builds no logits, and it is where `sample_rate` applies. A row that is not `counted`
-        stays out of the head's state.
+        stays out of the head's state. All rows do with `training=False`, which in PyTorch is the
+        default after `eval()` or under `no_grad`.
         """
         self._build_for(embeddings)
-        training = workarounds.note_call(self, embeddings, labels, training=True)
+        if training is None and workarounds.BACKEND != "torch":
+            training = True
+        training = workarounds.note_call(self, embeddings, labels, training)
         scores = self.scores(embeddings, labels, self._sampled_softmax, training, offsets, counted)
         return scores.loss(), scores.right()
 

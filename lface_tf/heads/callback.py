@@ -94,10 +94,11 @@ class FavoritismCallback(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._fit_model, self._fit_params, self.summaries = self.model, self.params, []
-        if self._trainers_head is not getattr(self.model, "head", None):  # It has left the trainer.
+        if self._trainers_head is not getattr(self.model, "head", None):
+            # The callback once served the trainer, and is now used with another model.
             self._trainers_head = self._trainers_response = None
         self._move_to_the_front()
-        _check_compilation(self.model)
+        _check_loss(self.model)
         mark_steps(self.model)
         if self.model.built:  # Otherwise the model may make its head in its first step.
             for head in self._heads():
@@ -111,6 +112,8 @@ class FavoritismCallback(keras.callbacks.Callback):
                 head.reset_sums()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        if not self._update_is_due and self._trainers_head is None:
+            _check_metrics(self.model)
         self._update_is_due = True
 
     def on_test_begin(self, logs: Any = None) -> None:
@@ -182,6 +185,8 @@ class FavoritismCallback(keras.callbacks.Callback):
         """A callback that ran earlier would save or log the margins of the epoch before."""
         fit = running_fit()
         if fit and self in fit.callbacks:
+            if sum(isinstance(callback, FavoritismCallback) for callback in fit.callbacks) > 1:
+                raise ValueError("Pass one FavoritismCallback. It serves every head of the model.")
             fit.callbacks.remove(self)
             fit.callbacks.insert(0, self)
 
@@ -190,8 +195,8 @@ def _heads_in(model: keras.Model) -> list[MarginHead]:
     return [layer for layer in nested_layers(model) if isinstance(layer, MarginHead)]
 
 
-def _check_compilation(model: keras.Model) -> None:
-    """Refuses a loss or a metric that would silently misread a head's logits."""
+def _check_loss(model: keras.Model) -> None:
+    """Refuses a loss that would silently misread a head's logits."""
     ends = _ends_in_heads(model)
     losses = [loss for loss in keras.tree.flatten(model.loss) if loss is not None]
     if losses and all(map(_takes_probabilities, losses)) and (any(ends) or not ends):
@@ -199,14 +204,19 @@ def _check_compilation(model: keras.Model) -> None:
             "The loss takes probabilities, but a head gives logits. Return those, and compile with "
             "keras.losses.SparseCategoricalCrossentropy(from_logits=True)."
         )
-    if ends == [True]:
-        compiled = model.get_compile_config() or {}
-        metrics = keras.tree.flatten([compiled.get("metrics"), compiled.get("weighted_metrics")])
-        if any(str(name).lower().endswith(("acc", "accuracy")) for name in metrics):
-            raise ValueError(
-                "An accuracy of logits that hold the margin would be far too low. For the true one "
-                "use lf.FaceModel, or measure it on a second output, head(embeddings)."
-            )
+
+
+def _check_metrics(model: keras.Model) -> None:
+    """Refuses an accuracy of logits that hold the margin. Keras lists metrics only after a step."""
+    if _ends_in_heads(model) != [True]:
+        return
+    compiled = [metric for group in model.metrics for metric in getattr(group, "metrics", ())]
+    names = [name for metric in compiled for name in (metric.name, type(metric).__name__)]
+    if any(name.lower().endswith(("acc", "accuracy")) for name in names):
+        raise ValueError(
+            "An accuracy of logits that hold the margin would be far too low. For the true one "
+            "use lf.FaceModel, or measure it on a second output, head(embeddings)."
+        )
 
 
 def _ends_in_heads(model: keras.Model) -> list[bool]:

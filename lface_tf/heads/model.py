@@ -104,8 +104,9 @@ class FaceModel(keras.Model):
         if len(y.shape) == 2 and y.shape[1] not in (1, None):
             losses, right, counted = self._soft_losses(embeddings, y, offsets, counted, training)
         elif training:
-            counts = True if counted is None else counted
-            losses, right = self.head.training_loss(embeddings, y, offsets, counted=counts)
+            losses, right = self.head.training_loss(
+                embeddings, y, offsets, counted=True if counted is None else counted, training=True
+            )
         else:
             losses, right = self._plain_losses(embeddings, y)
         weights = None if counted is None else ops.cast(counted, "float32")

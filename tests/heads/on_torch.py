@@ -85,13 +85,14 @@ def test_unfreezing_the_module_trains_only_the_class_weights(kind):
     assert [one.shape for one in head.parameters() if one.grad is not None] == [(4, 5)]
 
 
-def test_it_follows_train_and_eval():
-    network = Network(new_head())
-    network.eval()(-x, y)
+@pytest.mark.parametrize("method", ["__call__", "training_loss"])
+def test_it_follows_train_and_eval(method):
+    head = new_head()
+    getattr(head.eval(), method)(-x, y)
     with torch.no_grad():
-        network.train()(-x, y)
-    network(x, y)
-    np.testing.assert_allclose(network.head.end_epoch().state["d_c"], D_C, atol=1e-4)
+        getattr(head.train(), method)(-x, y)
+    getattr(head, method)(x, y)
+    np.testing.assert_allclose(head.end_epoch().state["d_c"], D_C, atol=1e-4)
 
 
 @pytest.mark.parametrize("wrap", [Network, lambda head: head])

@@ -1,5 +1,7 @@
 """The bare layer in a user's `fit`: an epoch's margins come from its training rows, each once."""
 
+import functools
+
 import keras
 import naive
 import numpy as np
@@ -199,3 +201,19 @@ def test_a_loss_that_takes_logits_for_probabilities_is_refused(loss):
         fit(around(loss=loss)[0], FavoritismCallback())
     softmax, _ = around(lambda head, x, y: keras.layers.Softmax()(head(x, y)), loss=loss)
     assert np.isfinite(fit(softmax, FavoritismCallback())["loss"])
+
+
+def test_a_schedule_and_a_loss_need_not_be_serialisable():
+    class Schedule(keras.optimizers.schedules.LearningRateSchedule):
+        def __call__(self, step):
+            return 0.0
+
+    model, head = around()
+    model.compile(keras.optimizers.SGD(Schedule()), functools.partial(LOSS), run_eagerly=True)
+    fit(model, FavoritismCallback())
+    np.testing.assert_allclose(head.d_c.numpy(), margins(1), atol=1e-4)
+
+
+def test_a_second_callback_is_refused_before_any_step():
+    with pytest.raises(ValueError, match="Pass one FavoritismCallback"):
+        fit(around()[0], FavoritismCallback(), FavoritismCallback(), CtrlC(0))
