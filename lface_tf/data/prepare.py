@@ -26,7 +26,13 @@ from lface_tf.data.prepared import (
     write_manifest,
     write_shard,
 )
-from lface_tf.data.sources import Source, check_channels, read_source, source_of_files
+from lface_tf.data.sources import (
+    Source,
+    SwappedColours,
+    check_channels,
+    read_source,
+    source_of_files,
+)
 from lface_tf.errors import LfaceError, some_of
 from lface_tf.faces.crops import Cropper, SourceImage, map_images
 from lface_tf.formats.archives import read_orl
@@ -239,7 +245,8 @@ def open_data(
     with tempfile.TemporaryDirectory() as scratch:
         try:
             source = read_source(unpack_demo(Path(scratch)) if data == DEMO else Path(data))
-        except AmbiguousLayout as error:
+            check_channels(source, "auto")
+        except (AmbiguousLayout, SwappedColours) as error:
             raise LfaceError(
                 f"{error} Give that to `lface prepare`, and train on its output."
             ) from None

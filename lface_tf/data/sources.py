@@ -21,7 +21,7 @@ from lface_tf.formats.archives import (
     scan_recordio,
     scan_webdataset,
 )
-from lface_tf.formats.folders import is_image_name, list_people, person_of
+from lface_tf.formats.folders import is_image_name, list_folder, list_people, person_of
 from lface_tf.formats.image_lists import find_celeba, read_identities, select_subset
 from lface_tf.formats.images import Failure, Spans, decode_photo
 from lface_tf.progress import progress_bar
@@ -129,13 +129,17 @@ def check_channels(source: Source, channels: str) -> None:
         return
     blue = np.mean(np.less(tints, 0))
     if channels == "auto" and blue > 0.8:
-        raise LfaceError(
+        raise SwappedColours(
             f"Red and blue seem to be swapped in {source.origin}: {blue:.0%} of {len(tints)} faces "
             "in colour look blue. Pass `channels=bgr` to swap them back, or `channels=rgb` to keep "
             "them as they are."
         )
     if channels == "bgr" and blue < 0.2:
         _log.warning("The colours in %s look right, and `channels=bgr` swaps them.", source.origin)
+
+
+class SwappedColours(LfaceError):
+    """The faces look blue, so the user must say in which order the colours are."""
 
 
 def _redness(face: SourceImage) -> float:
@@ -160,16 +164,22 @@ def _read_records(origin: Path, files: list[Path], scratch: Path | None) -> Sour
         start_tensorflow()
         from lface_tf.data.pipeline import scan_tfrecords
 
-        return _of_shards(origin, [(shard, scan_tfrecords(shard)) for shard in shards])
+        return _source_of_shards(origin, [(shard, scan_tfrecords(shard)) for shard in shards])
     if records := [file for file in files if file.suffix.lower() == ".rec"]:
         if len(records) > 1:
             raise LfaceError(f"{origin} holds several .rec files. Name one as the source.")
-        return _of_records(origin, scan_recordio(records[0]), lambda _: records[0])
+        return _source_of_records(origin, scan_recordio(records[0]), lambda _: records[0])
     shards = [file for file in files if file.name.lower().endswith(WEBDATASET_ENDINGS)]
     # A folder of people may still hold the archive that it was unpacked from.
-    if shards and not any(is_image_name(path.name) for path in origin.glob("*/**/*")):
-        return _of_shards(origin, _scan_webdataset(shards, scratch))
+    if shards and not _holds_people(origin):
+        return _source_of_shards(origin, _scan_webdataset(shards, scratch))
     return None
+
+
+def _holds_people(path: Path) -> bool:
+    """One folder of images is not enough: a download of shards may have its README's pictures."""
+    names = list_folder(path).paths if path.is_dir() else []
+    return len({person_of(name) for name in names if is_image_name(name)} - {""}) > 1
 
 
 def _scan_webdataset(shards: list[Path], scratch: Path | None) -> Iterator[_ScannedShard]:
@@ -185,17 +195,17 @@ def _scan_webdataset(shards: list[Path], scratch: Path | None) -> Iterator[_Scan
             bar.update()
 
 
-def _of_shards(origin: Path, shards: Iterable[_ScannedShard]) -> Source:
+def _source_of_shards(origin: Path, shards: Iterable[_ScannedShard]) -> Source:
     found, files, ends = RecordImages(), [], []
     for file, images in shards:
         for label, spans in images:
             found.add(label, spans)
         files.append(file)
         ends.append(len(found))
-    return _of_records(origin, found, lambda row: files[bisect.bisect_right(ends, row)])
+    return _source_of_records(origin, found, lambda row: files[bisect.bisect_right(ends, row)])
 
 
-def _of_records(origin: Path, found: RecordImages, file_of: Callable[[int], Path]) -> Source:
+def _source_of_records(origin: Path, found: RecordImages, file_of: Callable[[int], Path]) -> Source:
     def face(row: int) -> SourceImage:
         label = found.labels[row]
         return SourceImage(f"{label}/{row:08d}", str(label), file_of(row), found.spans(row))

@@ -1,6 +1,6 @@
 """Turns photos into a network's input. Training, evaluation and verification all come this way.
 
-The detectors, joblib and the reader of landmarks are imported where they are needed, so that
+MTCNN, joblib and the reader of landmarks are imported where they are needed, so that
 `lface verify` starts without waiting for those that it does not use.
 """
 
@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from lface_tf.errors import missing_extra
-from lface_tf.faces import quality
+from lface_tf.faces import offline, quality
 from lface_tf.faces.align import align
 from lface_tf.faces.detect import Aligned, Sighting
 from lface_tf.formats import images
@@ -63,8 +63,6 @@ class Cropper:
     def crop(self, photo: HeldPhoto, landmarks: np.ndarray | None = None) -> Crop:
         """Crops the main face. It raises `BadImage` for anything that is wrong with the photo."""
         if self.alignment == "detect" and self.detector:
-            from lface_tf.faces import offline
-
             finder = offline.finder_for(self.detector, self.size)
             return _crop_of(*offline.find_main_face(finder, images.read_photo(photo)))
         image = images.decode_photo(photo)
@@ -92,8 +90,6 @@ class Cropper:
         """Crops all the faces, the largest first. It raises `BadImage` as `crop` does."""
         image = images.decode_photo(images.hold_photo(photo))
         if self.detector:
-            from lface_tf.faces import offline
-
             finder = offline.finder_for(self.detector, self.size)
             return [_crop_of(*face) for face in offline.find_every_face(finder, image)]
         start_tensorflow()

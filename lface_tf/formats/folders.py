@@ -20,6 +20,8 @@ _log = logging.getLogger(__name__)
 MAX_DEPTH = 64
 _SYSTEM = frozenset({"__macosx", "thumbs.db", "desktop.ini", "@eadir"})
 _EXTENSION = re.compile(r"\.(jpe?g|png|bmp|webp|gif|tiff?|p[gp]m|avif|hei[cf])$", re.IGNORECASE)
+# In a glob, this passes over the `._NAME` that macOS leaves beside each file on other disks.
+NOT_HIDDEN = "[!.]*"
 NOBODY = "not in a person's folder"
 # BUPT, RFW and BFW have folders with these names above their people.
 _GROUP = re.compile(
@@ -185,7 +187,8 @@ def lfw_path(person: str, number: int) -> str:
 
 def rfw_files(root: Path, suffix: str) -> list[Path]:
     """Returns each race's file, given RFW's folder or its `txts` folder."""
-    return sorted(root.glob(f"txts/*/*_{suffix}.txt")) or sorted(root.glob(f"*/*_{suffix}.txt"))
+    name = f"{NOT_HIDDEN}_{suffix}.txt"
+    return sorted(root.glob(f"txts/*/{name}")) or sorted(root.glob(f"*/{name}"))
 
 
 def _walk(folder: Path, prefix: str, ancestors: tuple[Path, ...], listing: Listing) -> None:

@@ -104,7 +104,7 @@ def upright_rgb(image: Image.Image) -> Image.Image:
 
 def read_file(path: Path) -> bytes:
     try:
-        check_length(path.stat().st_size)
+        _check_length(path.stat().st_size)
         return path.read_bytes()
     except OSError as error:
         raise BadImage(f"cannot be read: {error.strerror}") from None
@@ -123,7 +123,7 @@ def read_spans(file: BinaryIO, spans: Spans, limit: int | None = None) -> bytes:
     return b"".join(parts)
 
 
-def check_length(length: int) -> None:
+def _check_length(length: int) -> None:
     if length > MAX_BYTES:
         raise TooLarge(f"larger than {MAX_BYTES >> 20} MiB")
 
@@ -229,7 +229,7 @@ def whole_pixels(pixels: np.ndarray) -> np.ndarray:
 
 
 def _open(data: bytes) -> Image.Image:
-    check_length(len(data))
+    _check_length(len(data))
     if not data:
         raise BadImage("empty file")
     with _as_bad_image():

@@ -15,7 +15,14 @@ import numpy as np
 
 from lface_tf.errors import LfaceError
 from lface_tf.formats.attributes import categories
-from lface_tf.formats.folders import clean_path, is_image_name, lfw_path, person_of, rfw_files
+from lface_tf.formats.folders import (
+    NOT_HIDDEN,
+    clean_path,
+    is_image_name,
+    lfw_path,
+    person_of,
+    rfw_files,
+)
 from lface_tf.formats.tables import (
     HEADER_WITHIN,
     Table,
@@ -37,7 +44,8 @@ from lface_tf.formats.text import (
 
 # The columns by which each kind of table is known.
 _PLAIN, _BFW = ("path_a", "path_b"), ("p1", "p2", "label")
-_IJB_PAIRS = "*_template_pair_label.txt"
+_IJB_ENDING = "_template_pair_label.txt"
+_IJB_PAIRS = NOT_HIDDEN + _IJB_ENDING
 
 
 @dataclasses.dataclass(frozen=True)
@@ -356,39 +364,43 @@ def read_ijb(folder: Path) -> IjbLists:
     pair_list, *others = sorted(folder.glob(f"meta/{_IJB_PAIRS}"))
     if others:
         raise LfaceError(f"{folder} has both {pair_list.name} and {others[0].name}. Move one.")
-    prefix = pair_list.name.removesuffix(_IJB_PAIRS[1:])
+    prefix = pair_list.name.removesuffix(_IJB_ENDING)
     face_list = pair_list.with_name(f"{prefix}_name_5pts_score.txt")
     media_list = pair_list.with_name(f"{prefix}_face_tid_mid.txt")
-    faces = _read_ijb_list(face_list, "O,(5,2)f8,f8", "a name, ten coordinates and a score")
-    media = _read_ijb_list(media_list, "O,i8,i8", "a name, a template and a medium")
-    pairs = _read_ijb_list(pair_list, "(2,)i4,i4", "two templates, then 1 or 0")
+    names, landmarks, scores = _read_ijb_list(
+        face_list, "O,(5,2)f8,f8", "a name, ten coordinates and a score"
+    )
+    media_names, template_ids, media = _read_ijb_list(
+        media_list, "O,i8,i8", "a name, a template and a medium"
+    )
+    paired_ids, labels = _read_ijb_list(pair_list, "(2,)i4,i4", "two templates, then 1 or 0")
 
-    if faces["f0"].tolist() != media["f0"].tolist():
+    if not len(names) or names.tolist() != media_names.tolist():
         raise LfaceError(f"{face_list} and {media_list} must list the same images in one order.")
-    if not (np.isfinite(faces["f1"]).all() and ((faces["f2"] >= 0) & (faces["f2"] <= 1)).all()):
+    if not (np.isfinite(landmarks).all() and ((scores >= 0) & (scores <= 1)).all()):
         raise LfaceError(f"{face_list}: points must be finite, and the last number from 0 to 1.")
-    if set(np.unique(pairs["f1"])) != {0, 1}:
+    if set(np.unique(labels)) != {0, 1}:
         raise LfaceError(f"{pair_list}: the last number must be 1 or 0, and both must occur.")
-    known, templates = np.unique(media["f1"], return_inverse=True)
-    ends = np.searchsorted(known, pairs["f0"].T).clip(max=len(known) - 1).astype(np.int32)
-    if (unknown := pairs["f0"].T[known[ends] != pairs["f0"].T]).size:
+    known, templates = np.unique(template_ids, return_inverse=True)
+    pairs = np.searchsorted(known, paired_ids.T).clip(max=len(known) - 1).astype(np.int32)
+    if (unknown := paired_ids.T[known[pairs] != paired_ids.T]).size:
         raise LfaceError(f"{pair_list}: template {unknown[0]} has no image in {media_list.name}.")
-    names = faces["f0"].tolist()
-    return IjbLists(names, faces["f1"], faces["f2"], templates, media["f2"], ends, pairs["f1"] == 1)
+    return IjbLists(names.tolist(), landmarks, scores, templates, media, pairs, labels == 1)
 
 
-def _read_ijb_list(path: Path, types: str, expected: str) -> np.ndarray:
-    """NumPy reads these, since IJB-C has over 15 million pairs. Its fields are f0, f1 and so on."""
+def _read_ijb_list(path: Path, types: str, expected: str) -> list[np.ndarray]:
+    """Returns a column of each type. NumPy reads them, since IJB-C has over 15 million pairs."""
     if not path.is_file():
         raise LfaceError(f"IJB's folder needs {path}, with {expected} on each line.")
     try:
         with warnings.catch_warnings(action="ignore"):  # NumPy warns of an empty file.
-            return np.loadtxt(path, np.dtype(types), encoding="utf-8-sig", ndmin=1, quotechar='"')
+            rows = np.loadtxt(path, np.dtype(types), encoding="utf-8-sig", ndmin=1, quotechar='"')
     except ValueError as error:
         raise LfaceError(
             f"{path}: expected UTF-8 lines of {expected}, with spaces between them and no header "
             f"({str(error).partition(';')[0]:.200})"
         ) from None
+    return [rows[name] for name in rows.dtype.names or ()]
 
 
 def _ijb_needs_benchmarks(path: Path) -> LfaceError:

@@ -394,6 +394,9 @@ def test_swapped_red_and_blue_are_noticed_and_swapped_back(pack, refused, photos
 
     blue, output = rec("blue", lambda pixels: pixels[..., ::-1]), f"--output={tmp_path}/out"
     assert "--channels=bgr" in refused("prepare", f"--source={blue}", output)
+    folder = write(tmp_path / "download/train.rec", blue.read_bytes()).parent
+    with pytest.raises(LfaceError, match=r"look blue.*Give that to `lface prepare`"):
+        open_data(str(folder), tmp_path / "cache", 32)
     assert pack(blue, "--channels=rgb", name="kept").manifest.num_images == 24
     assert pack(rec("grey", lambda pixels: pixels[..., 0]), name="grey").manifest.num_images == 24
 
@@ -433,6 +436,8 @@ def test_webdataset_shards_give_exactly_their_images(pack, tmp_path):
     plain = write(tmp_path / "in/0.tar", tar_of(*faces[:4], *extras, *labels[:4]))
     packed = write(tmp_path / "in/1.tar.gz", gzip.compress(tar_of(*labels[4:], *faces[4:])))
     write(tmp_path / "in/._1.tar.gz", b"resource fork")
+    for picture in ("assets/logo.png", ".cache/a/b.png"):
+        write(tmp_path / "in" / picture, files[0])
     expected = [(str(n // 2), file) for n, file in enumerate(files)]
     data = pack(tmp_path / "in")
     assert contents(data) == sorted(expected)

@@ -2,13 +2,14 @@
 
 import numpy as np
 import pytest
+from benchmark_sets import write_ijb
 from formats import public_files as public
 from samples import read_metrics, save_embeddings, write
 
 from lface_tf.errors import LfaceError
 from lface_tf.formats.attributes import read_attributes
 from lface_tf.formats.image_lists import read_identities, read_landmarks
-from lface_tf.formats.protocols import read_pairs, read_scores
+from lface_tf.formats.protocols import read_ijb, read_pairs, read_scores
 
 CELEBA = ["2880/000001.jpg", "2937/000002.jpg", "2880/000003.jpg"]
 
@@ -172,3 +173,14 @@ def test_a_list_from_macos_finds_its_accented_files(tmp_path):
     photo = write(tmp_path / "Jos\u00e9/1.jpg", "")
     found = read_identities(write(tmp_path / "a.csv", "path,person\nJose\u0301/1.jpg,J\n"))
     assert [(tmp_path / name).samefile(photo) for name in found.people] == [True]
+
+
+def test_the_hidden_files_that_macos_leaves_beside_rfws_and_ijbs_lists_are_passed_over(tmp_path):
+    write(tmp_path / "rfw/txts/Asian/Asian_pairs.txt", "a 1 2\na 1 b 1\n")
+    write(tmp_path / "rfw/txts/Asian/Asian_lmk.txt", "a/a_0001.jpg 7" + " 9.5" * 10)
+    write_ijb(tmp_path / "ijb", photos=False)
+    for path in list(tmp_path.rglob("*.txt")):
+        write(path.with_name(f"._{path.name}"), b"\0\5\26\7")
+    assert read_pairs(tmp_path / "rfw").same.tolist() == [True, False]
+    assert read_landmarks(tmp_path / "rfw", ["Asian/a/a_0001.jpg"]).mean() == 9.5
+    assert read_ijb(tmp_path / "ijb").names[0] == "1.jpg"
