@@ -69,7 +69,7 @@ _SUMMARIES_SHOWN = (
 )  # fmt: skip
 _TERMINAL_ROWS = 6
 # Entries at different thresholds trade one error for the other. These figures do not depend on
-# that, so the first of them that differs beyond chance decides.
+# that, so the first of them that differs beyond chance decides. Each has its key in metrics.json.
 _COSTS = {"safe_fnmr": "safe", "lookalike_fnmr": "lookalikes"}
 
 
@@ -248,8 +248,8 @@ def _before_deploying(entry: Entry) -> NextStep:
     if audit.get("verdict") or not command.startswith("lface evaluate"):
         return NextStep("Better is not yet good enough, so see that it meets your limits.", command)
     limit = f"{min(2 * audit['target_fmr'], 0.99):g}"
-    text = "Better is not yet good enough, so audit it against your limits, for example:"
-    return NextStep(text, f"{command} --max_group_fmr={limit} --max_fnmr=0.05")
+    said = "Better is not yet good enough, so audit it against your limits, for example:"
+    return NextStep(said, f"{command} --max_group_fmr={limit} --max_fnmr=0.05")
 
 
 def _command(given: Named, entries: list[Entry], config: CompareConfig, **more: Setting) -> str:
@@ -345,11 +345,11 @@ class Comparison:
             rows = self._group_rows(name)
             heading, *body = self._group_table(rows[:_TERMINAL_ROWS])
             cells = [[f"{own.text} {own.mark}".strip() for own in row] for row in body]
-            parts += [text.printable(f"{self._title(name)}:"), text.table([heading, *cells])]
+            parts += [printable(f"{self._title(name)}:"), text.table([heading, *cells])]
             if len(rows) > _TERMINAL_ROWS:
                 parts.append(f"  and {len(rows) - _TERMINAL_ROWS} more on the page")
         parts.append(text.paragraphs([f"Next: {self._step.text}"]))
-        parts.append(self._step.command and f"  {text.printable(self._step.command)}")
+        parts.append(self._step.command and f"  {printable(self._step.command)}")
         parts.append(text.paragraphs(self._content["cautions"], "Warning: "))
         return "\n".join(filter(None, parts))
 
@@ -600,8 +600,8 @@ def _by_rates(baseline: Entry, other: Entry, content: dict[str, Any]) -> Prefere
         if own
     ]
     if not said:
-        text = f"No rate differs beyond chance with “{other.shown_as}”, though a small one may."
-        return Preference(None, [text], needs_people=True)
+        alike = f"No rate differs beyond chance with “{other.shown_as}”, though a small one may."
+        return Preference(None, [alike], needs_people=True)
     if len(said) > 1:
         return Preference(
             None, [*said, "Each is better in some way, so it depends on your limits."]
