@@ -6,10 +6,9 @@ is found at once. A program gives arrays, lists or pandas columns.
 
 import dataclasses
 import hashlib
-import shlex
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,7 +27,6 @@ from lface_tf.audit.dataset import REFUSED, AuditSet, ImagePairs, read_thumbnail
 from lface_tf.audit.provenance import (
     Provenance,
     content_digest,
-    portable_path,
     provenance_of,
     python_call,
     shell_command,
@@ -50,7 +48,6 @@ from lface_tf.formats.image_lists import select_subset
 from lface_tf.formats.images import BadImage
 from lface_tf.formats.protocols import PairList, default_folds, read_pairs, read_scores
 from lface_tf.formats.text import line_error
-from lface_tf.models.record import ModelInfo
 from lface_tf.options import PathLike, check_inputs, command, running
 from lface_tf.storage import replacing_files, write_text
 from lface_tf.text import printable
@@ -115,7 +112,7 @@ def audit_files(config: EvaluateConfig) -> Evaluation:
         subject, faces, calibration, pairs = _open(config)
         dataset = _embed(faces, pairs, labels, calibration, config)
         photos = _files_digest(faces.origin, dataset.roster.images) if config.model else None
-    provenance = _provenance(shell_command("evaluate", config), config, dataset, photos)
+    provenance = audit_provenance(shell_command("evaluate", config), config, dataset, photos)
     result = measure(dataset, subject, config, provenance)
     if config.show_faces:
         result = dataclasses.replace(result, sheets=_draw_sheets(result, config))
@@ -189,25 +186,26 @@ def audit(
         optional |= {"enrolled": enrolled, "paths": paths}
         arguments = ["embeddings", "people"]
         arguments += [f"{name}={name}" for name, value in optional.items() if value is not None]
-        provenance = _provenance(python_call("audit", criteria, arguments), criteria, dataset)
+        provenance = audit_provenance(python_call("audit", criteria, arguments), criteria, dataset)
         subject = _embeddings_subject("embeddings", calibration)
         return measure(dataset, subject, criteria, provenance, arguments)
 
 
-def evaluate_run(
-    run: Path, info: ModelInfo, embeddings: np.ndarray, paths: Sequence[str], fmr: float
-) -> Evaluation:
-    """Audits all pairs of a run's held-out images, whose paths are `<person>/<anything>`.
-
-    The threshold is the run's own if it has one, and else the one for `fmr`.
-    """
-    ordered = sorted(paths)
-    embedded = Embeddings(list(paths), embeddings, model=info.fingerprint).only(ordered)
-    dataset = AuditSet(ordered, [*map(person_of, ordered)]).with_embeddings(embedded)
-    criteria = Criteria(fmr=fmr if info.threshold is None else None)
-    again = f"lface train --flagfile={shlex.quote(portable_path(run))}/resolved.flags"
-    provenance = _provenance(again, criteria, dataset)
-    return measure(dataset, Subject.of_model(run, info), criteria, provenance)
+def audit_provenance(
+    command: str, settings: Criteria, dataset: AuditSet, files: str | None = None
+) -> Provenance:
+    """What an audit was made from. `files` is a digest of the photos' bytes, if it read them."""
+    embedded, roster = dataset.embedded, dataset.roster
+    content = embedded.vectors if embedded else np.asarray(dataset.scores)
+    return provenance_of(
+        command,
+        settings,
+        model=embedded.model if embedded else "",
+        calibration=dataset.calibration,
+        photos=files or content_digest([content]),
+        photos_from="files" if files else "embeddings" if embedded else "scores",
+        labels=content_digest([roster.digest, *roster.people, roster.pairs, *roster.groups.flat]),
+    )
 
 
 def _score_benchmarks(benchmarks: list[Benchmark], config: EvaluateConfig) -> list[BenchmarkRow]:
@@ -260,23 +258,6 @@ def _embeddings_subject(name: str, calibration: Calibration | None) -> Subject:
     return Subject(name, threshold=calibration.threshold, fmr=calibration.fmr)
 
 
-def _provenance(
-    command: str, settings: Criteria, dataset: AuditSet, files: str | None = None
-) -> Provenance:
-    """`files` is a digest of the photos' bytes, if the audit read them."""
-    embedded, roster = dataset.embedded, dataset.roster
-    content = embedded.vectors if embedded else np.asarray(dataset.scores)
-    return provenance_of(
-        command,
-        settings,
-        model=embedded.model if embedded else "",
-        calibration=dataset.calibration,
-        photos=files or content_digest([content]),
-        photos_from="files" if files else "embeddings" if embedded else "scores",
-        labels=content_digest([roster.digest, *roster.people, roster.pairs, *roster.groups.flat]),
-    )
-
-
 def _draw_sheets(result: Evaluation, config: EvaluateConfig) -> list[bytes]:
     """A JPEG of some faces of each found group."""
     from lface_tf.models.embed import draw_sheet
@@ -291,7 +272,7 @@ def _draw_sheets(result: Evaluation, config: EvaluateConfig) -> list[bytes]:
 
 
 def _files_digest(origin: Path, paths: Iterable[str]) -> str:
-    """Of the photos' bytes. The images of a .bin are named by theirs."""
+    """A digest of the photos' bytes. The name of an image in a .bin is already such a digest."""
 
     def content(path: str) -> bytes | str:
         try:

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from lface_tf.audit.dataset import AuditSet
-from lface_tf.audit.evaluate import _provenance
+from lface_tf.audit.evaluate import audit_provenance
 from lface_tf.audit.provenance import portable_path
 from lface_tf.audit.result import Evaluation, Subject, measure
 from lface_tf.audit.settings import Criteria
@@ -195,7 +195,7 @@ def audit_held_out(
     dataset = AuditSet(ordered, [*map(person_of, ordered)]).with_embeddings(embedded.only(ordered))
     criteria = Criteria(fmr=RUN_FMR if info.threshold is None else None)
     again = f"lface train --flagfile={shlex.quote(portable_path(run.path))}/{run.flags.name}"
-    provenance = _provenance(again, criteria, dataset)
+    provenance = audit_provenance(again, criteria, dataset)
     return measure(dataset, Subject.of_model(run.path, info), criteria, provenance)
 
 
