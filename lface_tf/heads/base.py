@@ -494,6 +494,13 @@ class MarginHead(keras.layers.Layer):
             self._listed_before_built = True
         return super().named_modules(*args, **kwargs)
 
+    def _apply(self, convert: Callable[[Any], Any], recurse: bool = True) -> Any:
+        """PyTorch calls this from `to` and `half`. The head changes its device, but not its type.
+
+        In bfloat16 a class's sums would go wrong after 256 images.
+        """
+        return super()._apply(workarounds.keeping_dtype(convert), recurse)
+
     @property
     def metrics(self) -> list[keras.Metric]:
         """Refuses a `fit` that would never end the head's epochs.

@@ -150,6 +150,19 @@ def without_autocast(tensor: Any) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
 
 
+def keeping_dtype(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Wraps a conversion that PyTorch applies to a module's tensors, so that it casts none.
+
+    `Module.to` has no hook: https://github.com/pytorch/pytorch/blob/main/torch/nn/modules/module.py
+    """
+
+    def move(tensor: Any) -> Any:
+        converted = convert(tensor)
+        return converted if converted.dtype == tensor.dtype else tensor.to(converted.device)
+
+    return move
+
+
 def replica_sum(name: str, shape: tuple[int, ...]) -> keras.Variable:
     """A sum that each of TensorFlow's replicas adds to alone, and that reads as their total.
 

@@ -117,6 +117,15 @@ def test_autocast_does_not_reach_it():
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
+def test_a_network_in_bfloat16_leaves_it_in_float32_but_can_move_it():
+    network = Network(new_head()).to(torch.bfloat16)
+    assert {one.dtype for one in network.parameters()} == {torch.float32}
+    network(x, y)
+    np.testing.assert_allclose(network.head.end_epoch().state["d_c"], D_C, atol=1e-4)
+    moved = network.to("meta", torch.float16).parameters()
+    assert {(one.is_meta, one.dtype) for one in moved} == {(True, torch.float32)}
+
+
 def test_it_compiles_into_one_graph_that_gathers_and_counts_bad_labels():
     network = Network(new_head())
     compiled = torch.compile(network.head, fullgraph=True, backend="eager")
