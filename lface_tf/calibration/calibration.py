@@ -176,7 +176,9 @@ class Calibration:
         elif features is not None:
             features = checked_rows("features", features, len(embeddings))
         self.check_features("", 0 if features is None else features.shape[1])
-        return self.cohort.templates(embeddings, features).refusing(~embeddings.any(axis=1))
+        return self.cohort.templates(embeddings, features).refusing(
+            np.count_nonzero(embeddings, axis=1) == 0
+        )
 
     @property
     def needs_features(self) -> bool:

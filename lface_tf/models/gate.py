@@ -186,7 +186,10 @@ class Survey:
     def of(cls, embed: Embed, size: int) -> Survey:
         clean = embed(resized(bundled_faces(), size))
         ruined: dict[Ruin, Ruined] = {}
-        if _separation(clean) >= _LEAST_SEPARATION:
+        if (
+            separation(clean[:PEOPLE] @ clean[PEOPLE:].T, np.eye(PEOPLE, dtype=bool))
+            >= _LEAST_SEPARATION
+        ):
             for ruin in (*_RUINS, *_COVERS):
                 crops, sources = _ruined_crops(ruin)
                 ruined[ruin] = Ruined(embed(resized(crops, size)), sources)
@@ -292,10 +295,10 @@ def _share_caught(survey: Survey) -> float:
     return float(np.concatenate(caught).mean())
 
 
-def _separation(clean: np.ndarray) -> float:
-    scores, same = clean[:PEOPLE] @ clean[PEOPLE:].T, np.eye(PEOPLE, dtype=bool)
+def separation(scores: np.ndarray, same: np.ndarray) -> float:
+    """How many standard deviations the pairs of the `same` person score above the others."""
     spread = np.sqrt((scores[same].var() + scores[~same].var()) / 2)
-    return float((scores[same].mean() - scores[~same].mean()) / (spread + 1e-6))
+    return float(np.nan_to_num((scores[same].mean() - scores[~same].mean()) / (spread + 1e-6)))
 
 
 @functools.cache

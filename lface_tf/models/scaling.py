@@ -20,6 +20,7 @@ from lface_tf.data.prepare import unpack_demo
 from lface_tf.errors import LfaceError, some_of
 from lface_tf.faces.align import align
 from lface_tf.formats import images
+from lface_tf.models import gate
 
 _log = logging.getLogger(__name__)
 DEFAULT_SIDE, SIDES = 112, range(16, 513)
@@ -34,9 +35,7 @@ class Scaling(NamedTuple):
 
     @classmethod
     def of(cls, mean: Sequence[float], std: Sequence[float]) -> Scaling:
-        """The scaling (pixels − mean) / std. Each has one value or three,
-        in grey levels and in RGB order.
-        """
+        """The scaling (pixels − mean) / std, each as one grey level or three in RGB order."""
         means, deviations = (",".join(f"{value:g}" for value in row) for row in (mean, std))
         factor = 1 / np.array(std, float)
         return cls(f"mean={means} std={deviations}", factor, -np.array(mean) * factor)
@@ -144,8 +143,7 @@ def separation(embeddings: np.ndarray) -> float:
     first, second = np.triu_indices(len(embeddings), 1)
     scores = (embeddings @ embeddings.T)[first, second]
     same = first // len(_LIGHTINGS) == second // len(_LIGHTINGS)
-    spread = np.sqrt((scores[same].var() + scores[~same].var()) / 2)
-    return float(np.nan_to_num((scores[same].mean() - scores[~same].mean()) / (spread + 1e-6)))
+    return gate.separation(scores, same)
 
 
 @functools.lru_cache(maxsize=2)

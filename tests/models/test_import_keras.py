@@ -59,6 +59,12 @@ def test_a_file_becomes_a_folder_that_gives_its_embeddings_and_features(
     assert again.info.fingerprint == model.info.fingerprint
 
 
+def test_a_file_gets_yunet_unless_the_user_says_otherwise(refused, tmp_path):
+    file = saved(small(layers.Rescaling(1 / 255)), tmp_path)
+    assert "Cannot download yunet" in refused("import", file, f"--output={tmp_path}/m")
+    assert not (tmp_path / "m").exists()
+
+
 class OwnHead(lf.ArcFace):
     """Not registered, as a researcher's is not in `lface import`."""
 

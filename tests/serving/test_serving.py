@@ -336,6 +336,14 @@ def test_portable_exports_agree_in_their_own_runtime(
         np.testing.assert_allclose(found[name], values, atol=1e-4)
 
 
+def test_litert_refuses_a_calibration_that_it_would_lose(export, tmp_path):
+    model = load_model(export)
+    second = dataclasses.replace(model, info=dataclasses.replace(model.info, image_size=16))
+    config = probes.ExportConfig(model=export, format="litert", output=tmp_path / "m")
+    with pytest.raises(lf.LfaceError, match="LiteRT cannot hold"):
+        probes._export_file(dataclasses.replace(model, appearance=second), config)
+
+
 @pytest.mark.slow
 def test_a_channels_first_file_is_what_insightface_and_opencv_feed(
     trained, export, refused, tmp_path
