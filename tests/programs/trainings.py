@@ -31,8 +31,11 @@ from lface_tf.training.settings import TrainConfig  # noqa: E402
 
 
 def rewind(run, copy):
-    """Copies a run without its last checkpoint."""
-    max(Path(shutil.copytree(run, copy)).glob("checkpoints/step-*")).unlink()
+    """Copies a run without its last checkpoint. The other workers wait for the first to do it."""
+    replicas = Replicas("auto")
+    if replicas.is_chief:
+        max(Path(shutil.copytree(run, copy)).glob("checkpoints/step-*")).unlink()
+    replicas.wait_for_all()
 
 
 def die_while_saving(step):

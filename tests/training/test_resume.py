@@ -178,11 +178,15 @@ def test_the_manuals_head_trains_alike_sharded_or_not(two_replicas, command, run
 
 
 def test_two_workers_resume_what_others_began_and_survive_a_kill(
-    one, terminated, two_replicas, command, runs, lface
+    one, terminated, two_replicas, command, runs, lface, no_export
 ):
     whole, sharded = shutil.copytree(terminated, runs / "workers"), runs / "shards"
+    sampled = (*SAMPLED, "--shard_classes", "--optimizer=sgd", "--xla")
     entries = (
         command("workers", *RECIPE, "--checkpoint_steps=1"),
+        command("sampled", *sampled),
+        {"rewind": [str(runs / "sampled"), str(runs / "sampled_resumed")]},
+        command("sampled_resumed", *sampled),
         {"die_while_saving": [10]},
         command("shards", *NEARLY, "--shard_classes", "--checkpoint_steps=1"),
     )
@@ -196,8 +200,19 @@ def test_two_workers_resume_what_others_began_and_survive_a_kill(
         said = finish(chief, -signal.SIGKILL)
     finally:
         other.kill()
-    assert said.count("Resuming") == 2 and said.count("exporting") == 1
+    assert said.count("Resuming") == 3 and said.count("exporting") == 1
+    assert "Saved at step 25" in said and "Resuming at step 21" in said
     assert "exporting" not in other.communicate()[0]
+
+    # Workers resume bit for bit, and each of them trains the classes that it samples.
+    assert_equal_runs(runs / "sampled", runs / "sampled_resumed")
+    velocity = variables(runs / "sampled")["optimizer/velocity/head/class_weights"]
+    assert velocity[:6].any(axis=1).sum() >= 4 and velocity[6:].any(axis=1).sum() >= 4
+
+    # One replica ends an epoch from the sums that two have gathered.
+    halved = shutil.copytree(runs / "two", runs / "halved")
+    assert "Resuming at step 11" in lface(*command("halved", *RECIPE))
+    assert_equal_runs(halved, whole, 2e-5)
     RunFolder(whole).latest_checkpoint().unlink()
     assert_equal_runs(one, whole, 1e-5)
 
