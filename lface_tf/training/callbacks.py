@@ -159,6 +159,13 @@ class EpochReport(keras.callbacks.Callback):
         _log.info("%s", self._epoch_line(epoch + 1, figures))
         logs.update(figures)
 
+    def renew_threshold(self) -> None:
+        """The last epoch's threshold is the one that is served, so it must fit the last weights."""
+        held_out = self._plan.validation
+        if held_out and "val_threshold" in self._progress.history[-1]:
+            figures = held_out_figures(held_out, self._inference.embed(held_out))
+            self._journal.amend_last_epoch({"val_threshold": figures["val_threshold"]})
+
     def _check_for_collapse(self, step: int) -> None:
         """The loss stays finite when every face gets one embedding, so it does not show this."""
         plan, config = self._plan, self._plan.config

@@ -44,10 +44,10 @@ class Journal:
         if table is not None:
             write_text(self._run.class_table, csv_text(table.rows(self._classes)))
 
-    def add_to_last_epoch(self, figures: dict[str, float]) -> None:
-        """Adds those of the finished model's figures that its last epoch does not have."""
+    def amend_last_epoch(self, figures: dict[str, float]) -> None:
+        """Gives the last epoch these figures, which were measured on the finished model."""
         last = self._progress.history[-1]
-        new = {name: value for name, value in figures.items() if name not in last}
+        new = {name: value for name, value in figures.items() if last.get(name) != value}
         last.update(new)
         self._write_history()
         self._write_board(new, {})

@@ -65,7 +65,11 @@ class Plan:
 
     @property
     def steps_per_epoch(self) -> int:
-        """An epoch has whole batches, and ends on an update of the weights."""
+        """An epoch has whole batches, and as many as make whole updates of the weights.
+
+        A batch that overflows in float16 counts towards no update. An epoch can then end within
+        one, and the next epoch completes it.
+        """
         batches = len(self.training.rows) // self.config.batch_size
         return batches - batches % self.config.accumulate_steps
 
@@ -143,7 +147,8 @@ def write_plan(plan: Plan) -> None:
         file = network_file(spec, run.path)
         if file.is_file():  # A run of format 1 has it under another name.
             file.replace(run.path / UNTUNED_FILES[spec.backbone])
-    run.benchmarks.unlink(missing_ok=True)  # More training makes it out of date.
+    for result in (run.benchmarks, run.change):  # More training makes them out of date.
+        result.unlink(missing_ok=True)
     if run.saved_checkpoints():
         return
     run.start.unlink(missing_ok=True)

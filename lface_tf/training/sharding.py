@@ -51,6 +51,8 @@ class ShardedModel(keras.Model):
 
         with tf.GradientTape() as tape:
             own = tf.cast(self.embedder(pixels, training=True), tf.float32)
+            # A user's network may have regularisers, of which each replica bears an equal share.
+            penalties = [tf.reduce_sum(tf.cast(term, tf.float32)) for term in self.embedder.losses]
         labels = tf.identity(labels)  # A collective needs each tensor to have a device.
         embeddings, labels = context.all_gather([own, labels], axis=0)
         # Collectives lose the shapes, which sampling and the XLA kernels need.
@@ -60,8 +62,10 @@ class ShardedModel(keras.Model):
         loss, right, to_embeddings, to_classes = _head_step(shard, embeddings, labels, seed)
         to_own = tf.split(context.all_reduce("SUM", to_embeddings), context.num_replicas_in_sync)
         weights = self.embedder.trainable_weights
-        scaled = self.optimizer.scale_loss(tf.ensure_shape(to_own[replica], own.shape))
-        self.optimizer.apply(tape.gradient(own, weights, scaled), weights)
+        shares = [tf.constant(1 / context.num_replicas_in_sync)] * len(penalties)
+        upstream = [tf.ensure_shape(to_own[replica], own.shape), *shares]
+        scaled = [self.optimizer.scale_loss(gradient) for gradient in upstream]
+        self.optimizer.apply(tape.gradient([own, *penalties], weights, scaled), weights)
 
         def update_classes() -> None:
             classes = Parameter(shard.head.class_weights.value, shard.slots)
@@ -72,7 +76,7 @@ class ShardedModel(keras.Model):
         else:  # An overflow in float16 skips the step.
             tf.cond(optimizer.iterations.value > iterations, update_classes, lambda: None)
         for metric in self.metrics:
-            metric.update_state(loss if metric.name == "loss" else right)
+            metric.update_state(loss + sum(penalties) if metric.name == "loss" else right)
         return self.get_metrics_result()
 
 

@@ -126,8 +126,10 @@ def run_training(
             _fit(model, plan, progress, in_order, rebalancer, supervisor, replicas)
         except Paused as paused:
             return Outcome(run.path, progress.step, False, progress.history, paused.signal_number)
-        if user_callbacks.others:
-            checkpoints.save(progress)  # EarlyStopping may have restored the best weights.
+        if user_callbacks.others:  # EarlyStopping may have restored the best weights.
+            if replicas.is_chief:
+                report.renew_threshold()
+            checkpoints.save(progress)
 
         # Export
         return _finish(plan, progress, benchmarks, replicas)
@@ -216,7 +218,9 @@ def _finish(
         change=changes.pop("eer", None),
         fairness=changes,
         threshold=model.info.threshold,
-        at_chance=is_at_chance(evaluation, progress.history[-1], len(plan.training.names)),
+        at_chance=is_at_chance(
+            evaluation, progress.history[-1]["accuracy"], len(plan.training.names), plan.config
+        ),
     )
     if outcome.at_chance:
         _log.warning("This model is no better than chance.")
@@ -231,7 +235,9 @@ def _finish(
     rows = [row for own in benchmarks for row in own.score(model.embedder.embed_raw, size)]
     if rows:
         write_text(run.benchmarks, benchmarks_csv(rows))
-        Journal(run, plan.training.names, progress).add_to_last_epoch(headline_figures(rows))
+        # What the last epoch has measured itself stays as it is.
+        figures = headline_figures(rows) | progress.history[-1]
+        Journal(run, plan.training.names, progress).amend_last_epoch(figures)
     return dataclasses.replace(outcome, benchmarks=rows)
 
 

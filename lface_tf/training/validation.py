@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import hashlib
 import logging
+import math
 import shlex
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
@@ -29,6 +30,7 @@ from lface_tf.metrics.rates import measure_curve, threshold_at
 from lface_tf.metrics.templates import Templates
 from lface_tf.models.record import RUN_FMR, ModelInfo, supports_threshold
 from lface_tf.training.run import RunFolder
+from lface_tf.training.settings import TrainConfig
 
 _log = logging.getLogger(__name__)
 _MAX_DEFAULT_HELD_OUT = 200
@@ -199,10 +201,14 @@ def audit_held_out(
     return measure(dataset, Subject.of_model(run.path, info), criteria, provenance)
 
 
-def is_at_chance(evaluation: Evaluation | None, last_epoch: dict[str, float], people: int) -> bool:
-    """With nobody held out, it goes by how many training images were given the right class."""
+def is_at_chance(
+    evaluation: Evaluation | None, accuracy: float, people: int, config: TrainConfig
+) -> bool:
+    """With nobody held out, it goes by the last epoch's `accuracy` on the training images."""
     if not evaluation:
-        return last_epoch["accuracy"] < min(3 / people, 1 / people + 0.1)
+        # A step chooses only among the classes that it has sampled, which makes guessing easier.
+        choices = min(people, max(math.ceil(config.sample_rate * people), config.batch_size))
+        return accuracy < min(3 / choices, 1 / choices + 0.1)
     _, highest = evaluation.eer.interval or (0, 0)
     return evaluation.eer > _CHANCE_EER or highest >= 0.5
 

@@ -13,6 +13,7 @@ from lface_tf.data.prepared import PreparedData
 from lface_tf.flags import parse
 from lface_tf.heads import lookalike
 from lface_tf.heads.registry import HEADS
+from lface_tf.training.run import RunFolder, read_progress
 from lface_tf.training.settings import TrainConfig
 
 
@@ -26,7 +27,7 @@ def train(prepared, tmp_path, monkeypatch, no_export):
 
 
 class Recorder(keras.callbacks.Callback):
-    """Asks to stop within the second epoch, and then changes a weight, as EarlyStopping may."""
+    """Asks to stop within the second epoch, and then changes weights, as EarlyStopping may."""
 
     def __init__(self):
         super().__init__()
@@ -46,13 +47,16 @@ class Recorder(keras.callbacks.Callback):
     def on_train_end(self, logs=None):
         self.calls.append("end")
         self.model.head.class_weights.assign(np.ones((12, 16)))
+        kernel = self.model.embedder.trainable_weights[0]
+        kernel.assign(np.flip(kernel.numpy()))
 
 
 @pytest.mark.slow
-def test_callbacks_see_one_fit_and_their_rule_replaces_ours(train, tmp_path):
+def test_callbacks_see_one_fit_and_their_rule_replaces_ours(train, tmp_path, monkeypatch):
     def linear(f_c):
         return 1 - f_c
 
+    monkeypatch.setattr("lface_tf.training.validation.supports_threshold", lambda people: True)
     train(callbacks=[lf.FavoritismCallback(rule=linear)], stop_at_step=2)
     with pytest.raises(lf.LfaceError, match="rule"):
         train()
@@ -61,6 +65,10 @@ def test_callbacks_see_one_fit_and_their_rule_replaces_ours(train, tmp_path):
     assert recorder.calls == ["begin", 2, 3, "epoch 0", 0, 1, 2, 3, "epoch 1", "end"]
     assert outcome.finished and outcome.step == 8
     assert recorder.logs["val_eer"] == outcome.history[-1]["val_eer"]
+    # The stored threshold is that of the changed weights, for which the audit has found its own.
+    stored = read_progress(RunFolder(tmp_path / "run").latest_checkpoint()).history[-1]
+    assert stored["val_threshold"] == pytest.approx(outcome.evaluation.threshold, abs=1e-5)
+    assert stored["val_threshold"] != pytest.approx(recorder.logs["val_threshold"], abs=1e-4)
     saved = last_checkpoint(tmp_path / "run")
     assert np.ptp(saved["head/f_c"]) > 0 and (saved["head/class_weights"] == 1).all()
     np.testing.assert_allclose(saved["head/d_c"], 1 - saved["head/f_c"], atol=1e-6)

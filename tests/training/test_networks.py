@@ -11,7 +11,7 @@ import tensorflow as tf
 from lface_tf.models.backbones import Norm, build_backbone, conv_norm
 from lface_tf.models.embedder import named_variables
 from lface_tf.training.kernels import fuse, winograd
-from lface_tf.training.optimizers import AdamW, MomentumSGD, WarmupDecay
+from lface_tf.training.optimizers import AdamW, AgreedLossScaling, MomentumSGD, WarmupDecay
 
 
 # The IResNets have InsightFace's parameter counts. The digests pin the names and shapes under
@@ -139,6 +139,21 @@ def test_an_update_clips_the_backbones_mean_gradient_and_not_the_classes(clip_no
             value[rows] = naive_step(MomentumSGD, value[rows], states[place], gradient, 0)
     for variable, value in zip(weights, expected, strict=True):
         np.testing.assert_allclose(variable.numpy(), value, atol=1e-5)
+
+
+def test_an_overflow_within_an_update_leaves_the_sum_the_clipping_and_the_schedule_right():
+    backbone, classes = keras.Variable(np.zeros(2, "f4")), keras.Variable(np.ones((2, 1), "f4"))
+    schedule = WarmupDecay(1.0, "constant", 4, 8, accumulate_steps=2)
+    inner = MomentumSGD(schedule, 0.0, 0.5, [backbone], clip_norm=2.5, accumulate_steps=2)
+    optimizer = AgreedLossScaling(inner, initial_scale=8.0)
+    optimizer.build([backbone, classes])
+    for gradient in ([6.0, 0.0], [math.inf, 0.0], [0.0, 8.0]):
+        scaled = optimizer.scale_loss(tf.constant(gradient))
+        sampled = tf.IndexedSlices(scaled[None, :1], tf.constant([0]), tf.constant([2, 1]))
+        optimizer.apply([scaled, sampled], [backbone, classes])
+    # The mean is (3, 4), which is clipped to half. The first update's rate is a quarter.
+    assert backbone.numpy().tolist() == pytest.approx([-1.5 / 4, -2 / 4])
+    assert classes.numpy().ravel().tolist() == pytest.approx([1 - (3 + 0.5) / 4, 1])
 
 
 @pytest.mark.parametrize("shape", [(2, 4, 4, 3), (3, 7, 10, 5), (4, 49, 5, 2)])

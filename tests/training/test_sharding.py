@@ -14,10 +14,11 @@ from lface_tf.training.settings import TrainConfig
 pytestmark = pytest.mark.slow
 
 
-def sharded(**settings):
+def sharded(regularizer=None, **settings):
     def backbone():
         inputs = keras.Input((3,))
-        trunk = keras.Model(inputs, keras.layers.Dense(16)(inputs), name="trunk")
+        dense = keras.layers.Dense(16, kernel_regularizer=regularizer)
+        trunk = keras.Model(inputs, dense(inputs), name="trunk")
         return keras.Model(inputs, trunk(inputs))
 
     config = TrainConfig(
@@ -35,6 +36,20 @@ def test_one_infinite_embedding_in_float16_skips_the_step():
     assert np.isfinite(model.train_function([(tf.constant(x), tf.range(4))])["loss"])
     np.testing.assert_array_equal(model.head.class_values("class_weights"), before)
     assert model.head.class_values("images_seen").tolist() == [1, 0, 1, 1]
+
+
+def test_a_networks_regulariser_adds_its_gradient_and_its_loss():
+    steps = []
+    for regularizer in (None, keras.regularizers.L2(0.5)):
+        _, model = sharded(regularizer, optimizer="sgd", warmup_epochs=0)
+        kernel = model.embedder.trainable_weights[0]
+        first = kernel.numpy()
+        model.make_train_function()
+        loss = model.train_function([(tf.eye(4, 3) + 1, tf.range(4))])["loss"]
+        steps.append((float(loss), kernel.numpy()))
+    (plain_loss, plain), (loss, regularised) = steps
+    assert loss - plain_loss == pytest.approx(0.5 * np.sum(first**2), abs=1e-4)
+    np.testing.assert_allclose(plain - regularised, 0.1 * first, atol=1e-5)
 
 
 @pytest.mark.parametrize("settings", [{}, {"head": "arcface"}, {"gamma": 0}])

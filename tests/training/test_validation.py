@@ -8,11 +8,13 @@ from samples import write_people
 
 import lface_tf as lf
 from lface_tf.data.prepared import PreparedData
+from lface_tf.training.settings import TrainConfig
 from lface_tf.training.validation import (
     Subset,
     held_out_figures,
     hold_out_people,
     hold_out_photos,
+    is_at_chance,
     other_people,
 )
 
@@ -74,3 +76,10 @@ def test_a_threshold_is_for_one_in_a_thousand_and_needs_enough_people(people):
     if "val_threshold" in figures:
         impostors = (embeddings @ embeddings.T)[labels[:, None] < labels]
         assert np.mean(impostors > figures["val_threshold"]) == pytest.approx(1e-3, rel=0.02)
+
+
+@pytest.mark.parametrize(("sample_rate", "choices"), [(1, 10_000), (0.1, 1000), (0.001, 128)])
+def test_chance_is_one_in_the_classes_that_a_step_samples(sample_rate, choices):
+    config = TrainConfig(data="-", run_dir="-", sample_rate=sample_rate, batch_size=128)
+    assert is_at_chance(None, 1 / choices, 10_000, config)
+    assert not is_at_chance(None, 4 / choices, 10_000, config)
