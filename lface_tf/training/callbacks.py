@@ -1,4 +1,4 @@
-"""The Keras callbacks of a run.
+"""The Keras callbacks of a run, and the journal in which they record each epoch.
 
 At the end of an epoch, `FavoritismCallback` updates the head, `Rebalancer` updates the sampling
 weights, `EpochReport` measures and records the model, the user's callbacks see its figures, and
@@ -11,29 +11,32 @@ import contextlib
 import dataclasses
 import logging
 import math
+import os
 import signal
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from lface_tf.audit.benchmarks import Benchmark, headline_figures
 from lface_tf.errors import LfaceError
+from lface_tf.formats.tables import csv_text
 from lface_tf.heads.base import MarginHead
 from lface_tf.heads.callback import FavoritismCallback
-from lface_tf.heads.epoch import ClassTable, Favoritism, class_table
+from lface_tf.heads.epoch import ClassTable, EpochSummary, Favoritism, class_table
 from lface_tf.heads.registry import HEADS
 from lface_tf.progress import progress_bar
 from lface_tf.runtime import nested_layers
+from lface_tf.storage import write_text
 from lface_tf.training.checkpoints import Checkpoints
 from lface_tf.training.distributed import Replicas
-from lface_tf.training.history import Journal
 from lface_tf.training.model import InferenceCopy, Trained
 from lface_tf.training.plan import Plan
-from lface_tf.training.run import Diverged, Progress
+from lface_tf.training.run import Diverged, Progress, RunFolder
 from lface_tf.training.settings import TrainConfig
 from lface_tf.training.validation import held_out_figures
 
@@ -49,6 +52,7 @@ _REPLACED = {
     keras.callbacks.ReduceLROnPlateau: "`schedule` sets the learning rate",
     keras.callbacks.BackupAndRestore: "a run resumes from its own checkpoints",
 }
+_FAVORITISM_COLUMNS = ("epoch", "class_name", "images_seen", "confidence", "f_c", "d_c")
 
 
 class RunCallbacks(keras.callbacks.CallbackList):
@@ -334,3 +338,88 @@ class UserCallbacks:
             if getattr(config, name) not in (value, getattr(TrainConfig, name)):
                 raise LfaceError(f"Give `{name}` to the FavoritismCallback in `callbacks` alone.")
         return TrainConfig(**config.flags() | theirs)
+
+
+class Journal:
+    """Writes a run's CSV files and TensorBoard's logs.
+
+    Opening it drops the rows that were written after `progress` was saved.
+    """
+
+    def __init__(self, run: RunFolder, classes: list[str], progress: Progress) -> None:
+        self._run, self._classes, self._progress = run, classes, progress
+        if run.favoritism.exists():
+            size = min(progress.favoritism_bytes, run.favoritism.stat().st_size)
+            os.truncate(run.favoritism, size)
+        self._write_history()
+        with self._explaining_errors():
+            self._board = tf.summary.create_file_writer(str(run.logs))
+
+    def record(
+        self, figures: dict[str, float], summary: EpochSummary, table: ClassTable | None
+    ) -> None:
+        """Adds an epoch to the progress's history, and to the files."""
+        self._progress.history.append(figures)
+        self._write_history()
+        self._write_board(figures, summary.state)
+        if summary.favoritism is not None:
+            self._append_favoritism(int(figures["epoch"]), summary.favoritism)
+        self._write_state(summary)
+        if table is not None:
+            write_text(self._run.class_table, csv_text(table.rows(self._classes)))
+
+    def amend_last_epoch(self, figures: dict[str, float]) -> None:
+        """Gives the last epoch these figures, which were measured on the finished model."""
+        last = self._progress.history[-1]
+        new = {name: value for name, value in figures.items() if last.get(name) != value}
+        last.update(new)
+        self._write_history()
+        self._write_board(new, {})
+
+    def _write_history(self) -> None:
+        if history := self._progress.history:
+            columns = list(dict.fromkeys(name for figures in history for name in figures))
+            rows = [[figures.get(name, "") for name in columns] for figures in history]
+            write_text(self._run.history, csv_text([columns, *rows]))
+
+    def _write_board(self, figures: Mapping[str, float], state: Mapping[str, np.ndarray]) -> None:
+        epoch = int(self._progress.history[-1]["epoch"])
+        with self._explaining_errors(), self._board.as_default(step=epoch):
+            for name in figures.keys() - {"epoch", "step"}:
+                tf.summary.scalar(name, figures[name])
+            for name, values in state.items():
+                tf.summary.histogram(name, values)
+            self._board.flush()
+
+    @contextlib.contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except tf.errors.OpError as error:
+            raise LfaceError(f"Cannot write {self._run.logs}: {error.message}") from None
+
+    def _write_state(self, summary: EpochSummary) -> None:
+        """Writes class_state.csv, if the head has a per-class state that favoritism.csv lacks."""
+        if summary.state.keys() <= set(_FAVORITISM_COLUMNS if summary.favoritism else ()):
+            return
+        declared = summary.sums | summary.state
+        columns = {name: values for name, values in declared.items() if values.ndim == 1}
+        rows = (
+            (name, *(float(f"{value:.8g}") for value in values))
+            for name, *values in zip(self._classes, *columns.values(), strict=True)
+        )
+        write_text(self._run.class_state, csv_text([("class_name", *columns), *rows]))
+
+    def _append_favoritism(self, epoch: int, favoritism: Favoritism) -> None:
+        rows = (
+            (epoch, name, images, *("" if math.isnan(v) else float(f"{v:.8g}") for v in values))
+            for name, images, *values in zip(self._classes, *favoritism, strict=True)
+        )
+        self._run.favoritism.touch(0o600)  # It names the people.
+        with self._run.favoritism.open("ab") as file:
+            if not file.tell():
+                file.write(csv_text([_FAVORITISM_COLUMNS]).encode())
+            file.write(csv_text(rows).encode())
+            file.flush()
+            os.fsync(file.fileno())
+            self._progress.favoritism_bytes = file.tell()

@@ -37,6 +37,7 @@ from lface_tf.serving.export import export_saved_model
 from lface_tf.storage import clear_partials, write_text
 from lface_tf.training.callbacks import (
     EpochReport,
+    Journal,
     Paused,
     Rebalancer,
     RunCallbacks,
@@ -57,7 +58,6 @@ from lface_tf.training.fine_tuning import (
     measure_changes,
     save_start,
 )
-from lface_tf.training.history import Journal
 from lface_tf.training.model import InferenceCopy, Trained, assemble
 from lface_tf.training.outcome import Outcome
 from lface_tf.training.plan import Plan, make_plan, write_plan

@@ -14,7 +14,7 @@ from lface_tf.metrics.templates import unit
 from lface_tf.models import scaling
 from lface_tf.models.import_keras import convert_keras, open_embedder, scales_itself
 from lface_tf.models.scaling import Convention
-from lface_tf.training.origin import open_origin
+from lface_tf.training.plan import open_origin
 
 PIXELS = np.random.default_rng(0).integers(256, size=(3, 32, 32, 3), dtype=np.uint8)
 

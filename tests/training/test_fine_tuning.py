@@ -23,9 +23,8 @@ from lface_tf.training.fine_tuning import (
     measure_changes,
     save_start,
 )
-from lface_tf.training.origin import Framing
 from lface_tf.training.outcome import Change
-from lface_tf.training.plan import make_plan
+from lface_tf.training.plan import Framing, make_plan
 from lface_tf.training.run import RunFolder
 from lface_tf.training.settings import TrainConfig
 from lface_tf.training.validation import Subset, audit_held_out

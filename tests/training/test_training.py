@@ -16,7 +16,7 @@ import lface_tf as lf
 from lface_tf import load_model
 from lface_tf.audit import benchmarks
 from lface_tf.cli import main
-from lface_tf.training.history import Journal
+from lface_tf.training.callbacks import Journal
 from lface_tf.training.run import RunFolder
 
 pytestmark = pytest.mark.slow
