@@ -51,8 +51,12 @@ def test_each_failure_has_its_cause_and_a_remedy(driver, monkeypatch, capsys):
 
 
 @pytest.mark.slow
-def test_train_warns_of_an_unseen_gpu_unless_it_was_hidden(driver, flags, capsys, monkeypatch):
-    assert main([*flags(), "--batch_size=1000"]) == 1
+def test_train_warns_of_an_unseen_gpu_unless_it_was_hidden(
+    driver, prepared, tmp_path, capsys, monkeypatch
+):
+    assert (
+        main(["train", f"--data={prepared}", f"--run_dir={tmp_path}/run", "--batch_size=1000"]) == 1
+    )
     assert "Warning: This machine has an NVIDIA GPU (Card 9000)" in capsys.readouterr().err
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
     assert not unseen_gpu()

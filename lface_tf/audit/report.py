@@ -448,7 +448,7 @@ def _toward_the_limits(result: "Evaluation") -> NextStep:
             return _calibrate(result, f"{why} A calibration may cost less.")
         said = (
             f"At a threshold of {threshold:.4f}, each rate with enough data is within its limit. "
-            "That was chosen on these people, so confirm it on others:"
+            "That was chosen on these people, so run this again on other people's photos:"
         )
         return NextStep(said, _again(result, threshold=threshold))
     if _can_calibrate(result):

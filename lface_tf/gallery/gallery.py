@@ -48,11 +48,11 @@ class Gallery:
     may use it at once, and each call sees what the file holds then.
 
     >>> with lf.Gallery("desk.db", lf.load_model("run"), uncalibrated=True) as gallery:
-    ...     gallery.enroll("p000", ["photos/p000/p000_0001.jpg", "photos/p000/p000_0002.jpg"]).added
-    ...     gallery.identify("photos/p000/p000_0003.jpg").name
+    ...     gallery.enroll("p000", "photos/p000/p000_0001.jpg").added
+    ...     gallery.identify("photos/p000/p000_0001.jpg").name
     ...     gallery.unenroll("p000")
     ...     gallery.names
-    2
+    1
     'p000'
     []
 

@@ -79,7 +79,8 @@ def study(config: StudyConfig) -> StudyTable:
     and may add methods or seeds. A method that diverges has no row, and is in `diverged`.
 
     >>> from pathlib import Path
-    >>> _ = Path("r.flags").write_text("--data=prepared\\n--epochs=1\\n--batch_size=16\\n--noxla")
+    >>> recipe = "--data=demo\\n--image_size=32\\n--epochs=1\\n--batch_size=16\\n--noxla"
+    >>> _ = Path("r.flags").write_text(recipe)
     >>> table = lf.study(recipe="r.flags", methods="cosface", seeds=1, images="photos", bootstrap=0)
     >>> table["cosface"].eer < 0.5, Path("runs/study/table.tex").exists()
     (True, True)

@@ -243,13 +243,22 @@ def _finish(
 
 def _export(model: LoadedModel, run: RunFolder) -> Path:
     """Returns the export of these weights, and writes it unless it is already there and loads."""
+    calibrated = False
     for version in reversed(versions(run.exports)):
         try:
-            if read_info(version).fingerprint == model.info.fingerprint:
+            info = read_info(version)
+            calibrated |= bool(info.calibration)
+            if info.fingerprint == model.info.fingerprint:
                 load_model(version)
                 return version
         except (LfaceError, OSError):
             _log.warning("%s is damaged, so it is not used. It can be deleted.", version)
+    if calibrated:
+        raise LfaceError(
+            f"The run is finished and saved, but it is not exported: {run.exports} holds a "
+            "calibrated model, and a server would switch to the uncalibrated new one. Run "
+            "`lface calibrate` on the run, and then `lface export` with `replace`."
+        )
     return export_saved_model(model, run.exports)
 
 

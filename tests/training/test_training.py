@@ -1,5 +1,6 @@
 """`lface train` in one process: its outputs, its refusals, and each head."""
 
+import json
 import os
 import re
 import signal
@@ -16,6 +17,7 @@ import lface_tf as lf
 from lface_tf import load_model
 from lface_tf.audit import benchmarks
 from lface_tf.cli import main
+from lface_tf.models import record
 from lface_tf.training.callbacks import Journal
 from lface_tf.training.run import RunFolder
 
@@ -164,6 +166,14 @@ def test_a_truncated_export_is_made_again(trained, trained_copy, lface):
     os.truncate(weights, 1000)
     said = lface("train", f"--flagfile={trained}/resolved.flags", f"--run_dir={trained_copy}")
     assert "export/1 is damaged" in said and f"SavedModel:  {trained_copy}/export/2" in said
+
+
+def test_new_weights_are_not_published_over_a_calibrated_export(trained, trained_copy, refused):
+    file = trained_copy / "export/1" / record.METADATA
+    earlier = {"fingerprint": "earlier weights", "calibration": {"threshold": 0.5}}
+    file.write_text(json.dumps(json.loads(file.read_text()) | earlier))
+    said = refused("train", f"--flagfile={trained}/resolved.flags", f"--run_dir={trained_copy}")
+    assert "holds a calibrated model" in said and not (trained_copy / "export/2").exists()
 
 
 def test_held_out_photos_and_benchmarks_are_measured_each_epoch(
