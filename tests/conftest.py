@@ -1,12 +1,14 @@
 import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from graphs import write_detector, write_embedder
 from samples import TINY, write_people
 
 from lface_tf.cli import main
+from lface_tf.heads.registry import HEADS
 from lface_tf.runtime import start_tensorflow
 
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -19,6 +21,13 @@ start_tensorflow()
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     os.environ["LFACE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _own_heads():
+    """A head that one test registers is no choice of `--head` in the next."""
+    with mock.patch.dict(HEADS):
+        yield
 
 
 @pytest.fixture

@@ -37,7 +37,7 @@ def test_each_failure_has_its_cause_and_a_remedy(driver, monkeypatch, capsys):
         raise tf.errors.InternalError(None, None, "stack\n" * 500 + "libdevice not found")
 
     monkeypatch.setattr(metadata, "requires", lambda _: ["keras>=99", 'absent; extra == "x"'])
-    monkeypatch.setattr("lface_tf.training.command.train", crash)
+    monkeypatch.setattr("lface_tf.doctor.train", crash)
     monkeypatch.setattr("lface_tf.onnx_session.gpu_provider", lambda: "CUDAExecutionProvider")
     assert main(["doctor"]) == 1
     said = capsys.readouterr().out

@@ -67,10 +67,12 @@ def test_postgres_gives_the_gallerys_answers(example, postgres, imported, photos
     settings = {"method": "offset", "fmr": 0.05, "threshold_for": "everyone"}
     lf.calibrate(model=imported, images=photos, output=cohort, **settings)
     asked = sorted(photos.glob("*/*6.jpg"))
-    with lf.Gallery(tmp_path / "desk.db", lf.load_model(imported).with_settings(cohort)) as gallery:
+    model = lf.load_model(imported).with_settings(cohort)
+    # So small a cohort would otherwise raise the threshold until nobody is named.
+    with lf.Gallery(tmp_path / "desk.db", model, uncalibrated=True) as gallery:
         gallery.enroll_all({f"o'{n}\t": photos.glob(f"p00{n}/*[12].jpg") for n in range(10)})
         expected = [gallery.identify(photo) for photo in asked]
-    flags = (postgres, tmp_path / "desk.db", imported, f"--calibration={cohort}")
+    flags = (postgres, tmp_path / "desk.db", imported, f"--calibration={cohort}", "--uncalibrated")
     found = [json.loads(line) for line in example("postgres_gallery.py", *flags, *asked)]
     assert [(f["name"], f["status"]) for f in found] == [(e.name, e.status) for e in expected]
     assert None in {one.name for one in expected} != {None}
