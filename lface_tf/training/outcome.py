@@ -145,7 +145,7 @@ def _threshold(outcome: Outcome) -> str:
         return f"{outcome.threshold:.4f}, for an FMR of {RUN_FMR:.1%} on the held-out people"
     held_out = outcome.evaluation.people if outcome.evaluation else 0
     return (
-        f"none, so the model gives scores and no decisions. An FMR of {RUN_FMR:.1%} takes "
+        f"none is stored, so the model only gives scores. An FMR of {RUN_FMR:.1%} takes "
         f"{people_needed(RUN_FMR)} held-out people, and this run had {held_out:,}."
     )
 
