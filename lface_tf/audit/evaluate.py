@@ -243,8 +243,6 @@ def _embed(
         failures = embedded.failures.items()
         unread = {path: why.reason for path, why in failures if why.status not in REFUSED}
         _refuse_failed_images(pairs, dataset, unread, origin)
-    if not embedded.paths:
-        raise LfaceError(f"{origin} has no embedding of any chosen image.")
     thumbnails = read_thumbnails(origin, embedded.paths) if origin.is_dir() else None
     dataset = dataset.with_embeddings(embedded, calibration, thumbnails)
     if not dataset.scored.any():
