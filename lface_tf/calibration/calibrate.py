@@ -72,7 +72,7 @@ def calibrate(config: CalibrateConfig) -> Calibration:
     paths = images.subset(config.subset)
     people = _people(images, paths, config)
     check_images(len(paths))
-    cohort = embed_subset(images, config.subset)
+    cohort = embed_subset(images, paths)
     calibration = Calibration.fit(
         cohort.vectors,
         [people[path] for path in cohort.paths],

@@ -62,7 +62,7 @@ def embed(config: EmbedConfig) -> Embeddings:
     photos = photo_set(
         model, Path(config.images), config, saved, gate_aligned=bool(model.calibration)
     )
-    embedded = embed_subset(photos, config.subset)
+    embedded = embed_subset(photos, photos.subset(config.subset))
     if model.calibration:
         # As in `embed_photos`, a photo whose largest face was passed over matches nothing.
         crowded = np.array([path in embedded.several_faces for path in embedded.paths])
@@ -165,8 +165,8 @@ def face_set(
     )
 
 
-def embed_subset(images: ImageSet, subset: PathLike) -> Embeddings:
-    embedded = images.embed(images.subset(subset))
+def embed_subset(images: ImageSet, paths: list[str]) -> Embeddings:
+    embedded = images.embed(paths)
     if embedded.failed:
         reasons = some_of([f"{path!r} ({reason})" for path, reason in embedded.failed.items()])
         _log.warning("No embedding for %d of the images: %s.", len(embedded.failed), reasons)
