@@ -4,9 +4,10 @@ Everything is checked before the first run, so that a mistake does not show only
 """
 
 import dataclasses
+import functools
 import tempfile
 import urllib.parse
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ from lface_tf.formats.attributes import read_attributes
 from lface_tf.formats.folders import list_folder, people_of, person_of
 from lface_tf.formats.image_lists import select_subset
 from lface_tf.formats.protocols import read_pairs
-from lface_tf.heads.registry import HEADS
+from lface_tf.heads.registry import DECLARABLE, HEADS
 from lface_tf.options import Options, PathLike, option, reads, writes
 from lface_tf.runtime import start_tensorflow
 from lface_tf.training.run import RunFolder
@@ -45,8 +46,6 @@ _SAME_FOR_ALL_METHODS = (
     "head_options",
     "benchmarks",
 )
-# A recipe gives each of these settings only to the heads that take it.
-_OF_SOME_HEADS = ("margin", "confidence", "gamma", "h")
 _PHOTOS, _AUDIT = "Test photos", "The audit"
 
 
@@ -190,13 +189,14 @@ def _method(entry: str, recipe: dict[str, Any], seeds: int) -> Method:
     for name in own:
         if name in _SAME_FOR_ALL_METHODS:
             raise LfaceError(f"a method cannot have its own `{name}`.")
-        if name in _OF_SOME_HEADS and name not in takes:
+        if name in DECLARABLE and name not in takes:
             raise LfaceError(f"{head} does not take `{name}`.")
 
     heads_own = {name: own[name] for name in own if name in takes and name not in _TRAIN}
     flags = [Setting(name, value) for name, value in own.items() if name not in heads_own]
     values = read_settings(TrainConfig, flags)
-    shared = {name: recipe[name] for name in recipe if name in takes or name not in _OF_SOME_HEADS}
+    # A recipe gives each declarable setting only to the heads that take it.
+    shared = {name: recipe[name] for name in recipe if name in takes or name not in DECLARABLE}
     head_options = _head_options(recipe.get("head_options", ""), heads_own, takes)
     settings: dict[str, Any] = {**shared, **values, "head": head, "head_options": head_options}
     first_seed = settings.pop("seed", 0)
@@ -248,13 +248,14 @@ def _folder(head: str, settings: dict[str, Any]) -> str:
 
 def check_test_files(config: StudyConfig, benchmarks: Sequence[Benchmark], data: str) -> None:
     """Refuses files that cannot be read, and test people who are in `data` or in the cohort."""
+    trained = functools.cache(lambda: set(map(own_name, _training_people(data))))
     for benchmark in benchmarks:
         benchmark.check_images()
         if named := {person_of(image.name) for image in benchmark.images} - {""}:
-            _check_untrained("benchmarks", named, data)
+            _check_untrained("benchmarks", named, trained)
     if config.pairs and not str(config.pairs).lower().endswith(".bin"):
         pairs = read_pairs(Path(config.pairs))
-        _check_untrained("pairs", map(person_of, {*pairs.first, *pairs.second}), data)
+        _check_untrained("pairs", map(person_of, {*pairs.first, *pairs.second}), trained)
     cohort_is_list = Path(config.cohort).is_file()
     if not config.images:
         if cohort_is_list:
@@ -266,7 +267,7 @@ def check_test_files(config: StudyConfig, benchmarks: Sequence[Benchmark], data:
     # A list of pairs says who is who by itself, so its folders need not.
     people = [] if config.pairs else people_of(paths, config.person_depth, config.images)
     if people:
-        _check_untrained("images", (people[row] for row in tested), data)
+        _check_untrained("images", (people[row] for row in tested), trained)
     if config.attributes:
         groups = [name.strip() for name in config.groups.split(",") if name.strip()]
         read_attributes(Path(config.attributes), paths, groups, people)
@@ -277,8 +278,8 @@ def check_test_files(config: StudyConfig, benchmarks: Sequence[Benchmark], data:
         )
 
 
-def _check_untrained(setting: str, tested: Iterable[str], data: str) -> None:
-    if both := set(map(own_name, tested)) & set(map(own_name, _training_people(data))):
+def _check_untrained(setting: str, tested: Iterable[str], trained: Callable[[], set[str]]) -> None:
+    if both := set(map(own_name, tested)) & trained():
         raise LfaceError(
             f"`{setting}` has people who are in the training set, which would flatter every "
             f"method: {some_of(sorted(both))}. Test on other people. If these only share a name "

@@ -13,6 +13,7 @@ import numpy as np
 
 from lface_tf import text
 from lface_tf.audit.benchmarks import TITLES, BenchmarkRow, headline_figures
+from lface_tf.audit.stored import METRICS
 from lface_tf.errors import some_of
 from lface_tf.formats.tables import csv_text
 from lface_tf.metrics.intervals import Runs, paired_difference
@@ -207,7 +208,7 @@ class StudyTable:
         return notes
 
     def _audit_notes(self) -> list[str]:
-        audit = json.loads((self.audits[self.rows[0].method][0] / "metrics.json").read_bytes())
+        audit = json.loads((self.audits[self.rows[0].method][0] / METRICS).read_bytes())
         notes = [
             f"Means over seeds, on {audit['genuine']:,} genuine and {audit['impostor']:,} impostor "
             f"pairs, at an FMR of {round_percent(audit['target_fmr'])}."
