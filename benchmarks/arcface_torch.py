@@ -22,12 +22,11 @@ import contextlib
 import copy
 import dataclasses
 import importlib
+import io
 import sys
-import tarfile
 import tempfile
 import warnings
 from collections.abc import Iterator
-from importlib import resources
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -44,6 +43,7 @@ start_tensorflow(gpus=False)
 import keras  # noqa: E402
 
 from lface_tf.flags import parse  # noqa: E402
+from lface_tf.formats.archives import read_orl  # noqa: E402
 from lface_tf.models.backbones import Norm, Slope, joined  # noqa: E402
 from lface_tf.training.distributed import Replicas  # noqa: E402
 from lface_tf.training.model import assemble  # noqa: E402
@@ -127,9 +127,9 @@ def check_other_settings(recipe: TrainConfig, config: Any) -> None:
 
 def draw_batches(epochs: int, seed: int) -> list[list[Batch]]:
     """Each epoch's batches of ORL's faces, as RGB pixels and labels."""
-    with tarfile.open(resources.files("lface_tf") / "data/orl/orl.tar.gz") as archive:
-        names = sorted(name for name in archive.getnames() if name.endswith(".png"))
-        faces = [Image.open(archive.extractfile(name)).convert("RGB") for name in names]
+    files = read_orl()
+    names = sorted(name for name in files if name.endswith(".png"))
+    faces = [Image.open(io.BytesIO(files[name])).convert("RGB") for name in names]
     pixels = np.array([face.resize((SIDE, SIDE)) for face in faces], np.float32)
     labels = np.unique([name.split("/")[1] for name in names], return_inverse=True)[1]
     generator = np.random.default_rng(seed)
