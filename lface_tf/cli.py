@@ -104,7 +104,7 @@ def _dispatch(argv: list[str]) -> int:
         raise LfaceError(f"Unknown command {name!r}. The commands are {', '.join(COMMANDS)}.")
     command = COMMANDS[name]
     if _HELP.intersection(rest):
-        print(as_flags(help_text(f"lface {name} [flags] {command.takes}", command.settings)))
+        print(help_text(f"lface {name} [flags] {command.takes}", command.settings))
         return 0
     settings, arguments = parse(command.settings, rest, takes_arguments=bool(command.takes))
     return command.run(settings, *arguments) or 0
@@ -117,7 +117,7 @@ def help_text(usage: str, settings: type[Options]) -> str:
         for name, fields in grouped(settings).items()
     }
     groups[""].append(_help_entry("flagfile", "Read flags from this file, one on each line."))
-    lines = [f"Usage: {usage}".rstrip(), "", str(settings.__doc__)]
+    lines = [f"Usage: {usage}".rstrip(), "", as_flags(str(settings.__doc__))]
     for name, entries in groups.items():
         lines += ["", f"{name or 'Common flags'}:", *entries]
     return "\n".join(lines)

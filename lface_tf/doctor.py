@@ -149,12 +149,10 @@ def _train(config: DoctorConfig, run: Path) -> str:
 
 def _export(run: Path, base: Path) -> str:
     from lface_tf.models.model import load_model
-    from lface_tf.runtime import exact_float32
     from lface_tf.serving.export import check_agreement, export_saved_model, probe_images
 
     model = load_model(run)
     loaded = load_model(export_saved_model(model, base))
     pixels = probe_images(model.info.spec.image_size)[1]
-    with exact_float32():
-        check_agreement("embedding", loaded.embed(pixels), model.embed(pixels))
+    check_agreement("embedding", loaded.embed(pixels), model.embed(pixels))
     return "the reloaded SavedModel gives the run's embeddings"
