@@ -42,8 +42,8 @@ from lface_tf.runtime import start_tensorflow
 start_tensorflow(gpus=False)
 import keras  # noqa: E402
 
+from lface_tf.faces.orl import read_orl  # noqa: E402
 from lface_tf.flags import parse  # noqa: E402
-from lface_tf.formats.archives import read_orl  # noqa: E402
 from lface_tf.models.backbones import Norm, Slope, joined  # noqa: E402
 from lface_tf.training.distributed import Replicas  # noqa: E402
 from lface_tf.training.model import assemble  # noqa: E402
@@ -199,7 +199,7 @@ def run_ours(
         for pixels, labels in batches:
             model.reset_metrics()  # Keras reports the mean loss since the last reset.
             losses.append(model.train_on_batch(pixels, labels, return_dict=True)["loss"])
-        gamma, h = recipe.response()
+        gamma, h = recipe.gamma_and_h()
         model.head.end_epoch(gamma=gamma, h=h)
     return np.array(losses)
 

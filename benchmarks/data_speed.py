@@ -23,10 +23,9 @@ from PIL import Image
 from timing import peak_gb
 
 import lface_tf as lf
-from lface_tf.data.prepare import unpack_demo
 from lface_tf.data.prepared import PreparedData
 from lface_tf.faces.align import TEMPLATE
-from lface_tf.faces.ruins import bundled_faces
+from lface_tf.faces.orl import bundled_faces, unpack_demo
 from lface_tf.formats.folders import list_folder
 from lface_tf.runtime import start_tensorflow
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from lface_tf.faces.offline import find_main_face, finder_for
+from lface_tf.faces.numpy_backend import find_main_face, finder_for
 from lface_tf.formats.attributes import read_attributes
 from lface_tf.formats.folders import list_people
 from lface_tf.formats.image_lists import read_landmarks

@@ -19,7 +19,7 @@ from damage import DAMAGE, things
 from PIL import Image
 
 import lface_tf as lf
-from lface_tf.faces import quality, ruins
+from lface_tf.faces import degradations, pixel_checks
 from lface_tf.faces.crops import Crop, Cropper
 from lface_tf.formats.attributes import read_attributes
 from lface_tf.formats.embeddings import read_embeddings
@@ -27,19 +27,19 @@ from lface_tf.formats.image_lists import read_landmarks
 from lface_tf.formats.protocols import read_pairs
 from lface_tf.metrics.rates import cross_validate
 from lface_tf.metrics.templates import unit
-from lface_tf.models.gate import Survey, find_gate
+from lface_tf.models.quality_gate import ProbeEmbeddings, fit_gate
 
-# The gate's own ruins that resemble each kind of damage. It has none like the others.
+# The gate's own degradations that resemble each kind of damage. It has none like the others.
 ALIKE = {
-    "blur with noise": (ruins.blurred, ruins.noisy),
-    "blocks": (ruins.blocky,),
-    "heavy JPEG": (ruins.compressed,),
-    "darkness": (ruins.dark, ruins.in_poor_light),
-    "drawings": (ruins.drawing,),
-    "16 px": (ruins.shrunk, ruins.from_a_poor_camera),
-    "masks": (ruins.masked,),
-    "sunglasses": (ruins.in_sunglasses,),
-    "things": (ruins.clutter,),
+    "blur with noise": (degradations.blurred, degradations.noisy),
+    "blocks": (degradations.blocky,),
+    "heavy JPEG": (degradations.compressed,),
+    "darkness": (degradations.dark, degradations.in_poor_light),
+    "drawings": (degradations.drawing,),
+    "16 px": (degradations.shrunk, degradations.from_a_poor_camera),
+    "masks": (degradations.masked,),
+    "sunglasses": (degradations.in_sunglasses,),
+    "things": (degradations.clutter,),
 }
 
 
@@ -57,7 +57,7 @@ def crop(cropper, photos):
     return {
         "found": np.array([isinstance(face, Crop) for face in found]),
         "short": np.array(
-            [[fault in face.shortfalls for fault in quality.LEAST] for face in faces]
+            [[fault in face.defects for fault in pixel_checks.LEAST] for face in faces]
         ),
         "pixels": np.array([face.pixels for face in faces]),
     }
@@ -97,7 +97,7 @@ def embed_once(model, cache, pixels):
 
 def passes(crops, embeddings, gate=None):
     """With no `gate`, by the pixels alone."""
-    faults = [np.compress(short, list(quality.LEAST)).tolist() for short in crops["short"]]
+    faults = [np.compress(short, list(pixel_checks.LEAST)).tolist() for short in crops["short"]]
     if gate:
         faults = gate.faults(embeddings[crops["found"]], faults)
     passed = crops["found"].copy()
@@ -113,12 +113,12 @@ def damage(model, photos, subset, landmarks, threshold, cache, people=100):
         kind: cached(files[kind], functools.partial(embed, model, own))["embeddings"]
         for kind, own in crops.items()
     }
-    survey = Survey.of(functools.partial(embed_once, model, cache), model.info.image_size)
-    gate, enrolled = find_gate(survey), embedded.pop("enrolled")
+    probes = ProbeEmbeddings.of(functools.partial(embed_once, model, cache), model.info.image_size)
+    gate, enrolled = fit_gate(probes), embedded.pop("enrolled")
     print("Strangers who both pass and match: by pixels alone, gated, and with that kind left out.")
     print("Then the photos refused, and the people not recognised: by pixels alone, and gated.")
     for kind, embeddings in embedded.items():
-        unaware = find_gate(survey.without(ALIKE.get(kind, ())))
+        unaware = fit_gate(probes.without(ALIKE.get(kind, ())))
         passed = [passes(crops[kind], embeddings, one) for one in (None, gate, unaware)]
         strangers = np.triu_indices(len(embeddings), 1)
         matched = embeddings @ embeddings.T > threshold

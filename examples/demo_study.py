@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 import lface_tf as lf
-from lface_tf.data.prepare import unpack_demo
+from lface_tf.faces.orl import unpack_demo
 
 RECIPE = "--image_size=32\n--scale=16\n--epochs=8\n--batch_size=32\n--validation_people=0\n"
 home = Path("runs/demo_study")

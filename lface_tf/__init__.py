@@ -28,7 +28,7 @@ _MODULES = {
     "MixFairFace": "heads.baselines",
     "Penalty": "heads.lookalike",
     "Templates": "metrics.templates",
-    "audit": "audit.evaluate",
+    "audit": "audit.arrays",
     "calibrate": "calibration.calibrate",
     "compare": "audit.compare",
     "embed": "models.embed",
@@ -44,8 +44,8 @@ _MODULES = {
 }
 
 if TYPE_CHECKING:  # For editors and mypy. A test keeps it equal to the table.
+    from lface_tf.audit.arrays import audit as audit
     from lface_tf.audit.compare import compare as compare
-    from lface_tf.audit.evaluate import audit as audit
     from lface_tf.audit.evaluate import evaluate as evaluate
     from lface_tf.calibration.calibrate import calibrate as calibrate
     from lface_tf.calibration.calibration import Calibration as Calibration

@@ -18,7 +18,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from lface_tf import __version__
-from lface_tf.errors import SETTING, LfaceError
+from lface_tf.errors import SETTING, LfaceError, describe_os_error
 from lface_tf.flags import parse
 from lface_tf.options import Options
 from lface_tf.progress import on_command_line
@@ -52,7 +52,7 @@ COMMANDS = {
     "monitor": Command("calibration.monitor:monitor_command"),
     "export": Command("serving.export:export_command"),
     "embed": Command("models.embed:embed_command"),
-    "verify": Command("models.model:verify_command", "PHOTO PHOTO"),
+    "verify": Command("models.verify:verify_command", "PHOTO PHOTO"),
     "enroll": Command("gallery.commands:enroll_command", "[PHOTO ...]"),
     "identify": Command("gallery.commands:identify_command", "PHOTO ..."),
     "unenroll": Command("gallery.commands:unenroll_command", "NAME ..."),
@@ -78,8 +78,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except LfaceError as error:
         print(f"Error: {_for_terminal(str(error))}", file=sys.stderr)
     except OSError as error:
-        where = f"{error.filename}: " if error.filename else ""
-        print(_for_terminal(f"Error: {where}{error.strerror or error}."), file=sys.stderr)
+        print(f"Error: {_for_terminal(describe_os_error(error))}", file=sys.stderr)
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130

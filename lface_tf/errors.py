@@ -31,6 +31,16 @@ def some_of(names: Collection[object], limit: int = 5) -> str:
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
 
 
+def cause_of(error: BaseException) -> str:
+    """The start of a library's long message, on one line."""
+    return " ".join(str(error).split())[:400]
+
+
+def describe_os_error(error: OSError) -> str:
+    where = f"{error.filename}: " if error.filename else ""
+    return f"{where}{error.strerror or error}."
+
+
 def missing_extra(feature: str, extra: str) -> LfaceError:
     """The error for a feature whose optional packages are not installed."""
     return LfaceError(

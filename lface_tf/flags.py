@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, TypeVar
 from absl import flags
 
 from lface_tf.errors import LfaceError
-from lface_tf.formats.text import content_lines, line_error
+from lface_tf.formats.lines import content_lines, line_error
 from lface_tf.options import Options, check_option, kind_of
 from lface_tf.runtime import start_tensorflow
 
@@ -154,7 +154,7 @@ def _read(path: Path, including: tuple[Path, ...], reads: Iterator[int]) -> list
         raise LfaceError(f"{path} includes itself through --flagfile.")
     if next(reads) > MAX_INCLUDES:
         raise LfaceError(f"{including[0]} includes flagfiles more than {MAX_INCLUDES} times.")
-    included, own = [], []
+    included, settings = [], []
     for number, line in content_lines(path):
         if line.startswith("//"):
             continue
@@ -174,8 +174,8 @@ def _read(path: Path, including: tuple[Path, ...], reads: Iterator[int]) -> list
         if match["name"] == "flagfile":
             included += _read(_included(path, number, value), (*including, path), reads)
         else:
-            own.append(Setting(match["name"], value, path, number))
-    return included + own
+            settings.append(Setting(match["name"], value, path, number))
+    return included + settings
 
 
 def _included(path: Path, number: int, name: str | None) -> Path:

@@ -190,6 +190,36 @@ def upgrade_evaluation(content: dict[str, Any], replicates: dict[tuple[str, ...]
         content["by_group"].append(row)
 
 
+def other_pairs_without_roster(first: Any, second: Any) -> str:
+    """How the pairs of two stored audits differ, or "". The first release stored only a digest."""
+    digests = [audit.content["pairs_digest"] for audit in (first, second)]
+    asked = {a.roster.digest if a.roster else a.content["pairs_digest"] for a in (first, second)}
+    if digests[0] == digests[1] or len(asked) == 1:
+        return ""
+    for path in sorted(first.left_out.keys() ^ second.left_out.keys()):
+        which, audit = ("first", first) if path in first.left_out else ("second", second)
+        return (
+            f"only the {which} left out {path} ({audit.left_out[path]}). "
+            "Evaluate both with this version, which can count a missed face against its model"
+        )
+    counted = {"people": "people", "genuine": "genuine pairs", "impostor": "impostor pairs"}
+    for key, what in counted.items():
+        ours, theirs = first.content[key], second.content[key]
+        if ours != theirs:
+            return f"they have {ours or 0:,} and {theirs or 0:,} {what}"
+    return "the images' names differ. Evaluate both with this version to be told which"
+
+
+def group_sizes_without_roster(first: Any, second: Any) -> list[dict[str, Any]]:
+    """For each of two stored audits, the counts that stand in for each group's digest."""
+    same_pairs = first.content["pairs_digest"] == second.content["pairs_digest"]
+    keys = ("people", "genuine", "impostor") if same_pairs else ("images",)
+    return [
+        {name: [group.get(key) for key in keys] for name, group in audit.content["groups"].items()}
+        for audit in (first, second)
+    ]
+
+
 # Runs
 
 

@@ -21,6 +21,8 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import onnxruntime
 
+from lface_tf.errors import cause_of
+
 VERSION = str(onnxruntime.__version__)
 CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 # The providers for GPUs, with their options. TF32 would move embeddings past `runtime.TOLERANCE`.
@@ -51,8 +53,7 @@ class Session:
             session = self._session()
             return list(session.run(outputs, {session.get_inputs()[0].name: given}))
         except Exception as error:  # Its errors share no base class.
-            cause = " ".join(str(error).split())[:400]
-            raise LfaceError(f"ONNX Runtime cannot run the model: {cause}") from None
+            raise LfaceError(f"ONNX Runtime cannot run the model: {cause_of(error)}") from None
 
     def _session(self) -> Any:
         """A forked process starts its own, since it has none of its parent's threads."""

@@ -26,7 +26,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 import numpy as np
 
-from lface_tf.errors import LfaceError
+from lface_tf.errors import LfaceError, describe_os_error
 from lface_tf.storage import check_apart, check_replaceable, recover_interrupted_write
 
 # A setting of this type holds a string once its settings are made.
@@ -148,11 +148,7 @@ def _plain(field: dataclasses.Field[Any], value: Any) -> Any:
 
 
 Arguments = ParamSpec("Arguments")
-
-
 Settings = TypeVar("Settings", bound=Options)
-
-
 Made = TypeVar("Made")
 
 
@@ -190,8 +186,7 @@ def in_python_terms() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        where = f"{error.filename}: " if error.filename else ""
-        raise LfaceError(f"{where}{error.strerror or error}.") from error
+        raise LfaceError(describe_os_error(error)) from error
     except MemoryError as error:
         raise LfaceError(f"Out of memory. {error}".strip()) from error
 

@@ -112,24 +112,6 @@ def replacing_files(folder: Path, kind: str, *, replace: bool = True) -> Iterato
 
 
 @contextlib.contextmanager
-def atomic_folder(path: Path, *, replace: bool = False) -> Iterator[Path]:
-    """A folder that appears at `path` only if the block finishes.
-
-    `replace` discards all that is there, so it is only for a folder within a run folder.
-    """
-    target = real(path)
-    with _errors_naming(path), _new_draft(_drafts_folder(target), target.name) as draft:
-        old = files_in(target) if replace and target.exists() else []
-        if not replace and target.exists() and any(target.iterdir()):
-            raise LfaceError(f"{path} already exists. Remove it, or choose another `output`.")
-        draft.mkdir(0o700)
-        (draft / NEW).mkdir()
-        yield draft / NEW
-        _set_access(draft / NEW, shared=False)
-        swap(draft, target, old)
-
-
-@contextlib.contextmanager
 def next_version(base: Path) -> Iterator[tuple[Path, Path]]:
     """An empty folder, and the numbered folder under `base` that it becomes. Writers take turns."""
     if base.is_file():
@@ -367,17 +349,17 @@ def own_files(folder: Path, kind: str) -> list[str]:
     for path in sorted(folder.iterdir()):
         deeper = path.name in ours and path.is_dir() and not path.is_symlink()
         names += [f"{path.name}/{name}" for name in files_in(path)] if deeper else [path.name]
-    own = {n: sign for n in names for pattern, sign in patterns.items() if pattern.fullmatch(n)}
+    signed = {n: sign for n in names for pattern, sign in patterns.items() if pattern.fullmatch(n)}
     # Where every file has a signature, two of them vouch for a folder whose marker was deleted.
-    vouched = marker_of(kind) in own or (len(own) > 1 and all(_FOLDERS[kind].values()))
-    vouched |= "benchmarks.csv" in own  # An evaluation of benchmarks alone has no other file.
-    for name, signature in own.items():
+    vouched = marker_of(kind) in signed or (len(signed) > 1 and all(_FOLDERS[kind].values()))
+    vouched |= "benchmarks.csv" in signed  # An evaluation of benchmarks alone has no other file.
+    for name, signature in signed.items():
         path = folder / name
         if not vouched or path.is_symlink() or not _has_signature(path, signature):
             raise not_ours(path, kind)
-    lists = [(folder / name).read_bytes() for name in own if name.endswith(".txt")]
+    lists = [(folder / name).read_bytes() for name in signed if name.endswith(".txt")]
     listed = {f"set_aside/{os.fsdecode(line[2:])}" for text in lists for line in text.splitlines()}
-    return [name for name in own if name in listed or not name.startswith("set_aside/")]
+    return [name for name in signed if name in listed or not name.startswith("set_aside/")]
 
 
 def marker_of(kind: str) -> str:
@@ -561,7 +543,7 @@ def _unwinding_on_signals() -> Iterator[None]:
 # Swapping a folder's files
 
 
-def swap(draft: Path, folder: Path, old: Collection[str], marker: str = "") -> None:
+def swap(draft: Path, folder: Path, old: Collection[str], marker: str) -> None:
     """Puts the files of `draft/new` in the place of the `old` files of `folder`, all or none.
 
     `marker` is the file that readers look for, so it is the first to leave and the last to arrive.

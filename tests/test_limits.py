@@ -5,19 +5,19 @@ from samples import ROOT
 from lface_tf import flags, storage
 from lface_tf.calibration import fitting, formulas
 from lface_tf.faces import served
-from lface_tf.formats import archives, attributes, folders, images, networks, text
+from lface_tf.formats import archives, attributes, folders, images, lines, networks
 from lface_tf.gallery import enrolling
 from lface_tf.metrics import pairs
 from lface_tf.serving import signatures
 
 
 def test_the_table_of_limits_has_the_codes_values():
-    lines = (ROOT / "docs/limits.md").read_text(encoding="utf-8").splitlines()
-    rows = dict(line[2:].split(" | ")[:2] for line in lines if line.startswith("| "))
+    page = (ROOT / "docs/limits.md").read_text(encoding="utf-8").splitlines()
+    rows = dict(line[2:].split(" | ")[:2] for line in page if line.startswith("| "))
     for name, values in {
         "A photo": [images.MAX_PIXELS, images.MAX_SIDE, images.MAX_BYTES >> 20],
         "A folder's depth": [folders.MAX_DEPTH],
-        "A line of text": [text.MAX_LINE],
+        "A line of text": [lines.MAX_LINE],
         "Flagfiles that include others": [flags.MAX_INCLUDES],
         "An array in an `.npz`": [storage.MAX_EXPANSION, storage.ANY_FILE_MAY_HOLD >> 20],
         "A WebDataset shard": [archives.MAX_EXPANSION],

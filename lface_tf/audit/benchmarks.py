@@ -134,7 +134,9 @@ class Benchmark:
     def check_images(self) -> None:
         """Looks for every image, so that a missing one does not show only after training."""
         on_disk = (image for image in self.images if image.content is None)
-        missing = next((own for own in on_disk if not (own.origin / own.name).is_file()), None)
+        missing = next(
+            (image for image in on_disk if not (image.origin / image.name).is_file()), None
+        )
         aligned_crop(missing or self.images[0], 112)
 
     def decoded(self, image_size: int) -> Benchmark:
@@ -144,7 +146,7 @@ class Benchmark:
             return self
         crops = np.empty((len(self.images), image_size, image_size, 3), np.uint8)
         for row, crop in enumerate(
-            map_ahead(lambda own: aligned_crop(own, image_size), self.images)
+            map_ahead(lambda image: aligned_crop(image, image_size), self.images)
         ):
             crops[row] = crop
         return dataclasses.replace(self, crops=crops)
@@ -183,7 +185,9 @@ class Benchmark:
         for start in range(0, len(self.images), _IMAGES_AT_A_TIME):
             part = slice(start, start + _IMAGES_AT_A_TIME)
             if self.crops is None:
-                yield np.array([*map_ahead(lambda own: aligned_crop(own, size), self.images[part])])
+                yield np.array(
+                    [*map_ahead(lambda image: aligned_crop(image, size), self.images[part])]
+                )
             else:
                 yield self.crops[part]
 
@@ -237,10 +241,10 @@ def benchmarks_text(rows: Sequence[BenchmarkRow]) -> str:
     """The table for a terminal, without the columns that no row has, and what to know about it."""
     titles = {name: title for name, title in TITLES.items() if name != "worst_fmr"}
     cells = [row.cells() for row in rows]
-    shown = [name for name in titles if any(own[name] is not None for own in cells)]
+    shown = [name for name in titles if any(row_cells[name] is not None for row_cells in cells)]
     lines, notes = [["Benchmark", *(titles[name] for name in shown)]], []
-    for row, own in zip(rows, cells, strict=True):
-        figures = ["" if own[name] is None else f"{own[name]:.2%}" for name in shown]
+    for row, row_cells in zip(rows, cells, strict=True):
+        figures = ["" if row_cells[name] is None else f"{row_cells[name]:.2%}" for name in shown]
         lines.append([f"{row.benchmark} {row.group}".strip(), *figures])
         if row.worst_fmr is not None:
             errors = text.counted(round(row.impostor * (row.fmr or 0)), "pair")
@@ -270,7 +274,7 @@ def _read(path: Path) -> Benchmark:
     if ijb_pair_list(path):
         lists, folder = read_ijb(path), path / "loose_crop"
         located = zip(lists.names, lists.landmarks, strict=True)
-        images = [SourceImage(own, "", folder, landmarks=points) for own, points in located]
+        images = [SourceImage(file, "", folder, landmarks=points) for file, points in located]
         return Benchmark(name, path, images, lists)
     if rfw_files(path, "pairs") and (path / "txts").is_dir():
         return Benchmark(name, path, *_read_rfw(path))
@@ -385,10 +389,10 @@ def _fold_accuracies(distances: np.ndarray, same: np.ndarray) -> np.ndarray:
     """Each fold's accuracy, at the lowest of the thresholds that are best for the other nine."""
     folds = np.array_split(np.arange(len(same)), _FOLDS)
     right = np.array(
-        [((distances[own] < _DISTANCES[:, None]) == same[own]).sum(axis=1) for own in folds]
+        [((distances[fold] < _DISTANCES[:, None]) == same[fold]).sum(axis=1) for fold in folds]
     )
     best = (right.sum(axis=0) - right).argmax(axis=1)
-    return right[np.arange(_FOLDS), best] / [len(own) for own in folds]
+    return right[np.arange(_FOLDS), best] / [len(fold) for fold in folds]
 
 
 # Pairs of templates: IJB

@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from lface_tf.audit.dataset import first_other_group
 from lface_tf.audit.groups import MIN_GENUINE, MIN_PEOPLE
 from lface_tf.audit.provenance import portable_path
-from lface_tf.audit.stored import RECIPE, SUMMARIES, StoredAudit, Summary
+from lface_tf.audit.stored import StoredAudit
 from lface_tf.audit.verdict import Verdict, against_limit
 from lface_tf.errors import LfaceError
+from lface_tf.formats.folders import last_name
+from lface_tf.metrics.figures import SUMMARIES, Summary
 from lface_tf.metrics.intervals import (
     LEVEL,
     Difference,
@@ -30,6 +31,7 @@ from lface_tf.metrics.intervals import (
 )
 from lface_tf.metrics.lookalikes import impostor_pairs
 from lface_tf.metrics.rates import RATES
+from lface_tf.models.record import RECIPE
 
 _log = logging.getLogger(__name__)
 
@@ -114,7 +116,10 @@ def compared_summaries(audits: list[StoredAudit]) -> dict[str, Summary]:
             return key[1] not in first["tar_unsupported"] and float(key[1]) not in targets
         if key[0] == "identification":
             searches = [audit.content["identification"] for audit in audits]
-            return len({(own["enrolled_digest"], own["target_fpir"]) for own in searches}) == 1
+            return (
+                len({(search["enrolled_digest"], search["target_fpir"]) for search in searches})
+                == 1
+            )
         return key[0] in ("eer", "auc", "fmr", "fnmr") or audits[0].estimate(key).known
 
     return {name: figure for name, figure in SUMMARIES.items() if is_compared(figure)}
@@ -134,7 +139,9 @@ def over_seeds(seeds: list[Estimate]) -> dict[str, Any]:
 def summary_change(figure: Summary, baseline: Entry, other: Entry, tests: int) -> dict[str, Any]:
     """One figure's change. It is `robust` if it survives Bonferroni's allowance for `tests`."""
     relative = figure.form == "ratio"
-    before, after = ([seed.estimate(figure.key) for seed in own.seeds] for own in (baseline, other))
+    before, after = (
+        [seed.estimate(figure.key) for seed in entry.seeds] for entry in (baseline, other)
+    )
     found = _paired(before, after, relative)
     return {
         "kind": "ratio" if relative else "difference",
@@ -154,16 +161,18 @@ def rate_changes(baseline: Entry, other: Entry) -> list[RateChange]:
         *_found_changes(baseline, other),
     ]
     level = (1 - LEVEL) / len(changes)
-    return [dataclasses.replace(own, robust=bool(own.p < level)) for own in changes]
+    return [dataclasses.replace(change, robust=bool(change.p < level)) for change in changes]
 
 
 def _everyones_changes(baseline: Entry, other: Entry) -> Iterator[RateChange]:
     counts = other.seeds[0].content
     keys: dict[str, tuple[str, ...]] = {rate: (rate,) for rate in ("eer", *RATES)}
-    if any(own.seeds[0].estimate(SUMMARIES["worst_tenth"].key).known for own in (baseline, other)):
+    if any(
+        entry.seeds[0].estimate(SUMMARIES["worst_tenth"].key).known for entry in (baseline, other)
+    ):
         keys["worst_tenth"] = SUMMARIES["worst_tenth"].key
     for rate, key in keys.items():
-        sides = [[seed.estimate(key) for seed in own.seeds] for own in (baseline, other)]
+        sides = [[seed.estimate(key) for seed in entry.seeds] for entry in (baseline, other)]
         if rate != "worst_tenth" or all(seed.known for side in sides for seed in side):
             yield _change(None, "everyone", rate, sides, *_size(counts, rate))
 
@@ -177,13 +186,13 @@ def _listed_changes(baseline: Entry, other: Entry) -> Iterator[RateChange]:
             continue
         for rate in RATES:
             sides = [
-                [seed.group_rate(name, rate) for seed in own.seeds] for own in (baseline, other)
+                [seed.group_rate(name, rate) for seed in entry.seeds] for entry in (baseline, other)
             ]
             counts = new.content["groups"].get(name) or _counts_of(row)
             people, unseen, enough = _size(counts, rate)
             if row["kind"] == "lookalikes":  # Their neighbourhoods are drawn from everyone.
                 unseen = _size(new.content, rate)[1]
-            flags = [own.rows.get(name, {}).get(f"{rate}_enough_data") for own in (old, new)]
+            flags = [audit.rows.get(name, {}).get(f"{rate}_enough_data") for audit in (old, new)]
             enough = enough if flags == [None, None] else any(flags)
             yield _change(name, row["kind"], rate, sides, people, unseen, enough)
 
@@ -198,8 +207,8 @@ def _found_changes(baseline: Entry, other: Entry) -> Iterator[RateChange]:
             for rate, measure in zip(RATES, (_found_fmr, _found_fnmr), strict=True):
                 seeds = [_on_found_group(measure, finder, number, audit) for audit in audits]
                 if not finder.photos:
-                    own = Estimate(group[rate] or 0.0, interval=group[f"{rate}_interval"])
-                    seeds[audits.index(finder)] = own
+                    stored = Estimate(group[rate] or 0.0, interval=group[f"{rate}_interval"])
+                    seeds[audits.index(finder)] = stored
                 sides = [seeds[: len(baseline.seeds)], seeds[len(baseline.seeds) :]]
                 people = group["tested_people" if rate == "fmr" else "people"]
                 row = finder.rows.get(f"found group {number + 1}", {})  # Format 1 has no such row.
@@ -290,7 +299,7 @@ def _mean(seeds: list[Estimate]) -> Estimate:
 
 def _mean_of_rates(seeds: list[Estimate]) -> Estimate:
     """The mean rate and the mean of the audits' intervals, so one seed reads as its audit does."""
-    value, low, high = np.mean([(own, own.low, own.high) for own in seeds], axis=0).tolist()
+    value, low, high = np.mean([(seed, seed.low, seed.high) for seed in seeds], axis=0).tolist()
     return Estimate(value, interval=(low, high))
 
 
@@ -332,7 +341,7 @@ def gather_entries(given: Sequence[tuple[str, StoredAudit]]) -> list[Entry]:
     if len(given) < 2:
         raise LfaceError("Give two or more evaluation folders to compare.")
     for first, second in itertools.combinations(everything, 2):
-        if problem := _difference(first, second):
+        if problem := first.difference_from(second):
             raise LfaceError(f"{first.label} and {second.label} {problem}.")
     entries: list[tuple[str, list[StoredAudit]]] = []
     for (name, _), pool in pools.items():
@@ -353,7 +362,7 @@ def gather_entries(given: Sequence[tuple[str, StoredAudit]]) -> list[Entry]:
 def _shown_label(record: StoredAudit) -> str:
     """A folder outside the working one goes by its name alone."""
     path = portable_path(record.folder) if record.folder else record.name
-    return path.rpartition("/")[2] if path.startswith(("../", "~/")) else path
+    return last_name(path) if path.startswith(("../", "~/")) else path
 
 
 def _place(record: StoredAudit) -> object:
@@ -387,62 +396,13 @@ def _names(
 
     choices = []
     for name, seeds in entries:
-        by_folder, own = joined([*map(label, seeds)]), joined([seed.name for seed in seeds])
+        by_folder, by_model = joined([*map(label, seeds)]), joined([seed.name for seed in seeds])
         first = seeds[0].content
-        telling = (first["method"] or first.get("model")) and not RECIPE.fullmatch(own)
-        choices.append((name, name or (own if telling else by_folder), by_folder))
+        telling = (first["method"] or first.get("model")) and not RECIPE.fullmatch(by_model)
+        choices.append((name, name or (by_model if telling else by_folder), by_folder))
     times = Counter(best for _, best, _ in choices)
     names = [best if given or times[best] == 1 else last for given, best, last in choices]
     return [
         name if names.count(name) == 1 else f"{number}: {name}"
         for number, name in enumerate(names, 1)
     ]
-
-
-def _difference(first: StoredAudit, second: StoredAudit) -> str:
-    if (seed := first.bootstrap.seed) != second.bootstrap.seed:
-        return f"were made with different `seed`: {seed} and {second.bootstrap.seed}"
-    if first.roster and second.roster:
-        pairs = first.roster.other_pairs(second.roster)
-        groups = first.roster.other_groups(second.roster)
-    else:
-        pairs, groups = _older_pairs(first, second), _older_groups(first, second)
-    if pairs:
-        return f"were made on different pairs: {pairs}"
-    return groups and f"were made with different groups: {groups}"
-
-
-def _older_pairs(first: StoredAudit, second: StoredAudit) -> str:
-    """An evaluation with no roster has only a digest of the pairs that were scored."""
-    asked = {
-        own.roster.digest if own.roster else own.content["pairs_digest"] for own in (first, second)
-    }
-    if first.content["pairs_digest"] == second.content["pairs_digest"] or len(asked) == 1:
-        return ""
-    for path in sorted(first.left_out.keys() ^ second.left_out.keys()):
-        which, record = ("first", first) if path in first.left_out else ("second", second)
-        return (
-            f"only the {which} left out {path} ({record.left_out[path]}). "
-            "Evaluate both with this version, which can count a missed face against its model"
-        )
-    for key, what in (
-        ("people", "people"),
-        ("genuine", "genuine pairs"),
-        ("impostor", "impostor pairs"),
-    ):
-        ours, theirs = first.content[key], second.content[key]
-        if ours != theirs:
-            return f"they have {ours or 0:,} and {theirs or 0:,} {what}"
-    return "the images' names differ. Evaluate both with this version to be told which"
-
-
-def _older_groups(first: StoredAudit, second: StoredAudit) -> str:
-    same_pairs = first.content["pairs_digest"] == second.content["pairs_digest"]
-    keys = ("people", "genuine", "impostor") if same_pairs else ("images",)
-
-    def sizes(record: StoredAudit) -> dict[str, object]:
-        return {
-            name: [own.get(key) for key in keys] for name, own in record.content["groups"].items()
-        }
-
-    return first_other_group(sizes(first), sizes(second))

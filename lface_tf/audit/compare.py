@@ -37,17 +37,20 @@ from lface_tf.audit.report import (
     OPEN_ROWS,
     RATE_NAMES,
     TOO_LITTLE_DATA,
+    USUAL_FNMR_LIMIT,
     NextStep,
     safe_groups,
     scope,
     subject_of,
+    usual_fmr_limit,
 )
 from lface_tf.audit.result import Evaluation
-from lface_tf.audit.stored import SUMMARIES, StoredAudit, Summary, as_json, read_evaluation
+from lface_tf.audit.stored import StoredAudit, as_json, read_evaluation
 from lface_tf.audit.verdict import Verdict, overall
 from lface_tf.errors import STATUS, LfaceError
 from lface_tf.formats.folders import loose_tail
 from lface_tf.formats.tables import csv_text
+from lface_tf.metrics.figures import SUMMARIES, Summary
 from lface_tf.options import Options, PathLike, check_inputs, option, running, writes
 from lface_tf.storage import replacing_files, stamp, write_text
 from lface_tf.text import counted, people, percent, printable, quoted, round_percent
@@ -143,7 +146,7 @@ def _measure(entries: list[Entry]) -> dict[str, Any]:
     baseline, *others = entries
     audits = [audit for entry in entries for audit in entry.seeds]
     first, figures = audits[0].content, compared_summaries(audits)
-    missed_others = len({frozenset(map(loose_tail, own.missed_faces)) for own in audits}) > 1
+    missed_others = len({frozenset(map(loose_tail, audit.missed_faces)) for audit in audits}) > 1
     for audit in audits:
         if missed_others and not audit.counts_missed_faces:
             raise LfaceError(f"Evaluate {audit.label} again, so that its missed faces can count.")
@@ -165,8 +168,12 @@ def _measure(entries: list[Entry]) -> dict[str, Any]:
             }
             for other in others
         },
-        "overall_changes": {n: [c for c in own if c.group is None] for n, own in rates.items()},
-        "group_changes": {n: [c for c in own if c.group is not None] for n, own in rates.items()},
+        "overall_changes": {
+            n: [c for c in changes if c.group is None] for n, changes in rates.items()
+        },
+        "group_changes": {
+            n: [c for c in changes if c.group is not None] for n, changes in rates.items()
+        },
     }
 
 
@@ -194,10 +201,12 @@ def _judge(
     checks, verdicts = {}, {}
     for other in entries[1:]:
         rates = content["overall_changes"][other.name] + content["group_changes"][other.name]
-        own = [rate.check(fmr_tolerance if rate.rate == "fmr" else tolerance) for rate in rates]
+        entry_checks = [
+            rate.check(fmr_tolerance if rate.rate == "fmr" else tolerance) for rate in rates
+        ]
         doubted = ["undecided"] if _doubts_of(other) else []
-        checks[other.name] = own
-        verdicts[other.name] = overall([*(check["verdict"] for check in own), *doubted])
+        checks[other.name] = entry_checks
+        verdicts[other.name] = overall([*(check["verdict"] for check in entry_checks), *doubted])
     requirement: dict[str, Any] = {"tolerance": tolerance, "fmr_tolerance": fmr_tolerance}
     requirement |= {"verdicts": verdicts, "checks": checks}
     return {"verdict": overall(verdicts.values()), **content, "requirement": requirement}
@@ -209,23 +218,27 @@ def _conclude(
     """Adds which entry to deploy. Of several that beat the baseline, it takes the cheapest."""
     baseline, *others = entries
     found = [_prefer(baseline, other, content) for other in others]
-    winners = [own.winner for own in found if own.winner and own.winner is not baseline]
+    winners = [
+        preference.winner
+        for preference in found
+        if preference.winner and preference.winner is not baseline
+    ]
     deploy, command = None, _command(given, entries, config)
 
     def cost(entry: Entry) -> list[float]:
         metrics = content["entries"][entry.name]["metrics"]
         return [metrics[m]["mean"] for m in ("safe_fnmr", "lookalike_fnmr", "eer") if m in metrics]
 
-    if winners or (found and all(own.winner for own in found)):
+    if winners or (found and all(preference.winner for preference in found)):
         deploy = min(winners, key=cost, default=baseline)
         heading = f"{'Keep' if deploy is baseline else 'Deploy'} “{deploy.shown_as}”"
-        if (own := deploy.seeds[0].content.get("verdict")) in ("fails", "undecided"):
-            stands = "fails your limits" if own == "fails" else "is undecided"
+        if (verdict := deploy.seeds[0].content.get("verdict")) in ("fails", "undecided"):
+            stands = "fails your limits" if verdict == "fails" else "is undecided"
             heading = f"Prefer “{deploy.shown_as}”, though its own audit {stands}"
         step = _before_deploying(deploy)
     else:
         heading = "The evidence does not say which to deploy"
-        if any(own.needs_people for own in found):
+        if any(preference.needs_people for preference in found):
             step = NextStep("Audit each on more people, and compare again:", command)
         elif config.tolerance is None and content["replicates"] and others:
             said = "Say how far any rate may rise, for example by one point:"
@@ -233,7 +246,7 @@ def _conclude(
         else:
             step = NextStep("Put that right, and compare again:", command)
     content["deploy"] = deploy.name if deploy else None
-    reasons = [reason for own in found for reason in own.reasons]
+    reasons = [reason for preference in found for reason in preference.reasons]
     content["reasons"] = reasons or ["These are all one evaluation."]
     content["cautions"] = list(_cautions(entries, content))
     return Comparison(content, entries, heading, step)
@@ -247,9 +260,9 @@ def _before_deploying(entry: Entry) -> NextStep:
         return NextStep("Its audit meets your limits. Repeat it when anything changes:", command)
     if audit.get("verdict") or not command.startswith("lface evaluate"):
         return NextStep("Better is not yet good enough, so see that it meets your limits.", command)
-    limit = f"{min(2 * audit['target_fmr'], 0.99):g}"
+    limit = usual_fmr_limit(audit["target_fmr"])
     said = "Better is not yet good enough, so audit it against your limits, for example:"
-    return NextStep(said, f"{command} --max_group_fmr={limit} --max_fnmr=0.05")
+    return NextStep(said, f"{command} --max_group_fmr={limit:g} --max_fnmr={USUAL_FNMR_LIMIT}")
 
 
 def _command(given: Named, entries: list[Entry], config: CompareConfig, **more: Setting) -> str:
@@ -268,8 +281,8 @@ def _provenance(given: Named, entries: list[Entry], config: CompareConfig) -> Pr
         for number, seed in enumerate(entry.seeds, 1):
             name = f"{entry.shown_as}, seed {number}" if len(entry.seeds) > 1 else entry.shown_as
             sources[name] = seed.content.get("provenance")
-    own = provenance_of(_command(given, entries, config), config)
-    return dataclasses.replace(own, sources=sources)
+    provenance = provenance_of(_command(given, entries, config), config)
+    return dataclasses.replace(provenance, sources=sources)
 
 
 def _records(given: object, name: str = "") -> Iterator[tuple[str, StoredAudit]]:
@@ -281,8 +294,8 @@ def _records(given: object, name: str = "") -> Iterator[tuple[str, StoredAudit]]
     elif isinstance(given, str | os.PathLike):
         yield name, read_evaluation(Path(given).expanduser())
     elif isinstance(given, Mapping) and not name:
-        for own, seeds in given.items():
-            yield from _records(seeds, str(own))
+        for entry_name, seeds in given.items():
+            yield from _records(seeds, str(entry_name))
     elif isinstance(given, Iterable) and not isinstance(given, Mapping):
         for one in given:
             yield from _records(one, name)
@@ -308,7 +321,7 @@ class Comparison:
         """`content` is that of comparison.json."""
         self._content, self._heading, self._step = content, heading, step
         self._shown = {entry.name: entry.shown_as for entry in entries}
-        self._thresholds = [f"{own.threshold_text()} for “{own.shown_as}”" for own in entries]
+        self._thresholds = [f"{entry.threshold_text()} for “{entry.shown_as}”" for entry in entries]
         self.baseline: str = content["baseline"]
         self.deploy: str | None = content["deploy"]
         self.verdict: Verdict | None = content.get("verdict")
@@ -344,7 +357,7 @@ class Comparison:
         for name in self._content["differences"]:
             rows = self._group_rows(name)
             heading, *body = self._group_table(rows[:_TERMINAL_ROWS])
-            cells = [[f"{own.text} {own.mark}".strip() for own in row] for row in body]
+            cells = [[f"{cell.text} {cell.mark}".strip() for cell in row] for row in body]
             parts += [printable(f"{self._title(name)}:"), text.table([heading, *cells])]
             if len(rows) > _TERMINAL_ROWS:
                 parts.append(f"  and {len(rows) - _TERMINAL_ROWS} more on the page")
@@ -394,13 +407,17 @@ class Comparison:
             for verdict, title in (("worse", "Who pays"), ("better", "Who gains")):
                 if changes and self._content["replicates"]:
                     facts[title + which] = _who(changes, verdict)
-        if not any(own.kind == "label" for changes in all_changes.values() for own in changes):
+        if not any(
+            change.kind == "label" for changes in all_changes.values() for change in changes
+        ):
             facts["Not known"] = "how any demographic group fares, as there are no labels."
         return facts
 
     def _group_rows(self, name: str) -> list[tuple[RateChange, RateChange]]:
         """Each group's FMR and FNMR. Everyone is first, and then the highest FMRs."""
-        overall = [own for own in self._content["overall_changes"][name] if own.rate in RATE_NAMES]
+        overall = [
+            change for change in self._content["overall_changes"][name] if change.rate in RATE_NAMES
+        ]
         changes = self._content["group_changes"][name]
         rows = sorted(
             zip(changes[::2], changes[1::2], strict=True),
@@ -429,7 +446,7 @@ class Comparison:
 
 
 def _highest(change: RateChange) -> float:
-    return max((own for own in (change.before, change.after) if own.known), default=0.0)
+    return max((rate for rate in (change.before, change.after) if rate.known), default=0.0)
 
 
 def _label(change: RateChange) -> str:
@@ -453,10 +470,12 @@ def _who(changes: list[RateChange], verdict: str) -> str:
     """The groups that are better or worse off beyond chance, the largest changes first."""
     said = []
     for rate, verb in (("fmr", "falsely matched"), ("fnmr", "refused")):
-        moved = [own for own in changes if own.verdict == verdict and own.rate == rate]
+        moved = [change for change in changes if change.verdict == verdict and change.rate == rate]
         # Any group that seems to pay is named, but a gain must hold among all the tests.
-        moved = [own for own in moved if own.robust or verdict == "worse"]
-        moved.sort(key=lambda own: (own.kind == "complement", -abs(own.after - own.before)))
+        moved = [change for change in moved if change.robust or verdict == "worse"]
+        moved.sort(
+            key=lambda change: (change.kind == "complement", -abs(change.after - change.before))
+        )
         if moved:
             often = "more" if verdict == "worse" else "less"
             said.append(f"{verb} {often} often are {quoted([*map(_label, moved)], 2)}")
@@ -516,8 +535,11 @@ def _cautions(entries: list[Entry], content: dict[str, Any]) -> Iterator[str]:
     if content["counting_missed"]:
         missed = ", ".join(f"“{e.shown_as}” {len(e.seeds[0].missed_faces):,}" for e in entries)
         yield f"The models found no face in different photos ({missed}). The FNMRs count those."
-    changes = (own for changes in content["group_changes"].values() for own in changes)
-    if any(own.kind == "found" and not (own.before.known and own.after.known) for own in changes):
+    changes = (change for changes in content["group_changes"].values() for change in changes)
+    if any(
+        change.kind == "found" and not (change.before.known and change.after.known)
+        for change in changes
+    ):
         yield "A found group cannot be measured in every audit. Evaluate each again, with features."
     if not content["paired"]:
         yield "An earlier version resampled an audit over other people, so the intervals are wide."
@@ -532,7 +554,7 @@ def _by_tolerance(baseline: Entry, other: Entry, requirement: dict[str, Any]) ->
     if not deciding:
         return Preference(None, _doubts_of(other))
     end = 0 if verdict == "fails" else 1
-    check = max(deciding, key=lambda own: _or_zero(own["interval"][end] - own["limit"]))
+    check = max(deciding, key=lambda check: _or_zero(check["interval"][end] - check["limit"]))
     subject = _subject(check["rate"], check["group"])
     went = f"{subject} goes from {percent(check['baseline'])} to {percent(check['value'])}"
     allowed = f"the {round_percent(check['limit'])[:-1]}-point tolerance"
@@ -550,10 +572,12 @@ def _by_limits(baseline: Entry, other: Entry, verdict: Verdict) -> Preference | 
 
     def limits(entry: Entry) -> dict[str, float]:
         asked = entry.seeds[0].content.get("requirement") or {}
-        return {name: own for name, own in asked.items() if name.startswith("max_") and own}
+        return {name: limit for name, limit in asked.items() if name.startswith("max_") and limit}
 
     for winner, loser in ((baseline, other), (other, baseline)):
-        verdicts = [{seed.content.get("verdict") for seed in own.seeds} for own in (winner, loser)]
+        verdicts = [
+            {seed.content.get("verdict") for seed in entry.seeds} for entry in (winner, loser)
+        ]
         if verdicts == [{verdict}, {"fails"}] and limits(winner) == limits(loser):
             stands = "meets them" if verdict == "meets" else "may meet them"
             said = f"“{loser.shown_as}” fails the audits' limits, and “{winner.shown_as}” {stands}."
@@ -590,14 +614,16 @@ def _by_rates(baseline: Entry, other: Entry, content: dict[str, Any]) -> Prefere
     changes: list[RateChange] = content["overall_changes"][other.name]
     changes = changes + content["group_changes"][other.name]
     moved = {
-        verdict: next((own for own in changes if own.verdict == verdict and own.robust), None)
+        verdict: next(
+            (change for change in changes if change.verdict == verdict and change.robust), None
+        )
         for verdict in ("better", "worse")
     }
     said = [
-        f"{_subject(own.rate, own.group)} goes from {percent(own.before)} to {percent(own.after)} "
-        f"with “{other.shown_as}”."
-        for own in moved.values()
-        if own
+        f"{_subject(change.rate, change.group)} goes from {percent(change.before)} to "
+        f"{percent(change.after)} with “{other.shown_as}”."
+        for change in moved.values()
+        if change
     ]
     if not said:
         alike = f"No rate differs beyond chance with “{other.shown_as}”, though a small one may."

@@ -1,44 +1,29 @@
-"""What is audited: images with their people and groups, their pairs' scores, and any duplicates."""
+"""What is audited: images with their people and groups, and their pairs' scores."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import hashlib
 import itertools
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import scipy
-from PIL import Image
 
+from lface_tf.audit.duplicates import Copies, Recurring, find_copies, find_recurring
+from lface_tf.audit.provenance import Roster, digest_of
 from lface_tf.calibration.calibration import Calibration
-from lface_tf.calibration.linking import merge_names
-from lface_tf.faces.crops import SourceImage
 from lface_tf.formats.attributes import Attributes
 from lface_tf.formats.embeddings import Embeddings
-from lface_tf.formats.folders import loose_name, loose_tail
-from lface_tf.formats.images import LOW_QUALITY, NO_FACE, TOO_LARGE, BadImage, decode_reduced
-from lface_tf.metrics.pairs import AllPairs, ListedPairs, Pairs, Trials, sort_keys
-from lface_tf.metrics.templates import Templates, unit
+from lface_tf.formats.folders import loose_tail
+from lface_tf.formats.images import LOW_QUALITY, NO_FACE, TOO_LARGE
+from lface_tf.metrics.pairs import AllPairs, ListedPairs, Pairs, Trials
+from lface_tf.metrics.templates import Templates
 
 Masks = dict[str, np.ndarray]
 # A user would be turned away for these, so their genuine pairs count as refused.
 REFUSED = (NO_FACE, LOW_QUALITY, TOO_LARGE)
 _LINES_KEPT = 100
-# A copy's cosine distance is under this share of the mean one. Chosen on LFW's photos.
-NEAR = 0.06
-# A weak model fills fewer directions than this, and puts different photos close by chance.
-_ENOUGH_DIRECTIONS = 32
-# Shrinking a small photo moves its embedding as far as another photo would, but not its thumbnail.
-_SAME_PIXELS, _DRIFT = 0.997, 0.5
-_BLOCK = 4_000_000
-# A thumbnail's side. A JPEG is decoded at no less than `_LEAST_DECODED`, so that rounding its
-# sides hardly shifts the picture.
-_SIDE, _LEAST_DECODED = 16, 100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,13 +84,13 @@ class AuditSet:
         def taken(masks: Masks) -> Masks:
             return {name: mask[rows] for name, mask in masks.items()}
 
-        own = Attributes(
+        selected = Attributes(
             groups=taken(attributes.groups),
             described=attributes.described[rows],
             missing=taken(attributes.missing),
             columns={column: taken(values) for column, values in attributes.columns.items()},
         )
-        return dataclasses.replace(self, attributes=own)
+        return dataclasses.replace(self, attributes=selected)
 
     def with_embeddings(
         self,
@@ -209,8 +194,8 @@ class AuditSet:
     @functools.cached_property
     def groups(self) -> Masks:
         """The selection of each labelled group."""
-        own = self.pairs.groups if self.pairs else {}
-        return own | {name: self.select(mask) for name, mask in self.image_groups.items()}
+        of_list = self.pairs.groups if self.pairs else {}
+        return of_list | {name: self.select(mask) for name, mask in self.image_groups.items()}
 
     @functools.cached_property
     def columns(self) -> dict[str, Masks]:
@@ -388,205 +373,11 @@ class AuditSet:
         return digest_of([tails, np.unique([*ends, same], axis=1).tobytes(), len(same)])
 
 
-def digest_of(parts: Iterable[object]) -> str:
-    digest = hashlib.sha256()
-    for part in parts:
-        digest.update(ascii(part).encode())
-    return digest.hexdigest()[:16]
-
-
-@dataclasses.dataclass(frozen=True)
-class Roster:
-    """What an audit was asked to score, by which `compare` tells that two had the same pairs.
-
-    It includes the images in which no face was found. It holds only a digest of each group.
-
-    Attributes:
-        digest: the `pairs_digest` that the evaluation would have if no face had been missed.
-        source: a digest of the embeddings or the scores, which tells one model from another.
-        images: their paths, or none where they were given as bare arrays.
-        people: each image's person.
-        pairs: for a list, its `_pair_codes`, sorted; with no images, whether each pair is genuine.
-        groups: rows of a name, a digest of its images or pairs, and one of their people.
-    """
-
-    digest: str
-    source: str
-    images: np.ndarray
-    people: np.ndarray
-    pairs: np.ndarray
-    groups: np.ndarray
-
-    def other_pairs(self, other: Roster) -> str:
-        """The first difference in the images, the people or the pairs, or ""."""
-        if bool(len(self.pairs)) != bool(len(other.pairs)):
-            return "one is of all pairs, and the other of a list"
-        if not (len(self.images) and len(other.images)):
-            ours, theirs = (Counter(map(_name, side.people)) for side in (self, other))
-            if person := min((ours - theirs) | (theirs - ours), default=""):
-                return f"they have {ours[person]:,} and {theirs[person]:,} images of {person}"
-            for row, (a, b) in enumerate(itertools.zip_longest(self.pairs, other.pairs), 1):
-                if a != b:
-                    return f"they part at pair {row:,}"
-            return ""
-        one, two = ([*map(loose_tail, side.images)] for side in (self, other))
-        for side, own, rest, word in ((self, one, two, "first"), (other, two, one, "second")):
-            if extra := Counter(own) - Counter(rest):
-                return f"only the {word} has {side.images[own.index(min(extra))]}"
-        ids = [np.unique(side.people, return_inverse=True)[1] for side in (self, other)]
-        for row in np.flatnonzero((ids[0] != ids[1]) | np.not_equal(one, two))[:1]:
-            return (
-                f"image {row + 1:,} is {self.images[row]} of {self.people[row]} in the first, and "
-                f"{other.images[row]} of {other.people[row]} in the second"
-            )
-        for code in np.setxor1d(self.pairs, other.pairs)[:1]:
-            a, b = self.images[list(divmod(code // 2, len(self.images)))]
-            word, kind = ("second", "first")[code in self.pairs], ("impostor", "genuine")[code % 2]
-            return f"only the {word} has the {kind} pair {a} and {b}"
-        if len(self.pairs) != len(other.pairs):
-            return f"they have {len(self.pairs):,} and {len(other.pairs):,} pairs, with repeats"
-        return ""
-
-    def other_groups(self, other: Roster) -> str:
-        """The first difference in the groups, or ""."""
-        column = 1 if len(self.pairs) or (len(self.images) and len(other.images)) else 2
-        return first_other_group(
-            *({str(row[0]): row[column] for row in side.groups} for side in (self, other))
-        )
-
-
-def first_other_group(ours: Mapping[str, object], theirs: Mapping[str, object]) -> str:
-    """The first difference, or "". Each mapping has a digest or a count of each group's members."""
-    for name in sorted(ours.keys() ^ theirs.keys()):
-        return f"only the {'first' if name in ours else 'second'} has the group “{name}”"
-    for name in sorted(name for name in ours if ours[name] != theirs[name]):
-        return f"the group “{name}” has other members"
-    return ""
-
-
 def _pair_codes(ends: np.ndarray, same: np.ndarray, images: int) -> np.ndarray:
     """One number for each pair, whichever of its images comes first."""
     low, high = np.sort(ends, axis=0).astype(np.int64)
     return (low * images + high) * 2 + same
 
 
-def _name(person: str) -> str:
-    return loose_name(person.rpartition("/")[2])
-
-
 def _sorted_digest(values: np.ndarray) -> str:
     return digest_of([np.sort(values).tobytes()])
-
-
-# Photos that are copies of others, and people who are there under two names.
-#
-# A re-saved or resized photo lands far nearer to its original than a second photo of the person
-# does. Models differ in how widely they spread faces, so nearness is a share of that spread.
-
-
-class Copies(NamedTuple):
-    """Masks over the photos. Of each set of copies, the first is in neither."""
-
-    of_own: np.ndarray
-    of_others: np.ndarray
-
-    @property
-    def of_anyone(self) -> np.ndarray:
-        return np.asarray(self.of_own | self.of_others)
-
-
-def find_copies(
-    embeddings: np.ndarray,
-    people: np.ndarray,
-    thumbnails: np.ndarray | None = None,
-    labels: Sequence[np.ndarray] = (),
-) -> Copies:
-    """Finds the photos that copy another of the same person, or else one of another person.
-
-    The dot product of two `thumbnails` is the correlation of their pixels. The masks in `labels`
-    settle which of two equal vectors is first.
-    """
-    vectors = unit(embeddings)
-    copies = Copies(np.zeros(len(vectors), bool), np.zeros(len(vectors), bool))
-    spread = 1 - np.sum(vectors.mean(axis=0) ** 2)
-    if spread < 1e-9:
-        return copies
-    order = _order(vectors, people, labels)
-    # Centred, so that float32 keeps the small distances of a model that spreads faces little.
-    points = ((vectors[order] - vectors.mean(axis=0)) / np.sqrt(spread)).astype(np.float32)
-    halves, people = np.sum(points**2, axis=1) / 2, people[order]
-    covariance = points.T @ points / len(points)
-    directions = np.trace(covariance) ** 2 / np.sum(covariance**2)
-    reach = NEAR * min(1, directions / _ENOUGH_DIRECTIONS) ** 2
-    pictures = None if thumbnails is None else thumbnails[order]
-    step = max(64, _BLOCK // len(points))
-    for start in range(0, len(points), step):
-        end = min(start + step, len(points))
-        distances = halves[start:end, None] + halves[:end] - points[start:end] @ points[:end].T
-        near = distances < reach
-        if pictures is not None:
-            near |= (pictures[start:end] @ pictures[:end].T > _SAME_PIXELS) & (distances < _DRIFT)
-        near[:, start:] &= np.tri(end - start, k=-1, dtype=bool)
-        own = (near & (people[start:end, None] == people[:end])).any(axis=1)
-        copies.of_own[order[start:end]] = own
-        copies.of_others[order[start:end]] = near.any(axis=1) & ~own
-    return copies
-
-
-def _order(vectors: np.ndarray, people: np.ndarray, labels: Sequence[np.ndarray]) -> np.ndarray:
-    """Orders the photos by their vectors, so that no name decides which copy is the first."""
-    keys = sort_keys(vectors)
-    return np.lexsort((*labels, keys, people, np.bincount(people, keys)[people].round(9)))
-
-
-def thumbnail(data: bytes) -> np.ndarray:
-    """A unit vector. The dot product of two is the correlation of their pixels."""
-    image, _ = decode_reduced(data, _reduction)
-    small = image.convert("L").resize((_SIDE, _SIDE), Image.Resampling.BICUBIC)
-    pixels = np.asarray(small, np.float64).reshape(1, -1)
-    return np.asarray(unit(pixels - pixels.mean())[0])
-
-
-def read_thumbnails(folder: Path, paths: Sequence[str]) -> np.ndarray:
-    """The thumbnail of each photo, or zeros for one that can no longer be read."""
-    thumbnails = np.zeros((len(paths), _SIDE**2), np.float32)
-    for row, path in enumerate(paths):
-        try:
-            thumbnails[row] = thumbnail(SourceImage(path, "", folder).read())
-        except BadImage:
-            continue
-    return thumbnails
-
-
-def _reduction(size: tuple[int, int]) -> int:
-    return next((ratio for ratio in (8, 4, 2) if min(size) >= ratio * _LEAST_DECODED), 1)
-
-
-class Recurring(NamedTuple):
-    """For each person: the first of those who are the same person, and whether in the cohort."""
-
-    same_as: np.ndarray
-    in_cohort: np.ndarray
-
-    def sets(self) -> list[np.ndarray]:
-        """The people of each set that is one person."""
-        shared = np.flatnonzero(np.bincount(self.same_as) > 1)
-        return [np.flatnonzero(self.same_as == first) for first in shared]
-
-
-def find_recurring(
-    embeddings: np.ndarray, people: np.ndarray, num_people: int, calibration: Calibration | None
-) -> Recurring:
-    """Finds the people who are one person by their faces, and those who are in the cohort.
-
-    Each photo of the cohort stands for a person, since a calibration keeps no names.
-    """
-    present, firsts, labels = np.unique(people, return_index=True, return_inverse=True)
-    cohort = calibration.cohort.embeddings if calibration else embeddings[:0]
-    labels = np.append(labels, len(present) + np.arange(len(cohort)))
-    merged = merge_names(np.vstack([unit(embeddings), cohort]), labels)
-    _, leaders, sets = np.unique(merged[firsts], return_index=True, return_inverse=True)
-    same_as, in_cohort = np.arange(num_people), np.zeros(num_people, bool)
-    same_as[present] = present[leaders[sets]]
-    in_cohort[present] = np.isin(merged[firsts], merged[len(people) :])
-    return Recurring(same_as, in_cohort)

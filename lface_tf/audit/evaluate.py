@@ -1,19 +1,17 @@
-"""`lface evaluate`, `lf.evaluate` and `lf.audit`: they read the inputs and start the audit.
+"""`lface evaluate` and `lf.evaluate`: they read the files, embed the photos and start the audit.
 
-The command gives files, which are all read before any photo is embedded, so that a mistake in one
-is found at once. A program gives arrays, lists or pandas columns.
+Every file is read before any photo is embedded, so that a mistake in one is found at once.
 """
 
 import dataclasses
 import hashlib
 import sys
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from lface_tf.audit.benchmarks import (
     Benchmark,
@@ -23,32 +21,30 @@ from lface_tf.audit.benchmarks import (
     benchmarks_text,
     read_benchmarks,
 )
-from lface_tf.audit.dataset import REFUSED, AuditSet, ImagePairs, read_thumbnails
+from lface_tf.audit.dataset import REFUSED, AuditSet, ImagePairs
+from lface_tf.audit.duplicates import read_thumbnails
 from lface_tf.audit.provenance import (
-    Provenance,
     content_digest,
-    provenance_of,
-    python_call,
     shell_command,
 )
 from lface_tf.audit.report import terminal_text
-from lface_tf.audit.result import Evaluation, Subject, measure
-from lface_tf.audit.settings import DEFAULT_FMR, Criteria, EvaluateConfig
+from lface_tf.audit.result import AuditedModel, Evaluation, audit_provenance, run_audit
+from lface_tf.audit.settings import DEFAULT_FMR, EvaluateConfig
 from lface_tf.audit.stored import BENCHMARKS, METRICS, REPORT
 from lface_tf.audit.verdict import check_sample_size
-from lface_tf.calibration.calibration import Calibration, checked_rows
+from lface_tf.calibration.calibration import Calibration
 from lface_tf.data.prepared import shuffled
 from lface_tf.errors import STATUS, LfaceError, some_of
 from lface_tf.faces.crops import SourceImage
 from lface_tf.formats.archives import read_bin
-from lface_tf.formats.attributes import attributes_of, read_attributes
-from lface_tf.formats.embeddings import Embeddings, read_embeddings
+from lface_tf.formats.attributes import read_attributes
+from lface_tf.formats.embeddings import read_embeddings
 from lface_tf.formats.folders import NOBODY, PathIndex, people_of, person_of
 from lface_tf.formats.image_lists import select_subset
 from lface_tf.formats.images import BadImage
+from lface_tf.formats.lines import line_error
 from lface_tf.formats.protocols import PairList, default_folds, read_pairs, read_scores
-from lface_tf.formats.text import line_error
-from lface_tf.options import PathLike, check_inputs, command, running
+from lface_tf.options import PathLike, check_inputs, command
 from lface_tf.storage import replacing_files, write_text
 from lface_tf.text import printable
 
@@ -105,107 +101,18 @@ def audit_files(config: EvaluateConfig) -> Evaluation:
     labels = LabelFiles(config.subset, config.attributes, columns, config.person_depth)
     photos = None
     if config.scores:
-        subject = Subject(Path(config.scores).stem)
+        audited = AuditedModel(Path(config.scores).stem)
         dataset = labels.scored_pairs(Path(config.scores), config.score_column, config.distances)
         check_sample_size(config.limits, dataset)
     else:
-        subject, faces, calibration, pairs = _open(config)
-        dataset = _embed(faces, pairs, labels, calibration, config)
+        audited, faces, calibration, pairs = _open_inputs(config)
+        dataset = _label_and_embed(faces, pairs, labels, calibration, config)
         photos = _files_digest(faces.origin, dataset.roster.images) if config.model else None
     provenance = audit_provenance(shell_command("evaluate", config), config, dataset, photos)
-    result = measure(dataset, subject, config, provenance)
+    result = run_audit(dataset, audited, config, provenance)
     if config.show_faces:
         result = dataclasses.replace(result, sheets=_draw_sheets(result, config))
     return result
-
-
-def audit(
-    embeddings: ArrayLike,
-    people: ArrayLike,
-    groups: Mapping[str, ArrayLike] | ArrayLike | None = None,
-    *,
-    fmr: float | None = None,
-    calibration: Calibration | str | Path | None = None,
-    features: ArrayLike | None = None,
-    bootstrap: int = Criteria.bootstrap,
-    seed: int = Criteria.seed,
-    enrolled: ArrayLike | None = None,
-    fpir: float = Criteria.fpir,
-    max_group_fmr: float | None = None,
-    max_fnmr: float | None = None,
-    paths: ArrayLike | None = None,
-    name: str = "",
-    threshold: float | None = None,
-    max_fmr: float | None = None,
-    max_group_fnmr: float | None = None,
-    max_group_ratio: float | None = None,
-    show_names: bool = False,
-) -> Evaluation:
-    """Audits all pairs of any model's embeddings, as `lface evaluate` does. It writes nothing.
-
-    Arrays, lists and pandas columns all have one row an image. The other arguments are the
-    command's flags of the same names.
-
-    >>> people, generator = np.arange(240) // 4, np.random.default_rng(0)
-    >>> faces = generator.normal(size=(60, 16))[people] + generator.normal(0, 0.6, (240, 16))
-    >>> faces[people < 20, 0] += 5  # These twenty people are packed close together.
-    >>> result = lf.audit(faces, people, groups={"close": people < 20}, fmr=0.02, bootstrap=50)
-    >>> result.groups["close"].fmr > 5 * result.fmr, result.safe.set_by
-    (True, 'close')
-    >>> result.safe.fnmr > result.fnmr
-    True
-
-    Args:
-        people: each image's person, as names or numbers.
-        groups: named masks or columns of labels, a DataFrame of them, or one column of labels.
-        calibration: a `Calibration` or its file. Some need each image's `features` too.
-        enrolled: a mask of the gallery's images, to audit identification; the rest are probes.
-        paths: the images' names, by which `lf.compare` can tell that two audits are of the same.
-    """
-    settings = {"fmr": fmr, "fpir": fpir, "bootstrap": bootstrap, "seed": seed, "name": name}
-    limits = {
-        "max_group_fmr": max_group_fmr,
-        "max_fmr": max_fmr,
-        "max_fnmr": max_fnmr,
-        "max_group_fnmr": max_group_fnmr,
-        "max_group_ratio": max_group_ratio,
-    }
-    with running(
-        Criteria, **settings, **limits, threshold=threshold, show_names=show_names
-    ) as criteria:
-        if enrolled is None and criteria.fpir != Criteria.fpir:
-            raise LfaceError("`fpir` has no effect without `enrolled`.")
-        if isinstance(calibration, str | Path):
-            calibration = Calibration.load(calibration)
-        elif not isinstance(calibration, Calibration | None):
-            raise LfaceError(f"`calibration` must be one, or its file; got {calibration!r:.80}.")
-        dataset, embedded = _read_arrays(embeddings, people, groups, features, enrolled, paths)
-        check_sample_size(criteria.limits, dataset)
-        dataset = dataset.with_embeddings(embedded, calibration)
-        optional = {"groups": groups, "calibration": calibration, "features": features}
-        optional |= {"enrolled": enrolled, "paths": paths}
-        arguments = ["embeddings", "people"]
-        arguments += [f"{name}={name}" for name, value in optional.items() if value is not None]
-        provenance = audit_provenance(python_call("audit", criteria, arguments), criteria, dataset)
-        subject = _embeddings_subject("embeddings", calibration)
-        return measure(dataset, subject, criteria, provenance, arguments)
-
-
-def audit_provenance(
-    command: str, settings: Criteria, dataset: AuditSet, files: str | None = None
-) -> Provenance:
-    """What an audit was made from. `files` is a digest of the photos' bytes, if it read them."""
-    embedded, roster = dataset.embedded, dataset.roster
-    content = embedded.vectors if embedded else np.asarray(dataset.scores)
-    return provenance_of(
-        command,
-        settings,
-        model=embedded.model if embedded else "",
-        calibration=dataset.calibration,
-        photos=files or content_digest([content]),
-        photos_from="files" if files else "embeddings" if embedded else "scores",
-        labels=content_digest([roster.digest, *roster.people, roster.pairs, *roster.groups.flat]),
-    )
 
 
 def _score_benchmarks(benchmarks: list[Benchmark], config: EvaluateConfig) -> list[BenchmarkRow]:
@@ -215,13 +122,13 @@ def _score_benchmarks(benchmarks: list[Benchmark], config: EvaluateConfig) -> li
     fmr = config.fmr or DEFAULT_FMR
     if config.embeddings:
         stored = read_embeddings(Path(config.embeddings))
-        return [row for own in benchmarks for row in own.score_stored(stored, fmr)]
+        return [row for benchmark in benchmarks for row in benchmark.score_stored(stored, fmr)]
     model = load_model(config.model)
     size = model.info.spec.image_size
-    return [row for own in benchmarks for row in own.score(model.embed_raw, size, fmr)]
+    return [row for benchmark in benchmarks for row in benchmark.score(model.embed_raw, size, fmr)]
 
 
-def _embed(
+def _label_and_embed(
     faces: "ImageSet",
     pairs: PairList | None,
     labels: "LabelFiles",
@@ -250,23 +157,19 @@ def _embed(
     return dataset
 
 
-def _embeddings_subject(name: str, calibration: Calibration | None) -> Subject:
-    if calibration is None:
-        return Subject(name)
-    return Subject(name, threshold=calibration.threshold, fmr=calibration.fmr)
-
-
 def _draw_sheets(result: Evaluation, config: EvaluateConfig) -> list[bytes]:
     """A JPEG of some faces of each found group."""
-    from lface_tf.models.embed import draw_sheet
+    from lface_tf.audit.page import draw_sheet
     from lface_tf.models.model import load_model
 
     if not result.lookalikes.groups:
         return []
-    model, folder = None, _photos(config.images, config.pairs)
+    model, folder = None, _images_folder(config.images, config.pairs)
     if config.model and not config.landmarks:
         model = load_model(config.model).with_settings(detector=config.detector, quality_gate=False)
-    return [draw_sheet(folder, model, config.align, own.sample) for own in result.lookalikes.groups]
+    return [
+        draw_sheet(folder, model, config.align, group.sample) for group in result.lookalikes.groups
+    ]
 
 
 def _files_digest(origin: Path, paths: Iterable[str]) -> str:
@@ -281,9 +184,9 @@ def _files_digest(origin: Path, paths: Iterable[str]) -> str:
     return content_digest(map(content, paths) if origin.is_dir() else paths)
 
 
-def _open(
+def _open_inputs(
     config: EvaluateConfig,
-) -> tuple[Subject, "ImageSet", Calibration | None, PairList | None]:
+) -> tuple[AuditedModel, "ImageSet", Calibration | None, PairList | None]:
     """Nothing is embedded yet, and the files are read before the model is loaded."""
     # These load ONNX Runtime, which `lf.audit` does without.
     from lface_tf.models.embed import face_set, photo_set, stored_set
@@ -296,7 +199,12 @@ def _open(
             raise LfaceError("A .bin holds images, so it needs `model`, not `embeddings`.")
         file = Path(config.embeddings)
         calibration = Calibration.load(config.calibration) if config.calibration else None
-        return _embeddings_subject(file.stem, calibration), stored_set(file), calibration, pairs
+        return (
+            AuditedModel.of_embeddings(file.stem, calibration),
+            stored_set(file),
+            calibration,
+            pairs,
+        )
     if is_bin:
         if config.images or config.landmarks or config.align == "detect":
             raise LfaceError(
@@ -304,7 +212,7 @@ def _open(
             )
         packed, pairs = _unpack(Path(config.pairs))
     else:
-        folder = _photos(config.images, config.pairs)
+        folder = _images_folder(config.images, config.pairs)
     settings = config.decisions()
     del settings["threshold"]  # The model keeps its own, so that the report has both.
     model = load_model(config.model).with_settings(**settings)
@@ -312,11 +220,11 @@ def _open(
         faces = face_set(model, Path(config.pairs), packed, "none")
     else:
         faces = photo_set(model, folder, config)
-    return Subject.of_model(Path(config.model), model.info), faces, model.calibration, pairs
+    return AuditedModel.of_model(Path(config.model), model.info), faces, model.calibration, pairs
 
 
-def _photos(images: PathLike, pairs: PathLike) -> Path:
-    """RFW's and CFP's folders hold their own."""
+def _images_folder(images: PathLike, pairs: PathLike) -> Path:
+    """RFW's and CFP's folders hold their own images."""
     if images:
         return Path(images)
     for folder in (Path(pairs, "Data/Images"), Path(pairs, "data")):
@@ -352,13 +260,13 @@ class LabelFiles:
     person_depth: int
 
     def all_pairs(
-        self, known: list[str], origin: Path, cap: int, seed: int, enrolled: PathLike
+        self, available: list[str], origin: Path, cap: int, seed: int, enrolled: PathLike
     ) -> AuditSet:
-        """The chosen images among `known`, with at most `cap` of each person if that is given."""
+        """The chosen images among `available`, with at most `cap` of each person, if given."""
         if self.groups and not self.attributes:
             raise LfaceError("`groups` has no effect without `attributes`.")
-        people = dict(zip(known, people_of(known, self.person_depth, origin), strict=True))
-        chosen = self._subset(known)
+        people = dict(zip(available, people_of(available, self.person_depth, origin), strict=True))
+        chosen = self._subset(available)
         wanted = [path for path in chosen if people[path]]
         if not wanted:
             raise LfaceError(f"{origin} has no paths of the form <person>/<file>.")
@@ -366,19 +274,19 @@ class LabelFiles:
             by_person = defaultdict(list)
             for path in shuffled(wanted, seed):
                 by_person[people[path]].append(path)
-            wanted = sorted(path for own in by_person.values() for path in own[:cap])
+            wanted = sorted(path for paths in by_person.values() for path in paths[:cap])
         images = self._labelled(people, wanted, {p: NOBODY for p in chosen if not people[p]})
-        gallery = _enrolled(wanted, Path(enrolled), known) if enrolled else None
+        gallery = _enrolled(wanted, Path(enrolled), available) if enrolled else None
         return dataclasses.replace(images, enrolled=gallery)
 
-    def listed_pairs(self, pairs: PairList, known: list[str], origin: Path) -> AuditSet:
+    def listed_pairs(self, pairs: PairList, available: list[str], origin: Path) -> AuditSet:
         """The pairs whose images are chosen or missing, and those images."""
-        index, found = PathIndex(known), dict[str, str]()
+        index, found = PathIndex(available), dict[str, str]()
         for name in dict.fromkeys(pairs.first + pairs.second):
             row = index.find(name)
-            found[name] = name if row is None else known[row]
-        missing = dict.fromkeys(sorted(set(found.values()) - set(known)), "missing")
-        allowed = {*self._subset(known), *missing}
+            found[name] = name if row is None else available[row]
+        missing = dict.fromkeys(sorted(set(found.values()) - set(available)), "missing")
+        allowed = {*self._subset(available), *missing}
         sides = [[found[name] for name in side] for side in (pairs.first, pairs.second)]
         kept = np.flatnonzero([a in allowed and b in allowed for a, b in zip(*sides, strict=True)])
         if not len(kept):
@@ -387,7 +295,7 @@ class LabelFiles:
         rows = {path: row for row, path in enumerate(wanted)}
         ends = np.array([[rows[side[row]] for row in kept] for side in sides])
         # The pairs themselves say who is who where the folders do not, so no layout is refused.
-        paths, depth = [*known, *missing], self.person_depth
+        paths, depth = [*available, *missing], self.person_depth
         people = people_of(paths, depth, origin) if depth else [*map(person_of, paths)]
         images = self._labelled(dict(zip(paths, people, strict=True)), wanted, missing)
         return dataclasses.replace(images, pairs=self._image_pairs(pairs, kept, ends))
@@ -413,10 +321,10 @@ class LabelFiles:
             unscored_lines=[line for _, line in pairs.unscored],
         )
 
-    def _subset(self, known: list[str]) -> list[str]:
+    def _subset(self, available: list[str]) -> list[str]:
         if not self.subset:
-            return known
-        return [known[row] for row in select_subset(Path(self.subset), known)]
+            return available
+        return [available[row] for row in select_subset(Path(self.subset), available)]
 
     def _labelled(
         self, people: dict[str, str], wanted: list[str], left_out: dict[str, str]
@@ -449,9 +357,9 @@ class LabelFiles:
         return {names[key]: pairs.groups[names[key]] for key in chosen or names}
 
 
-def _enrolled(wanted: list[str], file: Path, known: list[str]) -> np.ndarray:
+def _enrolled(wanted: list[str], file: Path, available: list[str]) -> np.ndarray:
     """The mask over `wanted` of those that `file` lists."""
-    listed = {known[row] for row in select_subset(file, known)}
+    listed = {available[row] for row in select_subset(file, available)}
     if outside := sorted(listed - set(wanted)):
         raise LfaceError(
             f"`enrolled`: {file} lists images that are not evaluated: {some_of(outside)}. "
@@ -477,98 +385,3 @@ def _refuse_failed_images(
             f"{path} in {origin}: {failed[path]}. Pairs with such an image: {touched.sum():,}. "
             "`skip_missing` lists them and goes on without them.",
         )
-
-
-# The arrays of `lf.audit`.
-
-
-def _read_arrays(
-    embeddings: Any, people: Any, groups: Any, features: Any, enrolled: Any, paths: Any
-) -> tuple[AuditSet, Embeddings]:
-    """The images and their embeddings, in the order of any `paths`."""
-    columns = _columns(groups)
-    given = {"embeddings": embeddings, "people": people, "features": features}
-    given |= {"enrolled": enrolled, "paths": paths}
-    _check_aligned(given | {f"groups[{name!r}]": column for name, column in columns.items()})
-    vectors = _rows("embeddings", embeddings)
-    if (blank := ~vectors.any(axis=1)).any():
-        raise LfaceError(f"embeddings: row {blank.argmax()} is all zeros.")
-    if (count := len(vectors)) < 2:
-        raise LfaceError(f"embeddings: an audit needs two rows or more; got {count}.")
-    owners, order = _names("people", people, count), np.arange(count)
-    images = AuditSet([*map(str, order)], owners, named=False)
-    if paths is not None:
-        names = _names("paths", paths, count)
-        if (most := Counter(names).most_common(1)[0])[1] > 1:
-            raise LfaceError(f"paths: {most[0]} is there {most[1]} times.")
-        order = np.argsort(names)
-        images = AuditSet(sorted(names), [owners[row] for row in order])
-    if columns:
-        cells = {name: _cells(f"groups[{name!r}]", own, count) for name, own in columns.items()}
-        images = images.labelled(attributes_of(cells, "groups"), order)
-    described = None if features is None else _rows("features", features, count)[order]
-    embedded = Embeddings(images.paths, vectors[order], features=described)
-    if enrolled is not None:
-        images = dataclasses.replace(images, enrolled=_mask(enrolled, count)[order])
-    return images, embedded
-
-
-def _columns(groups: Any) -> dict[str, Any]:
-    if groups is None:
-        return {}
-    if hasattr(groups, "items") and getattr(groups, "ndim", 2) == 2:
-        columns = {str(name): column for name, column in groups.items()}
-        if len(columns) < len(list(groups)):
-            raise LfaceError("groups: two columns have the same name.")
-        return columns
-    return {str(getattr(groups, "name", None) or "group"): groups}
-
-
-def _check_aligned(given: dict[str, Any]) -> None:
-    """Rows are taken by position, which pandas indexes in different orders would contradict."""
-    indexes = [(name, v.index) for name, v in given.items() if hasattr(v, "iloc")]
-    for name, index in indexes[1:]:
-        first, own = indexes[0]
-        if not index.equals(own) and set(index) == set(own):
-            raise LfaceError(
-                f"{first} and {name} have the same pandas index in different orders. Reindex one, "
-                "or pass .to_numpy() if their rows do match by position."
-            )
-
-
-def _rows(name: str, values: Any, count: int | None = None) -> np.ndarray:
-    a_column_of_vectors = getattr(values, "ndim", 2) == 1 and values.dtype == object
-    return checked_rows(name, list(values) if a_column_of_vectors else values, count)
-
-
-def _cells(name: str, values: Any, count: int) -> list[str]:
-    """As a CSV file would hold them. A missing value is an empty cell."""
-    column = np.asarray(values, object)
-    if column.shape != (count,):
-        got = f"shape {column.shape}" if column.ndim else f"{values!r:.80}"
-        raise LfaceError(f"{name} must have one value for each of the {count:,} images; got {got}.")
-    return [_cell(value) for value in column]
-
-
-def _cell(value: object) -> str:
-    if isinstance(value, bool | np.bool_):
-        return str(int(value))
-    if isinstance(value, float | np.floating):
-        return "" if np.isnan(value) else repr(float(value)).removesuffix(".0")
-    if isinstance(value, bytes):
-        return value.decode(errors="backslashreplace")
-    return "" if value is None or type(value).__name__ in ("NAType", "NaTType") else str(value)
-
-
-def _names(name: str, values: Any, count: int) -> list[str]:
-    names = _cells(name, values, count)
-    if "" in names:
-        raise LfaceError(f"{name}: row {names.index('')} is missing.")
-    return names
-
-
-def _mask(enrolled: Any, count: int) -> np.ndarray:
-    cells = _cells("enrolled", enrolled, count)
-    if not {"1"} <= set(cells) <= {"0", "1"}:
-        raise LfaceError("enrolled must be True for the gallery's images, and False for the rest.")
-    return np.array(cells) == "1"

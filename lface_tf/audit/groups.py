@@ -76,7 +76,9 @@ class Measurement(NamedTuple):
         copies = copies[:, : len(self.counts.own_pairs)]
         if not isinstance(self.evidence, LookalikeEvidence):
             return resample_rate(self.counts, copies)
-        each = [resample_rate(own, copies) for own in self.evidence.each if own.pairs]
+        each = [
+            resample_rate(evidence, copies) for evidence in self.evidence.each if evidence.pairs
+        ]
         return high_percentile(np.array(each)) if len(copies) else np.empty(0)
 
 
@@ -98,23 +100,26 @@ class GroupRow:
     def has_enough_data(self, rate: str) -> bool:
         """Whether there is enough data to rank this rate or its ratio, and to advise from it."""
         rate = rate.removesuffix("_ratio")
-        own = self.rates[rate].counts
+        counts = self.rates[rate].counts
         if rate == "fnmr":
-            enough_pairs = own.pairs >= MIN_GENUINE or own.errors >= MIN_ERRORS
-            return own.people >= MIN_PEOPLE and enough_pairs
+            enough_pairs = counts.pairs >= MIN_GENUINE or counts.errors >= MIN_ERRORS
+            return counts.people >= MIN_PEOPLE and enough_pairs
         # Seeing no false match is evidence too, if the expected rate would have given many.
-        enough_pairs = max(own.errors, round(self.expected_fmr * own.pairs)) >= MIN_ERRORS
+        enough_pairs = max(counts.errors, round(self.expected_fmr * counts.pairs)) >= MIN_ERRORS
         # A found group has already passed a test against chance.
-        return self.kind == "found" or (own.people >= MIN_PEOPLE and enough_pairs)
+        return self.kind == "found" or (counts.people >= MIN_PEOPLE and enough_pairs)
 
     def to_dict(self) -> dict[str, Any]:
         """Its row of `by_group`."""
         row: dict[str, Any] = {"group": self.name, "kind": self.kind, "people": self.people}
         for rate in RATES:
-            own, value = self.rates[rate], float(self.rates[rate].values[0])
-            low, high = (math.nan, math.nan) if math.isnan(value) else own.evidence.interval()
+            measured, value = self.rates[rate], float(self.rates[rate].values[0])
+            low, high = (math.nan, math.nan) if math.isnan(value) else measured.evidence.interval()
             row |= {rate: value, f"{rate}_low": low, f"{rate}_high": high}
-            row |= {f"{rate}_errors": own.counts.errors, f"{rate}_pairs": own.counts.pairs}
+            row |= {
+                f"{rate}_errors": measured.counts.errors,
+                f"{rate}_pairs": measured.counts.pairs,
+            }
             row[f"{rate}_enough_data"] = self.has_enough_data(rate)
         return row
 
@@ -157,17 +162,17 @@ def labelled_rows(
     for errors in columns:
         # A group's FMR is set against that of all pairs who share a value of its column. Against
         # everyone's FMR even a fair model would fail, since unlike faces seldom match.
-        alike = functools.reduce(operator.add, (own["fmr"] for own in errors.values()))
-        for name, own in errors.items():
+        alike = functools.reduce(operator.add, (of_value["fmr"] for of_value in errors.values()))
+        for name, of_value in errors.items():
             if name in kinds:
-                rows.append(row(name, kinds[name], own))
-                rows[-1].rates["fmr_ratio"] = _ratio(own["fmr"], alike)
-                rows[-1].rates["fnmr_ratio"] = _ratio(own["fnmr"], overall["fnmr"])
+                rows.append(row(name, kinds[name], of_value))
+                rows[-1].rates["fmr_ratio"] = _ratio(of_value["fmr"], alike)
+                rows[-1].rates["fnmr_ratio"] = _ratio(of_value["fnmr"], overall["fnmr"])
     return rows
 
 
 def list_unlabelled(
-    drawn: "Neighbourhoods", labelled: list[GroupRow], thresholds: np.ndarray
+    neighbourhoods: "Neighbourhoods", labelled: list[GroupRow], thresholds: np.ndarray
 ) -> list[GroupRow]:
     """The rows of the look-alikes and of each found group."""
     everyone, taken = labelled[0], {row.name for row in labelled}
@@ -176,23 +181,25 @@ def list_unlabelled(
         name = f"{name} (unlabelled)" if name in taken else name
         return GroupRow(name, kind, people, rates, everyone.expected_fmr)
 
-    fmrs = np.array([tail.fmrs(thresholds) for tail in drawn.tails])
-    refusals = [drawn.genuine.refusals(mask, thresholds) for mask in drawn.masks]
-    fnmrs = [own.rates for own in refusals if own.pairs] or [np.full(len(thresholds), math.nan)]
+    fmrs = np.array([tail.fmrs(thresholds) for tail in neighbourhoods.tails])
+    refusals = [neighbourhoods.genuine.refusals(mask, thresholds) for mask in neighbourhoods.masks]
+    fnmrs = [errors.rates for errors in refusals if errors.pairs] or [
+        np.full(len(thresholds), math.nan)
+    ]
     rates = {
-        "fmr": Measurement(drawn.fmr, high_percentile(fmrs)),
-        "fnmr": Measurement(drawn.fnmr, high_percentile(np.array(fnmrs))),
+        "fmr": Measurement(neighbourhoods.fmr, high_percentile(fmrs)),
+        "fnmr": Measurement(neighbourhoods.fnmr, high_percentile(np.array(fnmrs))),
     }
     rows = [row("lookalikes", "lookalikes", rates["fmr"].counts.people, rates)]
-    for number, found in enumerate(drawn.found, 1):
-        tail = drawn.population.tail(found.tested, thresholds.min(), 0)
+    for number, found in enumerate(neighbourhoods.found, 1):
+        tail = neighbourhoods.population.tail(found.tested, thresholds.min(), 0)
         matches = Measurement(found.evidence, tail.fmrs(thresholds))
-        refused = Measurement.of(drawn.genuine.refusals(found.members, thresholds))
+        refused = Measurement.of(neighbourhoods.genuine.refusals(found.members, thresholds))
         # A found group has no column, so its FMR is set against the median neighbourhood's.
         usual = np.fmax(np.nanmedian(fmrs, axis=0), everyone.rates["fmr"].values)
         rates = {"fmr": matches, "fnmr": refused, "fmr_ratio": _scaled(matches, usual)}
         rates["fnmr_ratio"] = _scaled(refused, everyone.rates["fnmr"].values)
-        people = int(np.count_nonzero(drawn.population.photos(found.members)))
+        people = int(np.count_nonzero(neighbourhoods.population.photos(found.members)))
         rows.append(row(f"found group {number}", "found", people, rates))
     return rows
 
@@ -203,16 +210,16 @@ def worst_row(rows: list[GroupRow], rate: Rate, place: int = 0) -> GroupRow | No
     return max(ranked, key=lambda row: row.rates[rate].values[place], default=None)
 
 
-def _ratio(own: Errors, whole: Errors) -> Measurement:
-    rest = whole - own
+def _ratio(group: Errors, whole: Errors) -> Measurement:
+    rest = whole - group
     with np.errstate(invalid="ignore"):
-        values = own.rates / whole.rates if rest.pairs else own.rates * math.nan
-    return Measurement(RatioEvidence(*map(RateEvidence.of_errors, (own, rest))), values)
+        values = group.rates / whole.rates if rest.pairs else group.rates * math.nan
+    return Measurement(RatioEvidence(*map(RateEvidence.of_errors, (group, rest))), values)
 
 
-def _scaled(own: Measurement, over: np.ndarray) -> Measurement:
+def _scaled(rate: Measurement, over: np.ndarray) -> Measurement:
     over = np.where(over > 0, over, math.nan)
-    return Measurement(ScaledEvidence(own.counts, float(over[0])), own.values / over)
+    return Measurement(ScaledEvidence(rate.counts, float(over[0])), rate.values / over)
 
 
 class Neighbourhood(NamedTuple):
@@ -359,7 +366,7 @@ def draw_neighbourhoods(
 
 
 def measure_lookalikes(
-    drawn: Neighbourhoods,
+    neighbourhoods: Neighbourhoods,
     dataset: AuditSet,
     performance: Performance,
     target: float,
@@ -367,8 +374,10 @@ def measure_lookalikes(
     bootstrap: Bootstrap,
 ) -> Lookalikes:
     """`for_target` is the threshold at which everyone's FMR is `target`."""
-    fmrs, fnmrs = drawn.fmr, drawn.fnmr
-    threshold, cost = _threshold_and_cost(drawn.tails, dataset, target, for_target, bootstrap)
+    fmrs, fnmrs = neighbourhoods.fmr, neighbourhoods.fnmr
+    threshold, cost = _threshold_and_cost(
+        neighbourhoods.tails, dataset, target, for_target, bootstrap
+    )
     return Lookalikes(
         fmr=_estimate(fmrs),
         over_target=_estimate(fmrs, target),
@@ -376,26 +385,31 @@ def measure_lookalikes(
         threshold=threshold,
         fnmr=cost,
         median_over_target=fmrs.median / target,
-        photos=int(drawn.measured.sum()),
-        impostor=int(np.median([tail.impostors for tail in drawn.tails])),
-        groups=[_describe(own, drawn, dataset, performance, target) for own in drawn.found],
+        photos=int(neighbourhoods.measured.sum()),
+        impostor=int(np.median([tail.impostors for tail in neighbourhoods.tails])),
+        groups=[
+            _describe(group, neighbourhoods, dataset, performance, target)
+            for group in neighbourhoods.found
+        ],
         neighbourhoods=[
-            Neighbourhood(matches.rate, refusals.rate, _group_of(mask, drawn))
-            for matches, refusals, mask in zip(fmrs.each, fnmrs.each, drawn.masks, strict=True)
+            Neighbourhood(matches.rate, refusals.rate, _group_of(mask, neighbourhoods))
+            for matches, refusals, mask in zip(
+                fmrs.each, fnmrs.each, neighbourhoods.masks, strict=True
+            )
         ],
     )
 
 
-def photo_errors(drawn: Neighbourhoods, dataset: AuditSet) -> dict[str, np.ndarray]:
+def photo_errors(neighbourhoods: Neighbourhoods, dataset: AuditSet) -> dict[str, np.ndarray]:
     """What `compare` needs to measure this model on a group that another audit found.
 
     Photos are numbered as in the roster. `matches` has the two photos of each false match, and
     `genuine` and `refused` count each photo's genuine pairs. Each found group has a row of
     `members` and one of `tested`.
     """
-    places = np.flatnonzero(dataset.present[dataset.asked])[drawn.rows]
-    size, genuine, at = int(dataset.asked.sum()), drawn.genuine, drawn.threshold
-    if drawn.fmr.median * len(places) ** 2 / 2 > _MOST_MATCHES_KEPT:
+    places = np.flatnonzero(dataset.present[dataset.asked])[neighbourhoods.rows]
+    size, genuine, at = int(dataset.asked.sum()), neighbourhoods.genuine, neighbourhoods.threshold
+    if neighbourhoods.fmr.median * len(places) ** 2 / 2 > _MOST_MATCHES_KEPT:
         return {}
 
     def spread(masks: list[np.ndarray]) -> np.ndarray:
@@ -403,15 +417,15 @@ def photo_errors(drawn: Neighbourhoods, dataset: AuditSet) -> dict[str, np.ndarr
         whole[:, places] = np.reshape(masks, (len(masks), len(places)))
         return whole
 
-    _, first, second = drawn.population.highest_impostors(np.ones(len(places), bool), at)
+    _, first, second = neighbourhoods.population.highest_impostors(np.ones(len(places), bool), at)
     refused = genuine.faces[genuine.scores <= np.float32(at)]
     return {
         "scored": dataset.present[dataset.asked],
         "matches": places[np.stack([first, second])].astype(np.int32),
         "genuine": np.bincount(places[genuine.faces], minlength=size),
         "refused": np.bincount(places[refused], minlength=size),
-        "members": spread([own.members for own in drawn.found]),
-        "tested": spread([own.tested for own in drawn.found]),
+        "members": spread([group.members for group in neighbourhoods.found]),
+        "tested": spread([group.tested for group in neighbourhoods.found]),
     }
 
 
@@ -440,30 +454,30 @@ def _threshold_and_cost(
         thresholds[1:] += thresholds[0] - np.median(thresholds[1:])
     thresholds = np.maximum(thresholds, for_target)
     genuine, lost, fnmrs = dataset.trials.genuine, dataset.lost(None), []
-    for threshold, own in zip(thresholds, copies.T.astype(np.float64), strict=True):
-        weights = own[genuine.a]
+    for threshold, resample in zip(thresholds, copies.T.astype(np.float64), strict=True):
+        weights = resample[genuine.a]
         refused = weights[genuine.scores <= np.float32(threshold)].sum()
-        fnmrs.append((refused + own @ lost) / (weights.sum() + own @ lost or math.nan))
+        fnmrs.append((refused + resample @ lost) / (weights.sum() + resample @ lost or math.nan))
     return Estimate.of_thresholds(thresholds), Estimate.of_draws(fnmrs, "there is no genuine pair")
 
 
 def _describe(
     found: FoundFaces,
-    drawn: Neighbourhoods,
+    neighbourhoods: Neighbourhoods,
     dataset: AuditSet,
     performance: Performance,
     target: float,
 ) -> FoundGroup:
-    images = np.flatnonzero(dataset.present)[drawn.rows[found.members]]
+    images = np.flatnonzero(dataset.present)[neighbourhoods.rows[found.members]]
     overlaps = []
     for name, mask in dataset.image_groups.items():
         if (share := float(mask[images].mean())) >= _OVERLAPS:
             covers = bool(performance.groups[name].fmr >= _COVERS * found.evidence.rate)
             overlaps.append(Overlap(name, share, float(mask[dataset.present].mean()), covers))
-    overlaps.sort(key=lambda own: own.overall_share - own.share)
+    overlaps.sort(key=lambda overlap: overlap.overall_share - overlap.share)
     # The people are in a random order already.
     firsts = np.sort(np.unique(dataset.ids[images], return_index=True)[1])
-    refusals = drawn.refusals(found.members)
+    refusals = neighbourhoods.refusals(found.members)
     return FoundGroup(
         people=len(firsts),
         photos=len(images),
@@ -479,10 +493,10 @@ def _describe(
     )
 
 
-def _group_of(mask: np.ndarray, drawn: Neighbourhoods) -> int | None:
+def _group_of(mask: np.ndarray, neighbourhoods: Neighbourhoods) -> int | None:
     """The number, from 1, of the found group that shares half of its faces or of the mask's."""
-    for number, group in enumerate(drawn.found, 1):
-        smaller = min(mask.sum(), np.count_nonzero(group.members & drawn.measured))
+    for number, group in enumerate(neighbourhoods.found, 1):
+        smaller = min(mask.sum(), np.count_nonzero(group.members & neighbourhoods.measured))
         if 2 * np.count_nonzero(mask & group.members) >= smaller:
             return number
     return None

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lface_tf.audit.dataset import AuditSet, digest_of
+from lface_tf.audit.dataset import AuditSet
+from lface_tf.audit.provenance import digest_of
 from lface_tf.errors import LfaceError
 from lface_tf.metrics.intervals import Bootstrap, Estimate
 from lface_tf.metrics.rates import allowed_errors, supports
@@ -131,7 +132,10 @@ def identify(search: Search, fpir: float, replicates: int = 0, seed: int = 0) ->
         outcomes = (known, right), (~known, admitted), (known, 1 - right * admitted)
         thresholds.append(threshold)
         drawn.append(
-            [[_mean(own, weights * (mask & among)) for among, own in outcomes] for mask in masks]
+            [
+                [_mean(outcome, weights * (mask & among)) for among, outcome in outcomes]
+                for mask in masks
+            ]
         )
 
     by_mask = np.moveaxis(np.array(drawn), 0, -1)
@@ -156,7 +160,7 @@ def identify(search: Search, fpir: float, replicates: int = 0, seed: int = 0) ->
 def _search_rates(drawn: np.ndarray, known: np.ndarray, strangers: np.ndarray) -> SearchRates:
     """`drawn` has the three rates on each draw. The others have the person of each probe."""
     size = f"it has {len(known):,} probes of enrolled people and {len(strangers):,} of strangers"
-    rank1, fpir, fnir = (Estimate.of_draws(own, size) for own in drawn)
+    rank1, fpir, fnir = (Estimate.of_draws(draws, size) for draws in drawn)
     return SearchRates(
         rank1, fpir, fnir, len(known), len(set(known)), len(strangers), len(set(strangers))
     )

@@ -20,10 +20,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jinja2
 import numpy as np
 from markupsafe import Markup, escape
+from PIL import Image, ImageOps
 
 from lface_tf import text
-from lface_tf.audit.stored import SUMMARIES
-from lface_tf.errors import SETTING
+from lface_tf.errors import SETTING, LfaceError
+from lface_tf.formats.images import BadImage, decode, read_file
+from lface_tf.metrics.figures import SUMMARIES
+from lface_tf.models.model import LoadedModel
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -207,3 +210,38 @@ def comparison_plot(compared: Mapping[str, Mapping[str, Any]], shown: Sequence[s
         panels[0].set_yticks(range(len(compared)), short_labels(list(compared), 32))
         panels[0].set_ylim(len(compared) - 0.5, -0.5)
     return out.getvalue()
+
+
+# The contact sheet that `show_faces` puts on a page.
+
+# The side of a face on a sheet, the faces in a row, and the margin around a face's box.
+_SIDE, _COLUMNS, _MARGIN = 96, 8, 0.15
+
+
+def draw_sheet(folder: Path, model: LoadedModel | None, align: str, paths: Sequence[str]) -> bytes:
+    """A JPEG sheet of faces. Without a model to find the faces, it shows the whole photos."""
+    files = [folder / path for path in paths]
+    boxes = model.embed_photos(files, align).boxes if model else None
+    rows = math.ceil(len(files) / _COLUMNS)
+    sheet = Image.new("RGB", (_COLUMNS * _SIDE, rows * _SIDE), "white")
+    for place, file in enumerate(files):
+        try:
+            photo = decode(read_file(file)).image
+        except BadImage as error:
+            raise LfaceError(f"`show_faces` needs {file}: {error}.") from None
+        if boxes is not None and boxes[place].any():
+            photo = _around(photo, *boxes[place])
+        row, column = divmod(place, _COLUMNS)
+        sheet.paste(
+            ImageOps.pad(photo, (_SIDE, _SIDE), color="white"), (column * _SIDE, row * _SIDE)
+        )
+    encoded = io.BytesIO()
+    sheet.save(encoded, "JPEG", quality=85)
+    return encoded.getvalue()
+
+
+def _around(photo: Image.Image, x: float, y: float, width: float, height: float) -> Image.Image:
+    margin = _MARGIN * max(width, height)
+    left, top = max(0, x - margin), max(0, y - margin)
+    right, bottom = min(photo.width, x + width + margin), min(photo.height, y + height + margin)
+    return photo.crop((left, top, right, bottom))

@@ -30,6 +30,7 @@ from lface_tf.metrics.intervals import (
 from lface_tf.metrics.pairs import ListedPairs, Trials
 from lface_tf.metrics.rates import (
     RATES,
+    TAR_FMRS,
     Curve,
     Rate,
     count_errors,
@@ -41,9 +42,6 @@ from lface_tf.metrics.rates import (
     thresholds_at,
 )
 from lface_tf.progress import progress_bar
-
-# The FMRs at which the TAR is given, by their keys in metrics.json.
-TAR_FMRS = {f"{10.0**-power:.0e}": float(f"1e-{power}") for power in range(1, 7)}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -233,10 +231,10 @@ def measure_performance(
     # The safe threshold is the highest that everyone or any group needs for the target FMR.
     curves, needed = {}, {}
     for name, selection in sorted(dataset.groups.items()):
-        own = dataset.within(selection)
-        curves[name] = measure_curve(own)
-        if supports(own.num_impostors, fmr):
-            needed[name] = threshold_at(own, curves[name], fmr)
+        group_trials = dataset.within(selection)
+        curves[name] = measure_curve(group_trials)
+        if supports(group_trials.num_impostors, fmr):
+            needed[name] = threshold_at(group_trials, curves[name], fmr)
     safe = max([for_target, *needed.values()])
     set_by = max(needed, key=needed.__getitem__) if safe > for_target else None
     first = (for_target if fixed is None else fixed), safe
@@ -246,8 +244,8 @@ def measure_performance(
         everyone = GroupBootstrap(trials, curve, dataset.lost(None), first, bootstrap, True)
         bar.update()
         for name, selection in dataset.groups.items():
-            own, lost = dataset.within(selection), dataset.lost(selection)
-            groups[name] = GroupBootstrap(own, curves.pop(name), lost, first, bootstrap)
+            group_trials, lost = dataset.within(selection), dataset.lost(selection)
+            groups[name] = GroupBootstrap(group_trials, curves.pop(name), lost, first, bootstrap)
             bar.update()
     thresholds = np.array([first, *_resample(everyone, groups, [*needed], fmr, fixed, bootstrap)])
 
@@ -261,7 +259,7 @@ def measure_performance(
         threshold_at_fmr=dict(zip(TAR_FMRS, for_tars, strict=True)),
         safe=_safe(everyone, groups, [*needed], set_by, thresholds[:, 1], fmr),
         fairness=_fairness(groups, len(thresholds)),
-        groups={name: _labelled(dataset, name, own, everyone) for name, own in groups.items()},
+        groups={name: _labelled(dataset, name, group, everyone) for name, group in groups.items()},
         individuals=measure_individuals(trials, everyone.estimate("eer"), for_eer, bootstrap),
         per_person=measure_per_person(everyone.errors, dataset.names, bootstrap),
     )
@@ -284,24 +282,24 @@ def _resample(
     thresholds = []
     with progress_bar("Resampling", bootstrap.replicates, "replicates") as bar:
         for copies in itertools.islice(bootstrap.draws(), 1, None):
-            drawn = {own: own.resample(copies) for own in (everyone, *groups.values())}
-            needed = [drawn[own].threshold_at(fmr) for own in setters]
+            drawn = {group: group.resample(copies) for group in (everyone, *groups.values())}
+            needed = [drawn[group].threshold_at(fmr) for group in setters]
             thresholds.append((needed[0] if fixed is None else fixed, max(needed)))
-            for own, replicate in drawn.items():
-                own.add(replicate, copies, thresholds[-1])
+            for group, replicate in drawn.items():
+                group.add(replicate, copies, thresholds[-1])
             bar.update()
     return thresholds
 
 
 def _labelled(
-    dataset: AuditSet, name: str, own: GroupBootstrap, everyone: GroupBootstrap
+    dataset: AuditSet, name: str, group: GroupBootstrap, everyone: GroupBootstrap
 ) -> LabelledGroup:
-    fields = own.fields(bool(dataset.names))
+    fields = group.fields(bool(dataset.names))
     for rate in ("eer", *RATES):
         overall = np.array(everyone.drawn[rate])
-        reason = "everyone's is zero, and cannot be divided by" if overall[0] == 0 else own.size
+        reason = "everyone's is zero, and cannot be divided by" if overall[0] == 0 else group.size
         with np.errstate(divide="ignore", invalid="ignore"):
-            ratio = Estimate.of_draws(own.drawn[rate] / overall, reason)
+            ratio = Estimate.of_draws(group.drawn[rate] / overall, reason)
         if ratio == 0 and rate != "eer":  # Resampling cannot bound a rate that has no errors.
             ratio.interval = 0.0, fields[rate].high / float(overall[0])
         fields[f"{rate}_ratio"] = ratio
@@ -328,17 +326,18 @@ def _safe(
         left_out=[name for name in groups if name not in large],
         worst_group=max(fmrs, key=lambda name: fmrs[name][0], default=None),
         worst_over_target=Estimate.of_draws(worst / fmr, none_can),
-        groups={name: own.safe_rates() for name, own in groups.items()},
+        groups={name: group.safe_rates() for name, group in groups.items()},
     )
 
 
 def _fairness(groups: dict[str, GroupBootstrap], draws: int) -> dict[str, Estimate]:
-    rates = [[own.drawn[rate] for rate in ("eer", *RATES)] for own in groups.values()]
+    rates = [[group.drawn[rate] for rate in ("eer", *RATES)] for group in groups.values()]
     by_draw = np.reshape(rates, (len(groups), 3, draws)).T
     summaries = [fairness(*draw) for draw in by_draw]
     return {
         name: Estimate.of_draws(
-            [own[name] for own in summaries], explain_undefined(name, list(groups), *by_draw[0])
+            [summary[name] for summary in summaries],
+            explain_undefined(name, list(groups), *by_draw[0]),
         )
         for name in summaries[0]
     }
@@ -359,15 +358,18 @@ def _group_accuracy(dataset: AuditSet, bootstrap: Bootstrap) -> GroupAccuracy | 
     if not (dataset.pairs and isinstance(trials, ListedPairs)):
         return None
     for name, mask in dataset.pairs.groups.items():
-        own, folds = trials.within(mask[dataset.scored]), dataset.pairs.folds[mask & dataset.scored]
-        if len(np.unique(folds)) < 2 or own.same.all() or not own.same.any():
+        group_trials, folds = (
+            trials.within(mask[dataset.scored]),
+            dataset.pairs.folds[mask & dataset.scored],
+        )
+        if len(np.unique(folds)) < 2 or group_trials.same.all() or not group_trials.same.any():
             return None
-        drawn[name] = _drawn_accuracies(own, folds, bootstrap)
+        drawn[name] = _drawn_accuracies(group_trials, folds, bootstrap)
     if len(drawn) < 2:
         return None
     table = np.array(list(drawn.values()))
     return GroupAccuracy(
-        {name: Estimate.of_draws(own) for name, own in drawn.items()},
+        {name: Estimate.of_draws(draws) for name, draws in drawn.items()},
         mean=Estimate.of_draws(table.mean(axis=0)),
         std=Estimate.of_draws(table.std(axis=0, ddof=1)),
     )
@@ -377,7 +379,7 @@ def _drawn_accuracies(trials: ListedPairs, folds: np.ndarray, bootstrap: Bootstr
     """The cross-validated accuracy on the data, and then on each bootstrap resample."""
     right = cross_validate(trials.pairs.scores, trials.same, folds)
     weights = (pair_weights(trials.pairs, copies) for copies in bootstrap.draws())
-    return [fold_mean(right, folds, own) for own in weights]
+    return [fold_mean(right, folds, drawn) for drawn in weights]
 
 
 def _count_people(own_pairs: np.ndarray) -> int:

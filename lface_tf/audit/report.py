@@ -11,9 +11,10 @@ from lface_tf.audit.groups import MIN_PEOPLE
 from lface_tf.audit.page import Cell, Dot, favoritism_plots, render_page
 from lface_tf.audit.provenance import Setting, python_call, shell_command
 from lface_tf.audit.settings import EvaluateConfig
-from lface_tf.audit.stored import SUMMARIES, Summary, estimates_in
+from lface_tf.audit.stored import estimates_in
 from lface_tf.audit.verdict import Check
 from lface_tf.errors import some_of
+from lface_tf.metrics.figures import SUMMARIES, Summary
 from lface_tf.metrics.rates import MIN_ERRORS, RATES
 from lface_tf.text import counted, one_in, people, percent, quoted, round_percent, times
 
@@ -41,7 +42,7 @@ _TOO_HIGH = 2
 # Few deployments can turn away more of their genuine users than this.
 _COSTLY_FNMR = 0.1
 # The limits to start from, for a user who has stated none.
-_USUAL_FNMR = 0.05
+USUAL_FNMR_LIMIT = 0.05
 # The settings of an audit that say which faces it was of, and that `calibrate` takes too.
 _FACES = (
     "model", "embeddings", "images", "subset", "align", "landmarks", "detector", "appearance_from",
@@ -76,7 +77,7 @@ def terminal_text(result: "Evaluation") -> tuple[str, str]:
     table = [["Group", *RATE_NAMES.values()]]
     for row in [_everyone(result), *shown]:
         cells = [_cell(result, row, rate) for rate in RATES]
-        table.append([_label(row), *(" ".join(filter(None, own[:3])) for own in cells)])
+        table.append([_label(row), *(" ".join(filter(None, cell[:3])) for cell in cells)])
     more = [f"  and {len(rows) - len(shown)} more on the page"] if len(shown) < len(rows) else []
     return "\n".join([head, text.table(table), *more, foot]), "\n".join(warned)
 
@@ -84,7 +85,7 @@ def terminal_text(result: "Evaluation") -> tuple[str, str]:
 def headline(result: "Evaluation") -> str:
     """Everyone's figures, as `train` prints them."""
     figures = [SUMMARIES[name] for name in ("eer", "auc", "fmr", "fnmr")]
-    rows = [[own.name, " ".join(_summary_cell(result, own)[:2])] for own in figures]
+    rows = [[figure.name, " ".join(_summary_cell(result, figure)[:2])] for figure in figures]
     rows.insert(2, ["Threshold", _threshold(result)])
     return text.table(
         [*rows, ["Pairs", f"{result.genuine:,} genuine, {result.impostor:,} impostor"]]
@@ -140,9 +141,9 @@ def _reasons(result: "Evaluation", most: int) -> list[str]:
         return said
     if not result.requirement.checks:
         return ["There is no pair of strangers to set a threshold on."]
-    deciding = [own for own in result.requirement.checks if own.verdict == result.verdict]
+    deciding = [check for check in result.requirement.checks if check.verdict == result.verdict]
     end = 0 if result.verdict == "fails" else 1
-    deciding.sort(key=lambda own: (not own.pairs, -own.interval[end] / own.limit))
+    deciding.sort(key=lambda check: (not check.pairs, -check.interval[end] / check.limit))
     said += [_reason(result, check) for check in deciding[:most]]
     if len(deciding) > most:
         state = "fail" if result.verdict == "fails" else "are undecided"
@@ -157,7 +158,7 @@ def _facts(result: "Evaluation") -> dict[str, str]:
         if result.by_group and result.threshold.known:
             found[name] = _worst(result, rate)
     if accuracy := result.group_accuracy:
-        each = some_of([f"“{name}” {percent(own)}" for name, own in accuracy.groups.items()], 8)
+        each = some_of([f"“{name}” {percent(value)}" for name, value in accuracy.groups.items()], 8)
         found["Accuracy, each group at its own threshold"] = (
             f"{each}. Their mean is {percent(accuracy.mean)}, and their standard deviation "
             f"{100 * accuracy.std:.2f} points."
@@ -257,8 +258,8 @@ def _label(row: GroupDict) -> str:
 def _everyone(result: "Evaluation") -> GroupDict:
     row: GroupDict = {"group": None, "kind": "everyone", "people": result.people}
     for rate in RATES:
-        own = getattr(result, rate)
-        row |= {rate: own, f"{rate}_low": own.low, f"{rate}_high": own.high}
+        estimate = getattr(result, rate)
+        row |= {rate: estimate, f"{rate}_low": estimate.low, f"{rate}_high": estimate.high}
         row[f"{rate}_enough_data"] = True  # A warning says so where it has not.
     return row
 
@@ -268,13 +269,13 @@ def _cell(result: "Evaluation", row: GroupDict, rate: str) -> Cell:
         return Cell(text.UNKNOWN, style="thin")
     interval = f"({percent(row[f'{rate}_low'])} to {percent(row[f'{rate}_high'])})"
     checks = result.requirement.checks if result.requirement else []
-    own = [c for c in checks if c.group == row["group"] and c.rate.startswith(rate)]
-    if failing := [check for check in own if check.verdict == "fails"]:
+    of_rate = [c for c in checks if c.group == row["group"] and c.rate.startswith(rate)]
+    if failing := [check for check in of_rate if check.verdict == "fails"]:
         mark = "fails" if failing[0].rate == rate else f"fails at {times(failing[0].value)}"
         return Cell(percent(row[rate]), interval, mark, "fails")
     if not row[f"{rate}_enough_data"]:
         return Cell(percent(row[rate]), interval, TOO_LITTLE_DATA, "thin")
-    state = "undecided" if any(check.verdict == "undecided" for check in own) else ""
+    state = "undecided" if any(check.verdict == "undecided" for check in of_rate) else ""
     return Cell(percent(row[rate]), interval, state, state)
 
 
@@ -400,7 +401,7 @@ def notes(result: "Evaluation", show_names: bool) -> Iterator[str]:
         yield count_of + (_naming(twice.copy_paths, show_names) if twice.copy_paths else ".")
     if twice and twice.same_people:
         count_of = counted(len(twice.same_people), "person seems", "people seem")
-        names = ["” = “".join(own[:2]) for own in twice.same_people]
+        names = ["” = “".join(same[:2]) for same in twice.same_people]
         yield f"{count_of} to have more than one name{_naming(names, show_names)}"
     if result.identification and (names := result.identification.not_enrolled):
         yield f"{people(len(names))} could not be enrolled{_naming(names, show_names)}"
@@ -459,14 +460,18 @@ def _toward_the_limits(result: "Evaluation") -> NextStep:
     return NextStep(said, _again(result))
 
 
+def usual_fmr_limit(target: float) -> float:
+    return float(f"{min(_TOO_HIGH * target, 0.99):.6g}")
+
+
 def _without_limits(result: "Evaluation") -> NextStep:
-    limit = float(f"{min(_TOO_HIGH * result.target_fmr, 0.99):.6g}")
+    limit = usual_fmr_limit(result.target_fmr)
     too_high = any(row["fmr_enough_data"] and row["fmr_low"] > limit for row in result.by_group)
     if too_high and _can_calibrate(result):
         target = round_percent(result.target_fmr)
         return _calibrate(result, f"A calibration brings groups nearer to the target of {target}.")
     fmr_limit = "max_group_fmr" if result.by_group else "max_fmr"
-    limits: dict[str, Setting] = {fmr_limit: limit, "max_fnmr": _USUAL_FNMR}
+    limits: dict[str, Setting] = {fmr_limit: limit, "max_fnmr": USUAL_FNMR_LIMIT}
     return NextStep("State your limits to get a verdict, for example:", _again(result, **limits))
 
 
@@ -487,11 +492,15 @@ def _can_calibrate(result: "Evaluation") -> bool:
 def _calibrate(result: "Evaluation", why: str) -> NextStep:
     said = f"{why} Fit one to these photos, and then audit it on other people:"
     if result.arguments is not None:
-        given = [own for own in result.arguments if not own.startswith(("groups", "enr", "paths"))]
+        given = [
+            argument
+            for argument in result.arguments
+            if not argument.startswith(("groups", "enr", "paths"))
+        ]
         return NextStep(said, f"lf.Calibration.fit({', '.join(given)}, fmr={result.target_fmr:g})")
     settings = result.provenance.settings
     flags = {name: settings[name] for name in _FACES if settings[name] not in (None, "", "auto")}
-    flags = {name: own for name, own in flags.items() if own or name == "quality_gate"}
+    flags = {name: value for name, value in flags.items() if value or name == "quality_gate"}
     if settings["embeddings"]:
         flags.pop("images", None)
     flags |= {"fmr": result.target_fmr, "output": f"{settings['output']}_calibration.npz"}

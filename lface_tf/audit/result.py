@@ -12,20 +12,28 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lface_tf.audit import groups, report, verdict
-from lface_tf.audit.benchmarks import BenchmarkRow, benchmarks_csv
-from lface_tf.audit.dataset import AuditSet, Roster, digest_of
+from lface_tf.audit.benchmarks import (
+    BenchmarkRow,
+    benchmarks_csv,
+)
+from lface_tf.audit.dataset import AuditSet
 from lface_tf.audit.groups import GroupRow, Lookalikes
 from lface_tf.audit.identification import SearchAudit, measure_identification
-from lface_tf.audit.performance import TAR_FMRS, Performance, measure_performance
-from lface_tf.audit.provenance import Provenance, portable_path
+from lface_tf.audit.performance import Performance, measure_performance
+from lface_tf.audit.provenance import (
+    Provenance,
+    Roster,
+    content_digest,
+    digest_of,
+    portable_path,
+    provenance_of,
+)
 from lface_tf.audit.settings import DEFAULT_FMR, Criteria, RateLimits
 from lface_tf.audit.stored import (
     BENCHMARKS,
     METRICS,
-    RECIPE,
     REPLICATES,
     REPORT,
-    SUMMARIES,
     Key,
     StoredAudit,
     as_json,
@@ -33,11 +41,16 @@ from lface_tf.audit.stored import (
     put,
 )
 from lface_tf.audit.verdict import Requirement, Verdict
+from lface_tf.calibration.calibration import Calibration
 from lface_tf.errors import LfaceError
+from lface_tf.formats.folders import last_name
 from lface_tf.formats.tables import csv_text
+from lface_tf.metrics.figures import SUMMARIES
 from lface_tf.metrics.intervals import Bootstrap, Runs, direction, paired_difference
 from lface_tf.metrics.rates import (
+    CHANCE_EER,
     RATES,
+    TAR_FMRS,
     Curve,
     Errors,
     Rate,
@@ -45,12 +58,10 @@ from lface_tf.metrics.rates import (
     supports,
     thresholds_at,
 )
-from lface_tf.models.record import ModelInfo
+from lface_tf.models.record import RECIPE, ModelInfo
 from lface_tf.storage import replacing_files, stamp, write_arrays, write_text
 from lface_tf.training.run import RunFolder
 
-# Scores with this EER or more tell people apart no better than chance.
-_CHANCE = 0.45
 # If the model or its threshold was fitted on more than this share of the test people, they
 # cannot show that it meets a limit.
 _MOST_SEEN = 0.1
@@ -265,7 +276,7 @@ class Evaluation(Performance):
 
 
 @dataclasses.dataclass(frozen=True)
-class Subject:
+class AuditedModel:
     """What is being audited.
 
     Attributes:
@@ -282,7 +293,7 @@ class Subject:
     run: RunFolder | None = None
 
     @classmethod
-    def of_model(cls, folder: Path, info: ModelInfo) -> "Subject":
+    def of_model(cls, folder: Path, info: ModelInfo) -> "AuditedModel":
         """A model is named after its folder, and `mine/export/3` is still named `mine`."""
         run, named = RunFolder(folder), folder.resolve()
         if named.name.isdecimal() and not run.exists():
@@ -293,10 +304,16 @@ class Subject:
         method = info.method if RECIPE.fullmatch(info.method) else None
         return cls(named.name, method, info.threshold, info.fmr, info.fingerprint, trained)
 
+    @classmethod
+    def of_embeddings(cls, name: str, calibration: Calibration | None) -> "AuditedModel":
+        if calibration is None:
+            return cls(name)
+        return cls(name, threshold=calibration.threshold, fmr=calibration.fmr)
 
-def measure(
+
+def run_audit(
     dataset: AuditSet,
-    subject: Subject,
+    audited: AuditedModel,
     settings: Criteria,
     provenance: Provenance,
     arguments: list[str] | None = None,
@@ -312,48 +329,53 @@ def measure(
     all_equal = bool(np.allclose(curve.edges, curve.edges[0], rtol=1e-5, atol=0))
 
     # The one threshold, and the rates of everyone and of the labelled groups at it.
-    target = settings.fmr or subject.fmr or DEFAULT_FMR
+    target = settings.fmr or audited.fmr or DEFAULT_FMR
     by_fmr = _thresholds_by_fmr(dataset, curve, target)
-    role, roles = _choose_threshold(dataset, subject, settings, by_fmr[target])
+    role, roles = _choose_threshold(dataset, audited, settings, by_fmr[target])
     fixed = None if role == "target" else roles[role]
     performance = measure_performance(dataset, curve, target, fixed, bootstrap)
     threshold = float(performance.threshold)
 
-    # The look-alikes, and the groups that stand out among them.
+    # The look-alikes, and the groups that stand out among them. A string says why there are none.
     if all_equal or not performance.fmr < 0.5:
-        drawn: groups.Neighbourhoods | str = "this threshold does not tell people apart"
+        neighbourhoods: groups.Neighbourhoods | str = "this threshold does not tell people apart"
     else:
         loosest = min(*roles.values(), *by_fmr.values())
         highest = max(target, settings.max_group_fmr or 0)
-        drawn = groups.draw_neighbourhoods(dataset, threshold, loosest, highest, settings.seed)
-    if isinstance(drawn, str):
-        alike, photo_errors = Lookalikes.unknown(drawn), {}
+        neighbourhoods = groups.draw_neighbourhoods(
+            dataset, threshold, loosest, highest, settings.seed
+        )
+    if isinstance(neighbourhoods, str):
+        alike, photo_errors = Lookalikes.unknown(neighbourhoods), {}
     else:
         alike = groups.measure_lookalikes(
-            drawn, dataset, performance, target, by_fmr[target], bootstrap
+            neighbourhoods, dataset, performance, target, by_fmr[target], bootstrap
         )
-        photo_errors = groups.photo_errors(drawn, dataset)
+        photo_errors = groups.photo_errors(neighbourhoods, dataset)
 
-    # The list of groups: at that threshold, at the others on offer, and at any to advise from.
+    # Every group's rates: at that threshold, at those that the page reports, and at the many from
+    # which one that meets the limits is chosen.
     if performance.safe.worst_group:
         roles["safe"] = float(performance.safe.threshold)
     if alike.threshold.known:
         roles["lookalikes"] = float(alike.threshold)
-    offered = sorted(own for own in {*roles.values(), *by_fmr.values()} if not math.isnan(own))
+    reported = sorted(
+        value for value in {*roles.values(), *by_fmr.values()} if not math.isnan(value)
+    )
     tried = verdict.thresholds_to_try(dataset.trials) if any(settings.limits) else np.empty(0)
-    thresholds = np.array([threshold, *offered, *tried])
+    thresholds = np.array([threshold, *reported, *tried])
     overall = groups.count_group_errors(dataset, None, thresholds)
     rows = groups.list_labelled(dataset, overall, thresholds, target)
-    if not isinstance(drawn, str):
-        rows += groups.list_unlabelled(drawn, rows, thresholds)
-    points = _operating_points(rows, offered, roles, by_fmr)
+    if not isinstance(neighbourhoods, str):
+        rows += groups.list_unlabelled(neighbourhoods, rows, thresholds)
+    points = _operating_points(rows, reported, roles, by_fmr)
 
     # The verdict.
-    calibration, in_training = _calibration(dataset), _people_in_training(dataset, subject.run)
-    useless = all_equal or performance.eer >= _CHANCE
+    calibration, in_training = _calibration(dataset), _people_in_training(dataset, audited.run)
+    useless = all_equal or performance.eer >= CHANCE_EER
     doubts = _doubts(dataset, useless, role, calibration, in_training or [])
     if settings.limits.of_groups() and len(rows) == 1:
-        doubts.append(f"there are no labels, and no look-alikes to judge: {drawn}")
+        doubts.append(f"there are no labels, and no look-alikes to judge: {neighbourhoods}")
     requirement = decision = None
     if any(settings.limits):
         requirement = _judge(dataset, rows, settings.limits, threshold, role, tried, target)
@@ -361,16 +383,16 @@ def measure(
         decision = "undecided" if doubts and decision == "meets" else decision
 
     suffix = "+calibration" if calibration else ""
-    sizes = [(name, own.genuine, own.impostor) for name, own in performance.groups.items()]
-    copies = np.array(list(bootstrap.draws()))[1:]
-    logged = subject.run and subject.run.favoritism.is_file()
+    sizes = [(name, group.genuine, group.impostor) for name, group in performance.groups.items()]
+    resamples = np.array(list(bootstrap.draws()))[1:]
+    logged = audited.run and audited.run.favoritism.is_file()
     return Evaluation(
         **vars(performance),
         **dataset.coverage(),
-        name=settings.name or subject.name + suffix,
+        name=settings.name or audited.name + suffix,
         # Two files may share a stem by chance, so only a given name or a recipe makes seeds.
-        method=settings.name or (subject.method + suffix if subject.method else None),
-        model=subject.fingerprint or None,
+        method=settings.name or (audited.method + suffix if audited.method else None),
+        model=audited.fingerprint or None,
         verdict=decision,
         doubts=doubts,
         threshold_role=role,
@@ -398,11 +420,11 @@ def measure(
         has_enough_data=not useless and all(map(rows[0].has_enough_data, RATES)),
         settings=settings,
         arguments=arguments,
-        favoritism_file=subject.run.favoritism.resolve() if subject.run and logged else None,
+        favoritism_file=audited.run.favoritism.resolve() if audited.run and logged else None,
         people_csv=_people_table(overall, dataset.names, performance.threshold.known),
         roster=dataset.roster,
         group_replicates={
-            ("by_group", row.name, rate): row.rates[rate].replicates(copies)
+            ("by_group", row.name, rate): row.rates[rate].replicates(resamples)
             for row, rate in itertools.product(rows, RATES)
             if row.kind in ("complement", "lookalikes")
         },
@@ -420,12 +442,12 @@ def _thresholds_by_fmr(dataset: AuditSet, curve: Curve, target: float) -> dict[f
 
 
 def _choose_threshold(
-    dataset: AuditSet, subject: Subject, settings: Criteria, for_target: float
+    dataset: AuditSet, audited: AuditedModel, settings: Criteria, for_target: float
 ) -> tuple[str, dict[str, float]]:
     """The role of the audit's one threshold, and the threshold of each role that has one."""
     roles = {"target": for_target}
-    if subject.threshold is not None:
-        roles["stored"] = subject.threshold
+    if audited.threshold is not None:
+        roles["stored"] = audited.threshold
     if settings.threshold is not None:
         roles["given"] = -settings.threshold if dataset.distances else settings.threshold
         return "given", roles
@@ -433,9 +455,9 @@ def _choose_threshold(
 
 
 def _operating_points(
-    rows: list[GroupRow], offered: list[float], roles: dict[str, float], by_fmr: dict[float, float]
+    rows: list[GroupRow], reported: list[float], roles: dict[str, float], by_fmr: dict[float, float]
 ) -> list[OperatingPoint]:
-    """What each of the `offered` thresholds would do. In a row, they follow the audit's own."""
+    """What each of the `reported` thresholds would do. In a row, they follow the audit's own."""
 
     def point(place: int, threshold: float) -> OperatingPoint:
         at = {
@@ -451,14 +473,14 @@ def _operating_points(
             threshold=threshold,
             fmr=at[rows[0]].fmr,
             fnmr=at[rows[0]].fnmr,
-            roles=[role for role, own in roles.items() if own == threshold],
-            for_fmr=next((fmr for fmr, own in by_fmr.items() if own == threshold), None),
+            roles=[role for role, value in roles.items() if value == threshold],
+            for_fmr=next((fmr for fmr, value in by_fmr.items() if value == threshold), None),
             worst_fmr=worst("fmr"),
             worst_fnmr=worst("fnmr"),
             groups={row.name: at[row] for row in rows if row.kind == "label"},
         )
 
-    return [point(place, threshold) for place, threshold in enumerate(offered, 1)]
+    return [point(place, threshold) for place, threshold in enumerate(reported, 1)]
 
 
 def _judge(
@@ -471,7 +493,7 @@ def _judge(
     target: float,
 ) -> Requirement:
     checks = [] if math.isnan(threshold) else verdict.judge(rows, limits)
-    if any(own.verdict == "meets" for own in checks) and (once := dataset.without_duplicates()):
+    if any(check.verdict == "meets" for check in checks) and (once := dataset.without_duplicates()):
         at = np.array([threshold])
         distinct = groups.list_labelled(once, groups.count_group_errors(once, None, at), at, target)
         checks = verdict.discount_duplicates(checks, verdict.judge(distinct, limits))
@@ -548,7 +570,7 @@ def _uncalibrated(
     if fixed is not None:
         fixed = thresholds_at(plain.trials, curve, [after.fmr])[0] if curve.impostors else None
     before = measure_performance(plain, curve, target, fixed, bootstrap)
-    higher_is_better = [own.key for own in SUMMARIES.values() if own.better == "higher"]
+    higher_is_better = [figure.key for figure in SUMMARIES.values() if figure.better == "higher"]
     change: dict[str, Any] = {}
     for (key, was), (_, now) in zip(estimates_in(before), estimates_in(after), strict=True):
         if key[-1] != "threshold" and not key[-1].endswith("_ratio"):
@@ -567,22 +589,22 @@ def _duplicates(dataset: AuditSet) -> Duplicates | None:
         copies=int(copied.sum()),
         copies_of_others=int(dataset.copies.of_others.sum()),
         copy_paths=[*itertools.compress(dataset.embedded.paths, copied)] if dataset.named else [],
-        same_people=[[dataset.names[person] for person in own] for own in sets],
+        same_people=[[dataset.names[person] for person in same] for same in sets],
     )
 
 
 def _people_in_training(dataset: AuditSet, run: RunFolder | None) -> list[str] | None:
     if run is None:
         return None
-    trained = set(run.classes.read_text(encoding="utf-8").splitlines())
-    return [person for person in dataset.names if person.rpartition("/")[2] in trained]
+    trained = set(run.class_names())
+    return [person for person in dataset.names if last_name(person) in trained]
 
 
 def _people_table(errors: dict[Rate, Errors], names: list[str], has_threshold: bool) -> str:
     """The text of people.csv."""
 
-    def rates(own: Errors) -> list[float | None]:
-        counts = zip(own.own_errors.tolist(), own.own_pairs.tolist(), strict=True)
+    def rates(counted: Errors) -> list[float | None]:
+        counts = zip(counted.own_errors.tolist(), counted.own_pairs.tolist(), strict=True)
         return [count / pairs if pairs and has_threshold else None for count, pairs in counts]
 
     matches, refusals = errors["fmr"], errors["fnmr"]
@@ -596,3 +618,20 @@ def _people_table(errors: dict[Rate, Errors], names: list[str], has_threshold: b
         "false_non_matches": refusals.own_errors.tolist(),
     }
     return csv_text([tuple(columns), *zip(*columns.values(), strict=False)])
+
+
+def audit_provenance(
+    command: str, settings: Criteria, dataset: AuditSet, files: str | None = None
+) -> Provenance:
+    """What an audit was made from. `files` is a digest of the photos' bytes, if it read them."""
+    embedded, roster = dataset.embedded, dataset.roster
+    content = embedded.vectors if embedded else np.asarray(dataset.scores)
+    return provenance_of(
+        command,
+        settings,
+        model=embedded.model if embedded else "",
+        calibration=dataset.calibration,
+        photos=files or content_digest([content]),
+        photos_from="files" if files else "embeddings" if embedded else "scores",
+        labels=content_digest([roster.digest, *roster.people, roster.pairs, *roster.groups.flat]),
+    )

@@ -4,22 +4,20 @@ import dataclasses
 import functools
 import json
 import math
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from lface_tf.audit.dataset import REFUSED, Roster
-from lface_tf.audit.performance import TAR_FMRS
+from lface_tf import migrations
+from lface_tf.audit.dataset import REFUSED
+from lface_tf.audit.provenance import Roster, first_other_group
 from lface_tf.errors import LfaceError
 from lface_tf.formats.images import LOW_QUALITY, NO_FACE
 from lface_tf.metrics.intervals import Bootstrap, Estimate
-from lface_tf.migrations import failure_status, upgrade_evaluation
 from lface_tf.storage import open_arrays, read_stamped, recover_interrupted_write
-from lface_tf.text import UNKNOWN, percent, round_percent, times
 
 METRICS, REPORT, REPLICATES = "metrics.json", "report.html", "replicates.npz"
 BENCHMARKS = "benchmarks.csv"
@@ -27,8 +25,6 @@ _REQUIRED = (
     "name", "method", "target_fmr", "threshold", "pairs_digest", "people", "genuine", "impostor",
     "groups", "tar_unsupported", "bootstrap",
 )  # fmt: skip
-# A trained model's method: its head, and a hash of its recipe and data.
-RECIPE = re.compile(r".+-[0-9a-f]{6}(\+calibration)?")
 # A figure's place in the file, such as ("groups", "Asian", "fmr").
 Key = tuple[str, ...]
 
@@ -60,14 +56,16 @@ class StoredAudit:
 
     @property
     def bootstrap(self) -> Bootstrap:
-        own = self.content["bootstrap"]
-        return Bootstrap(own["replicates"], own["seed"], own.get("drawn", self.content["people"]))
+        stored = self.content["bootstrap"]
+        return Bootstrap(
+            stored["replicates"], stored["seed"], stored.get("drawn", self.content["people"])
+        )
 
     @property
     def calibration(self) -> str:
         """Its method, which tells two calibrations of one model apart."""
-        own = self.content.get("calibration") or {}
-        return own.get("name") or json.dumps(own.get("method"))
+        summary = self.content.get("calibration") or {}
+        return summary.get("name") or json.dumps(summary.get("method"))
 
     @property
     def left_out(self) -> dict[str, str]:
@@ -80,7 +78,7 @@ class StoredAudit:
         if statuses := self.content.get("statuses_left_out"):
             return frozenset(path for path, code in statuses.items() if code in REFUSED)
         # Release 0.2 stored only reasons, and did not count a photo that was too large.
-        statuses = {path: failure_status(why) for path, why in self.left_out.items()}
+        statuses = {path: migrations.failure_status(why) for path, why in self.left_out.items()}
         return frozenset(path for path, code in statuses.items() if code in (NO_FACE, LOW_QUALITY))
 
     @property
@@ -112,6 +110,20 @@ class StoredAudit:
         replicates = self.replicates.get(("by_group", name, rate), ())
         return Estimate(row[rate], replicates, interval=(row[f"{rate}_low"], row[f"{rate}_high"]))
 
+    def difference_from(self, other: "StoredAudit") -> str:
+        """Why the two cannot be compared, as the end of a sentence about both, or ""."""
+        if (seed := self.bootstrap.seed) != other.bootstrap.seed:
+            return f"were made with different `seed`: {seed} and {other.bootstrap.seed}"
+        if self.roster and other.roster:
+            pairs = self.roster.other_pairs(other.roster)
+            groups = self.roster.other_groups(other.roster)
+        else:
+            pairs = migrations.other_pairs_without_roster(self, other)
+            groups = first_other_group(*migrations.group_sizes_without_roster(self, other))
+        if pairs:
+            return f"were made on different pairs: {pairs}"
+        return groups and f"were made with different groups: {groups}"
+
     def _find(self, key: Key) -> Any:
         found: Any = self.content
         for part in key:
@@ -136,7 +148,7 @@ def read_evaluation(folder: Path) -> StoredAudit:
         raise LfaceError(f"{folder / METRICS} is damaged: it has no {missing[0]!r}.")
     stored = StoredAudit(content, replicates, roster, photos, folder)
     try:
-        upgrade_evaluation(content, replicates)
+        migrations.upgrade_evaluation(content, replicates)
         count = stored.bootstrap.replicates
         for key in replicates:
             stored.group_rate(*key[1:]) if key[0] == "by_group" else stored.estimate(key)
@@ -177,78 +189,12 @@ def _named_parts(value: Any) -> Mapping[str, Any] | None:
     if dataclasses.is_dataclass(value):
         fields = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
         return {
-            field.name: own
-            for field, own in fields
-            if field.repr and not (own is None and field.default is None)
+            field.name: part
+            for field, part in fields
+            if field.repr and not (part is None and field.default is None)
         }
     if isinstance(value, SimpleNamespace):
         return vars(value)
     if hasattr(value, "_asdict"):
         return dict(value._asdict())
     return value if isinstance(value, Mapping) else None
-
-
-# The summary figures. Each has one line, so that they read as a table.
-# ruff: disable[E501]
-
-
-class Summary(NamedTuple):
-    """`path` is the figure's place in metrics.json, with dots."""
-
-    path: str
-    name: str
-    meaning: str
-    form: Literal["rate", "ratio", "plain"] = "rate"
-    better: Literal["lower", "higher"] = "lower"
-
-    @property
-    def key(self) -> Key:
-        return tuple(self.path.split("."))
-
-    def format(self, value: float) -> str:
-        if self.form == "plain":
-            return f"{value:.4f}" if math.isfinite(value) else UNKNOWN
-        return percent(value) if self.form == "rate" else times(value)
-
-
-def _gaps_in(rate: str) -> dict[str, Summary]:
-    name = rate.upper()
-    return {
-        f"{rate}_mean": Summary(f"fairness.{rate}_mean", f"Mean {name}", f"The mean of the labelled groups' {name}s"),
-        f"{rate}_worst": Summary(f"fairness.{rate}_worst", f"Worst {name}", f"The highest of the labelled groups' {name}s, however small the group"),
-        f"{rate}_gini": Summary(f"fairness.{rate}_gini", f"{name} Gini", f"How unequal the labelled groups' {name}s are: 0 if equal, 1 at most", "plain"),
-        f"{rate}_max_min": Summary(f"fairness.{rate}_max_min", f"{name} max/min", f"The highest labelled group's {name} over the lowest", "ratio"),
-        f"{rate}_max_geomean": Summary(f"fairness.{rate}_max_geomean", f"{name} max/geomean", f"The highest labelled group's {name} over their geometric mean", "ratio"),
-    }  # fmt: skip
-
-
-# By their names in comparison.json.
-# fmt: off
-SUMMARIES = {
-    "eer": Summary("eer", "EER", "Equal error rate: where the FMR and the FNMR meet as the threshold moves"),
-    "auc": Summary("auc", "AUC", "The chance that a genuine pair outscores an impostor pair", "plain", "higher"),
-    "accuracy": Summary("accuracy", "Accuracy", "The mean over a list's folds, each at the best threshold of the others", "rate", "higher"),
-    "fmr": Summary("fmr", "FMR", "The share of impostor pairs that are accepted"),
-    "fnmr": Summary("fnmr", "FNMR", "The share of genuine pairs that are refused"),
-    **{f"tar@{key}": Summary(f"tar_at_fmr.{key}", f"TAR at {round_percent(fmr)}", "The share of genuine pairs accepted at that FMR", "rate", "higher") for key, fmr in TAR_FMRS.items()},
-    "safe_fnmr": Summary("safe.fnmr", "Safe FNMR", "Everyone's FNMR at the threshold that holds the labelled groups to the target FMR"),
-    "worst_over_target": Summary("safe.worst_over_target", "Worst group over target", "The highest FMR over the target, among the labelled groups that are large enough to set a threshold on", "ratio"),
-    "lookalike_fnmr": Summary("lookalikes.fnmr", "FNMR at the look-alike threshold", "Everyone's FNMR at the threshold that holds the look-alikes to the target FMR"),
-    "eer_mean": Summary("fairness.eer_mean", "Mean EER", "The mean of the labelled groups' EERs"),
-    "eer_worst": Summary("fairness.eer_worst", "Worst EER", "The highest of the labelled groups' EERs"),
-    "std": Summary("fairness.std", "STD", "The standard deviation (n − 1) of the labelled groups' EERs", "plain"),
-    "gini": Summary("fairness.gini", "Gini", "How unequal the labelled groups' EERs are: 0 if equal, 1 at most", "plain"),
-    "ser": Summary("fairness.ser", "SER", "Skewed error ratio: the highest labelled group's EER over the lowest", "ratio"),
-    **_gaps_in("fmr"),
-    **_gaps_in("fnmr"),
-    "fdr": Summary("fairness.fdr", "FDR", "Fairness discrepancy rate: 1 less the mean of the ranges of the groups' FMRs and FNMRs", "plain", "higher"),
-    "ir": Summary("fairness.ir", "IR", "Inequity rate: the geometric mean of the FMR's and the FNMR's max/min", "ratio"),
-    "garbe": Summary("fairness.garbe", "GARBE", "The mean of the FMR's and the FNMR's Gini", "plain"),
-    "spread": Summary("individuals.spread", "Spread of people", "The standard deviation of people's own error rates, with sampling noise taken out"),
-    "worst_tenth": Summary("individuals.worst_tenth", "Worst tenth", "The mean error rate of the worst tenth of the people, chosen on half their photos and measured on the rest"),
-    "person_fmr_gini": Summary("per_person.fmr.gini", "Gini of people's FMRs", "How unequal people's own FMRs are, noise included", "plain"),
-    "rank1": Summary("identification.rank1", "Rank-1", "The share of enrolled people's probes whose best candidate is right", "rate", "higher"),
-    "fnir": Summary("identification.fnir", "FNIR", "The share of enrolled people's probes that are missed or misnamed"),
-}
-# fmt: on
-# ruff: enable[E501]

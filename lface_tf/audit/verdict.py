@@ -133,7 +133,7 @@ def discount_duplicates(checks: list[Check], without: list[Check]) -> list[Check
 
     `without` are the same checks with each photo and each person once.
     """
-    unmet = {(own.rate, own.group): own for own in without if own.verdict != "meets"}
+    unmet = {(check.rate, check.group): check for check in without if check.verdict != "meets"}
     return [
         dataclasses.replace(
             check, verdict="undecided", people_needed=other.people_needed, rests_on_duplicates=True
@@ -159,8 +159,8 @@ def find_meeting_range(
 
     A rate with too little data takes no part. It is None if the others are within their limits.
     """
-    limited = [own for own in _limited(rows, limits) if own[0].has_enough_data(own[1])]
-    limited = [own for own in limited if not np.isnan(own[0].rates[own[1]].values).all()]
+    limited = [limit for limit in _limited(rows, limits) if limit[0].has_enough_data(limit[1])]
+    limited = [limit for limit in limited if not np.isnan(limit[0].rates[limit[1]].values).all()]
     if not any(row.rates[rate].values[0] > limit for row, rate, limit in limited):
         return None
     within = np.array([row.rates[r].values[-len(tried) :] <= limit for row, r, limit in limited])
@@ -183,8 +183,8 @@ def find_meeting_range(
 
 def _limited(rows: list[GroupRow], limits: RateLimits) -> Iterator[tuple[GroupRow, str, float]]:
     for row in rows:
-        own = limits.of_everyone() if row.kind == "everyone" else limits.of_groups()
-        yield from ((row, rate, limit) for rate, limit in own.items() if rate in row.rates)
+        row_limits = limits.of_everyone() if row.kind == "everyone" else limits.of_groups()
+        yield from ((row, rate, limit) for rate, limit in row_limits.items() if rate in row.rates)
 
 
 def _group_of(row: GroupRow) -> str | None:

@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 
 from lface_tf.calibration.calibration import THRESHOLD_FOR, Calibration, check_unused
-from lface_tf.calibration.fitting import check_images, people_needed
+from lface_tf.calibration.fitting import check_images, people_for_no_margin
 from lface_tf.calibration.methods import METHODS, WITH_FEATURES
 from lface_tf.errors import LfaceError
 from lface_tf.formats.folders import AmbiguousLayout, people_of
@@ -129,8 +129,9 @@ def _print_thresholds(calibration: Calibration) -> None:
     if calibration.margin:
         print(
             f"That includes a margin of {calibration.margin:.4f} for the look-alikes that so few "
-            f"people cannot show. About {people_needed(calibration.fmr):,} people would need none. "
-            "A kind of face that the cohort hardly has, such as a toddler's, can still be over."
+            f"people cannot show. About {people_for_no_margin(calibration.fmr):,} people would "
+            "need none. A kind of face that the cohort hardly has, such as a toddler's, can still "
+            "be over."
         )
     if for_lookalikes:
         print(

@@ -236,10 +236,10 @@ class Calibration:
 
     def check_model(self, fingerprint: str, size: int) -> None:
         """Refuses embeddings that are known to come from another model."""
-        own = self.cohort.embeddings.shape[1]
-        if size != own:
+        expected = self.cohort.embeddings.shape[1]
+        if size != expected:
             raise LfaceError(
-                f"The calibration was made for another model: its embeddings have {own} "
+                f"The calibration was made for another model: its embeddings have {expected} "
                 f"dimensions, and these have {size}."
             )
         if fingerprint and self.model and fingerprint != self.model:
@@ -252,11 +252,11 @@ class Calibration:
         """If it needs features, refuses missing ones (a `size` of 0) and another network's."""
         if not self.needs_features:
             return
-        own = self.cohort.feature_size
+        expected = self.cohort.feature_size
         if not size:
             problem = "there are none"
-        elif size != own:
-            problem = f"these have {size} channels, not {own}"
+        elif size != expected:
+            problem = f"these have {size} channels, not {expected}"
         elif fingerprint and self.features_model and fingerprint != self.features_model:
             problem = f"these are from network {fingerprint}, not {self.features_model}"
         else:
@@ -281,7 +281,9 @@ class Calibration:
         """
         if len(embeddings) < _FEWEST_FOR_A_SHAPE:
             return False
-        faces, cohort = (one_photo_each(unit(own)) for own in (embeddings, self.cohort.embeddings))
+        faces, cohort = (
+            one_photo_each(unit(rows)) for rows in (embeddings, self.cohort.embeddings)
+        )
         if min(len(faces), len(cohort)) < _FEWEST_FOR_A_SHAPE:
             return False
         shape, error = shared_shape(faces, cohort)
@@ -393,12 +395,14 @@ def shared_shape(faces: np.ndarray, cohort: np.ndarray) -> tuple[float, float]:
     count, size = cohort.shape
     moments = cohort.T @ cohort / count
     # Each is a face's mean squared cosine to the cohort, less what unrelated directions give.
-    theirs, own = (((rows @ moments) * rows).sum(axis=1) - 1 / size for rows in (faces, cohort))
-    own = (count * own - 1 + 1 / size) / (count - 1)  # This removes a face's cosine to itself.
-    own_error = 2 * own.std() / math.sqrt(count)
-    if own.mean() <= _SURELY * own_error:  # The cohort itself favours no direction.
+    theirs, cohorts = (((rows @ moments) * rows).sum(axis=1) - 1 / size for rows in (faces, cohort))
+    cohorts = (count * cohorts - 1 + 1 / size) / (
+        count - 1
+    )  # This removes a face's cosine to itself.
+    own_error = 2 * cohorts.std() / math.sqrt(count)
+    if cohorts.mean() <= _SURELY * own_error:  # The cohort itself favours no direction.
         return 1.0, math.inf
-    return theirs.mean() / own.mean(), theirs.std() / math.sqrt(len(theirs)) / own.mean()
+    return theirs.mean() / cohorts.mean(), theirs.std() / math.sqrt(len(theirs)) / cohorts.mean()
 
 
 def _method(name: str) -> CalibrationMethod:
@@ -408,7 +412,7 @@ def _method(name: str) -> CalibrationMethod:
 
 
 def _name_digest(person: object) -> str:
-    from lface_tf.formats.folders import loose_name
+    from lface_tf.formats.folders import last_name, loose_name
 
-    name = loose_name(str(person).rpartition("/")[2])
+    name = loose_name(last_name(str(person)))
     return hashlib.sha256(name.encode(errors="replace")).hexdigest()[:16]

@@ -127,7 +127,9 @@ def fit_cohort(
     if repeats and (sets := names_joined(names, faces.people[named], merged[named])):
         _log.warning(
             "These names seem to be of one person each, and are merged: %s.",
-            some_of([" = ".join(map(repr, own[:4])) + " = ..." * (len(own) > 4) for own in sets]),
+            some_of(
+                [" = ".join(map(repr, same[:4])) + " = ..." * (len(same) > 4) for same in sets]
+            ),
         )
     if nameless + repeats > _UNRELIABLE_NAMES * count:
         return _fit_log(fit, faces, nameless, fmr, strictly)
@@ -392,11 +394,11 @@ def small_cohort_margin(templates: Templates, cohort: CohortSample, fmr: float) 
 
 
 def margin_in_deviations(people: int, fmr: float) -> float:
-    """The margin shrinks as a standard error does, and is 0 from `people_needed` on."""
-    return _MARGIN * max(math.sqrt(people_needed(fmr) / people) - 1, 0.0)
+    """The margin shrinks as a standard error does, and is 0 from `people_for_no_margin` on."""
+    return _MARGIN * max(math.sqrt(people_for_no_margin(fmr) / people) - 1, 0.0)
 
 
-def people_needed(fmr: float) -> int:
+def people_for_no_margin(fmr: float) -> int:
     """With this many, `fmr` lets about one pair of people match in a neighbourhood of 5%."""
     return round(math.sqrt(1000 / fmr))
 

@@ -117,8 +117,8 @@ class Formula(abc.ABC):
     def templates(self, embeddings: np.ndarray, features: np.ndarray | None = None) -> Templates:
         vectors, offsets = unit(embeddings), np.zeros(len(embeddings))
         for rows in chunks(len(vectors)):
-            own = None if features is None else features[rows]
-            vectors[rows], offsets[rows] = self.apply(NUMPY, self._float64, vectors[rows], own)
+            of_rows = None if features is None else features[rows]
+            vectors[rows], offsets[rows] = self.apply(NUMPY, self._float64, vectors[rows], of_rows)
         return Templates(vectors, offsets)
 
     @functools.cached_property

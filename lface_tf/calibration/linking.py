@@ -68,8 +68,8 @@ def link(embeddings: np.ndarray, people: np.ndarray | None = None) -> Links:
     clear_share = (people.max() - sure.max()) / max(people.max() - usual.max(), 1)
     frequent = _of_frequent_visitors(strict, loose)
     strict, usual = (
-        np.unique(np.where(frequent, -1 - loose, own), return_inverse=True)[1]
-        for own in (strict, usual)
+        np.unique(np.where(frequent, -1 - loose, linked), return_inverse=True)[1]
+        for linked in (strict, usual)
     )
     return Links(strict, usual, loose, float(clear_share))
 
@@ -192,8 +192,8 @@ def in_mixed_folders(embeddings: np.ndarray, people: np.ndarray) -> np.ndarray:
     # These are the 25th, 50th and 90th percentiles of the cosines within each name.
     lows, medians, highs = np.full((3, len(sizes)), np.nan)
     for name in np.flatnonzero(sizes > 1):
-        own = embeddings[by_name[name][:_JUDGED_PHOTOS]]
-        within = np.sort((own @ own.T)[np.tri(len(own), k=-1, dtype=bool)])
+        photos = embeddings[by_name[name][:_JUDGED_PHOTOS]]
+        within = np.sort((photos @ photos.T)[np.tri(len(photos), k=-1, dtype=bool)])
         places = (len(within) * np.array([0.25, 0.5, 0.9])).astype(int)
         lows[name], medians[name], highs[name] = within[places]
     typical = np.nanmedian(medians)

@@ -19,7 +19,7 @@ import numpy as np
 
 from lface_tf.audit.page import render_page
 from lface_tf.audit.provenance import Provenance, content_digest, provenance_of, shell_command
-from lface_tf.audit.stored import METRICS, REPORT
+from lface_tf.audit.stored import METRICS, REPORT, as_json
 from lface_tf.calibration.calibrate import CalibrateConfig
 from lface_tf.calibration.calibration import Calibration
 from lface_tf.calibration.fitting import MIN_PEOPLE, find_looks
@@ -44,7 +44,7 @@ from lface_tf.models.embed import open_images
 from lface_tf.models.settings import PhotoOptions
 from lface_tf.options import PathLike, command, reads, writes
 from lface_tf.storage import replacing_files, stamp, write_text
-from lface_tf.text import paragraphs, printable, round_percent, table
+from lface_tf.text import paragraphs, percent, printable, round_percent, table, times
 
 # The problems that traffic can show, with the verdict of each. A cause comes before its effects.
 PROBLEMS = {
@@ -249,10 +249,10 @@ class Monitoring:
         """Who is falsely matched most often, as far as traffic without names can show it."""
         if math.isnan(self.everyone.fmr):
             return "Unknown, since no FMR can be measured."
-        everyone = f"Everyone's FMR is {_percent(self.everyone.fmr)}."
+        everyone = f"Everyone's FMR is {percent(self.everyone.fmr)}."
         if math.isnan(self.lookalikes.fmr):
             return f"Unknown, since these embeddings do not show who looks alike. {everyone}"
-        lookalikes = _percent(self.lookalikes.fmr)
+        lookalikes = percent(self.lookalikes.fmr)
         return f"The faces that most resemble each other (look-alikes), at {lookalikes}. {everyone}"
 
     def figures(self) -> list[list[str]]:
@@ -281,7 +281,7 @@ class Monitoring:
     def to_dict(self) -> dict[str, Any]:
         """What metrics.json holds. A figure that is unknown is None."""
         derived = {name: getattr(self, name) for name in _STORED_PROPERTIES}
-        return _for_json(derived | dataclasses.asdict(self))
+        return dict(as_json(derived | dataclasses.asdict(self)))
 
     def save(self, folder: str | Path) -> Path:
         """Writes what `lface monitor` writes, and returns the report's path."""
@@ -322,8 +322,8 @@ class Monitoring:
             if math.isnan(self.everyone.fmr):
                 return "unknown", ""
             return "unknown", "it needs the features that `lface embed` writes"
-        value, low, high = map(_percent, (rate.fmr, *rate.interval))
-        return value, f"{low} to {high}; {_two_digits(rate.fmr / self.target_fmr)} times the target"
+        value, low, high = map(percent, (rate.fmr, *rate.interval))
+        return value, f"{low} to {high}; {times(rate.fmr / self.target_fmr)} the target"
 
 
 @command(MonitorConfig)
@@ -393,7 +393,8 @@ def _assess(
             traffic.features_model, 0 if features is None else features.shape[1]
         )
         links, cohort_links = (
-            link(own) for own in (traffic.vectors, calibration.cohort.embeddings[:MOST_FACES])
+            link(vectors)
+            for vectors in (traffic.vectors, calibration.cohort.embeddings[:MOST_FACES])
         )
         faces = CohortSample(unit(traffic.vectors), links.usual, features)
         photos_each = np.bincount(links.usual)
@@ -603,7 +604,7 @@ def measure_novelty(traffic: np.ndarray, cohort: np.ndarray) -> Novelty | None:
     return Novelty(novel / len(traffic), visitors_share**nearer)
 
 
-# The advised command, and the writing of figures
+# The advised command
 
 
 def _recalibration_settings(config: MonitorConfig, calibration: Calibration) -> CalibrateConfig:
@@ -637,22 +638,3 @@ def _command_with_whole_paths(config: CalibrateConfig) -> str:
                 value = "~" / value.relative_to(Path.home())
         flags.append(f"--{field.name}" if value is True else f"--{field.name}={value}")
     return shlex.join(["lface", "calibrate", *flags])
-
-
-def _percent(rate: float) -> str:
-    return f"{_two_digits(100 * rate)}%"
-
-
-def _two_digits(value: float) -> str:
-    """Two significant digits, or all those before the point, and never an exponent."""
-    decimals = max(0, 1 - math.floor(math.log10(float(f"{value:.2g}")))) if value else 0
-    return f"{value:,.{decimals}f}"
-
-
-def _for_json(value: Any) -> Any:
-    """Turns tuples into lists, and NaN into None."""
-    if isinstance(value, dict):
-        return {key: _for_json(own) for key, own in value.items()}
-    if isinstance(value, tuple):
-        return list(value)
-    return None if isinstance(value, float) and math.isnan(value) else value

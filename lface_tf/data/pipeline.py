@@ -78,15 +78,17 @@ class Batches:
         context = context or tf.distribute.InputContext()
         order = self.order(epoch, sampling_weights)
         share = self.batch_size // context.num_input_pipelines
-        own = slice(context.input_pipeline_id * share, (context.input_pipeline_id + 1) * share)
+        this_worker = slice(
+            context.input_pipeline_id * share, (context.input_pipeline_id + 1) * share
+        )
 
         def read(step: np.int64) -> tuple[np.ndarray, np.ndarray]:
-            rows = order[step * self.batch_size :][own]
+            rows = order[step * self.batch_size :][this_worker]
             # The numbers are drawn for all workers, so that their count changes nothing.
             generator = np.random.default_rng([self.seed, epoch, int(step) + 1])
             draws = draw(generator, self.batch_size)
             try:
-                return np.array(self.data.read(rows), object), draws[own]
+                return np.array(self.data.read(rows), object), draws[this_worker]
             except (LfaceError, OSError) as error:
                 self._failures.append(error)
                 raise

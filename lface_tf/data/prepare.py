@@ -35,8 +35,8 @@ from lface_tf.data.sources import (
 )
 from lface_tf.errors import LfaceError, some_of
 from lface_tf.faces.crops import Cropper, SourceImage, map_images
-from lface_tf.formats.archives import read_orl
-from lface_tf.formats.folders import AmbiguousLayout, escaped, list_folder
+from lface_tf.faces.orl import unpack_demo
+from lface_tf.formats.folders import AmbiguousLayout, escaped, last_name, list_folder
 from lface_tf.formats.image_lists import subset_text
 from lface_tf.formats.images import BadImage, Failure, decode, encode_jpeg, encode_png
 from lface_tf.formats.tables import csv_text
@@ -265,14 +265,6 @@ def open_originals(data: PreparedData, cache: Path, cropper: Cropper) -> Prepare
     return _pack_cache(source, cache, cropper, data.manifest.digest)
 
 
-def unpack_demo(folder: Path) -> Path:
-    """Writes the bundled ORL faces as `<person>/<photo>`, and returns their folder."""
-    for name, content in read_orl().items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content)
-    return folder / "orl"
-
-
 def _open_cache(cache: Path, state: str, image_size: int, alignment: str) -> PreparedData | None:
     if not is_prepared(cache):
         return None
@@ -443,12 +435,12 @@ class _Spool:
         sizes, index, person = {}, np.empty(len(rows), INDEX), self._source.person
         with progress_bar("Packing", len(rows), "images") as bar:
             parts = zip(np.array_split(rows, count), np.array_split(index, count), strict=True)
-            for shard, (own, entries) in enumerate(parts):
+            for shard, (shard_rows, entries) in enumerate(parts):
                 path = folder / f"faces-{shard:05d}-of-{count:05d}.tfrecord"
-                examples = ((self.read(row), int(labels[person[row]])) for row in own)
+                examples = ((self.read(row), int(labels[person[row]])) for row in shard_rows)
                 entries[:] = write_shard(path, shard, examples)
                 sizes[path.name] = path.stat().st_size
-                bar.update(len(own))
+                bar.update(len(shard_rows))
         return sizes, index
 
 
@@ -494,8 +486,8 @@ def _digest(data: bytes) -> bytes:
 def _class_names(people: list[str]) -> dict[str, str]:
     """Names and orders the people without the folders above them, which in BUPT are races."""
     names, seen = {}, Counter[str]()
-    for person in sorted(shuffled(people, 0), key=lambda person: person.rpartition("/")[2]):
-        name = person.rpartition("/")[2]
+    for person in sorted(shuffled(people, 0), key=last_name):
+        name = last_name(person)
         seen[name] += 1
         names[person] = name if seen[name] == 1 else f"{name}~{seen[name]}"
     return names

@@ -14,6 +14,7 @@ import numpy as np
 
 from lface_tf.errors import LfaceError
 from lface_tf.formats import archives
+from lface_tf.formats.folders import last_name
 from lface_tf.storage import (
     PARTIAL,
     atomic_file,
@@ -155,4 +156,4 @@ def shuffled(people: Iterable[str], seed: int | str) -> list[str]:
 
 def own_name(person: str) -> str:
     """Returns a name without the folders above it, or the ~2 that marks a namesake's class."""
-    return re.sub(r"~\d+\Z", "", person.rpartition("/")[2])
+    return re.sub(r"~\d+\Z", "", last_name(person))

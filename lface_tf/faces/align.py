@@ -2,8 +2,8 @@
 
 `align` takes landmarks from a file or from MTCNN. YuNet's crops come from `template_frame` and
 `view`, which are written once for NumPy and for the served graph: their `ops` is
-`offline.NumPyOps` or `served.GraphOps`. They hold a point as the complex number x + iy, so that
-one multiplication rotates and scales it. The centre of the first pixel is at 0.5 + 0.5i.
+`numpy_backend.NumPyOps` or `served.GraphOps`. They hold a point as the complex number x + iy, so
+that one multiplication rotates and scales it. The centre of the first pixel is at 0.5 + 0.5i.
 """
 
 from __future__ import annotations

@@ -19,9 +19,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from lface_tf.errors import missing_extra
-from lface_tf.faces import offline, quality
+from lface_tf.faces import numpy_backend, pixel_checks
 from lface_tf.faces.align import align
-from lface_tf.faces.detect import Aligned, Sighting
+from lface_tf.faces.detect import Aligned, DetectedFace
 from lface_tf.formats import images
 from lface_tf.formats.images import Failure, HeldPhoto, Photo, Spans
 from lface_tf.progress import progress_bar
@@ -63,8 +63,8 @@ class Cropper:
     def crop(self, photo: HeldPhoto, landmarks: np.ndarray | None = None) -> Crop:
         """Crops the main face. It raises `BadImage` for anything that is wrong with the photo."""
         if self.alignment == "detect" and self.detector:
-            finder = offline.finder_for(self.detector, self.size)
-            return _crop_of(*offline.find_main_face(finder, images.read_photo(photo)))
+            finder = numpy_backend.finder_for(self.detector, self.size)
+            return _crop_of(*numpy_backend.find_main_face(finder, images.read_photo(photo)))
         image = images.decode_photo(photo)
         box: tuple[float, ...] = (0, 0, *image.size)
         several_faces = False
@@ -90,8 +90,8 @@ class Cropper:
         """Crops all the faces, the largest first. It raises `BadImage` as `crop` does."""
         image = images.decode_photo(images.hold_photo(photo))
         if self.detector:
-            finder = offline.finder_for(self.detector, self.size)
-            return [_crop_of(*face) for face in offline.find_every_face(finder, image)]
+            finder = numpy_backend.finder_for(self.detector, self.size)
+            return [_crop_of(*face) for face in numpy_backend.find_every_face(finder, image)]
         start_tensorflow()
         from lface_tf.faces.mtcnn import find_faces
 
@@ -108,13 +108,13 @@ class Crop(NamedTuple):
         pixels: uint8 (size, size, 3).
         box: the face's x, y, width and height, or the whole photo's if no face was looked for.
         several_faces: whether the photo has a larger face than this one.
-        shortfalls: the faults of `quality.LEAST` that it has, if YuNet found it.
+        defects: the faults of `pixel_checks.LEAST` that it has, if YuNet found it.
     """
 
     pixels: np.ndarray
     box: tuple[float, ...]
     several_faces: bool = False
-    shortfalls: tuple[str, ...] = ()
+    defects: tuple[str, ...] = ()
 
 
 class SourceImage(NamedTuple):
@@ -193,9 +193,9 @@ def attempt(work: Callable[..., Result], *arguments: Any) -> Result | Failure:
         return error.failure
 
 
-def _crop_of(face: Sighting, aligned: Aligned) -> Crop:
-    shortfalls = tuple(itertools.compress(quality.LEAST, quality.shortfalls(aligned.quality)))
-    return Crop(aligned.crop, tuple(face.box.tolist()), bool(face.several_faces), shortfalls)
+def _crop_of(face: DetectedFace, aligned: Aligned) -> Crop:
+    defects = tuple(itertools.compress(pixel_checks.LEAST, pixel_checks.defects(aligned.quality)))
+    return Crop(aligned.crop, tuple(face.box.tolist()), bool(face.several_faces), defects)
 
 
 def _read_and_crop(cropper: Cropper, face: SourceImage) -> Crop:

@@ -5,8 +5,8 @@ face shows. It looks again, closely, if that face was too small or too large in 
 takes the landmarks from an aligned view. YuNet divides each view into cells, and gives every cell
 a score, a box and five landmarks.
 
-The code is written once: `offline` runs it on NumPy, and `served` as a TensorFlow graph. `align`
-explains `ops`, and why points are complex numbers.
+The code is written once: `numpy_backend` runs it on NumPy, and `served` as a TensorFlow graph.
+`align` explains `ops`, and why points are complex numbers.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lface_tf.errors import LfaceError, some_of
-from lface_tf.faces import quality
+from lface_tf.faces import pixel_checks
 from lface_tf.faces.align import (
     Ops,
     ReducedPhoto,
@@ -54,7 +54,7 @@ _TURNS = np.array([1, 1j, -1, -1j], "c8")
 _UPRIGHT_BONUS = np.array([0.01, 0, 0, 0], "f4")
 
 
-class Finder:
+class FaceFinder:
     """Finds a face in a photo, and aligns it into a crop of `size` pixels a side.
 
     `network` runs YuNet on uint8 RGB views, and returns what `join_outputs` does.
@@ -64,18 +64,18 @@ class Finder:
         self._ops, self._network, self._size = ops, network, size
         self.look = ops.shared(self._look)
 
-    def main_face(self, photo: ReducedPhoto) -> Sighting:
+    def main_face(self, photo: ReducedPhoto) -> DetectedFace:
         """Finds the face whose side, less its distance from the photo's centre, is greatest."""
         ops, (_, longer) = self._ops, self.extent(photo)
         searches = ops.where(longer >= _LARGE_PHOTO, len(SEARCHES), len(SEARCHES) - 1)
         return ops.while_loop(
             lambda tried, face: (tried < searches) & ~face.found,
             lambda tried, _: (tried + 1, self._search(photo, ops.take(SEARCHES, tried, 0))),
-            (0, _NO_SIGHTING),
+            (0, _NO_FACE),
         )[1]
 
     def aligned(
-        self, photo: ReducedPhoto, face: Sighting, decode: Callable[[Tensor], Tensor]
+        self, photo: ReducedPhoto, face: DetectedFace, decode: Callable[[Tensor], Tensor]
     ) -> Aligned:
         """Refines a face's landmarks, and cuts out its crop.
 
@@ -92,7 +92,7 @@ class Finder:
         crop = view(ops, photo, centre, step * scale, self._size)
         judged = crop if self._size == 112 else view(ops, photo, centre, step, 112)
         points = ops.stack([ops.real(landmarks), ops.imag(landmarks)], 1) - 0.5
-        return Aligned(crop, points, quality.measure(ops, judged, ops.abs(step)))
+        return Aligned(crop, points, pixel_checks.measure(ops, judged, ops.abs(step)))
 
     def extent(self, photo: ReducedPhoto) -> tuple[Tensor, Tensor]:
         """Returns the photo's centre, and the length of its longer side."""
@@ -103,7 +103,7 @@ class Finder:
         """Runs YuNet on a view that a face with this centre and side half fills."""
         return self.look(photo, centre, side * (2 / _CLOSE_VIEW), _CLOSE_VIEW, True)
 
-    def sighting(self, cells: Cells, centre: Tensor, side: Tensor) -> Sighting:
+    def average_cells(self, cells: Cells, centre: Tensor, side: Tensor) -> DetectedFace:
         """Decides which way up a face is, and averages the cells that see it that way."""
         ops = self._ops
         scores = ops.where(ops.abs(cells.centres - centre) < 0.4 * side, cells.scores, 0.0)
@@ -111,9 +111,9 @@ class Finder:
         middle, size, landmarks = _blend(ops, scores[turn], *(part[turn] for part in cells[1:]))
         corner, score = middle - size / 2, ops.max(scores[turn])
         box = ops.stack([ops.real(corner), ops.imag(corner), ops.real(size), ops.imag(size)])
-        return Sighting(score > MIN_SCORE, score, box, landmarks, np.False_)
+        return DetectedFace(score > MIN_SCORE, score, box, landmarks, np.False_)
 
-    def _search(self, photo: ReducedPhoto, view_side: Tensor) -> Sighting:
+    def _search(self, photo: ReducedPhoto, view_side: Tensor) -> DetectedFace:
         """Looks for the main face in one view of the whole photo."""
         ops, (middle, longer) = self._ops, self.extent(photo)
         step = longer / ops.floats(view_side)
@@ -125,7 +125,7 @@ class Finder:
         cells = ops.cond(
             seen & unsuited, lambda: self.look_closely(photo, centre, side), lambda: cells
         )
-        face = self.sighting(cells, centre, side)
+        face = self.average_cells(cells, centre, side)
         found = seen & face.found
         return face._replace(found=found, several_faces=found & (ops.max(sides) > side))
 
@@ -183,7 +183,7 @@ class Cells(NamedTuple):
     landmarks: Tensor
 
 
-class Sighting(NamedTuple):
+class DetectedFace(NamedTuple):
     """A face that was found, before it is aligned.
 
     `box` is its x, y, width and height. `several_faces` says that a larger face was passed over.
@@ -196,11 +196,11 @@ class Sighting(NamedTuple):
     several_faces: Tensor
 
 
-_NO_SIGHTING = Sighting(np.False_, np.float32(0), np.zeros(4, "f4"), np.zeros(5, "c8"), np.False_)
+_NO_FACE = DetectedFace(np.False_, np.float32(0), np.zeros(4, "f4"), np.zeros(5, "c8"), np.False_)
 
 
 class Aligned(NamedTuple):
-    """A uint8 crop, its (5, 2) landmarks in the photo, and the result of `quality.measure`."""
+    """A uint8 crop, its (5, 2) landmarks in the photo, and the result of `pixel_checks.measure`."""
 
     crop: Tensor
     landmarks: Tensor
@@ -260,8 +260,12 @@ def distinct_faces(ops: Ops, cells: Cells, most: int) -> tuple[Tensor, Tensor, T
     scores, centres, sizes = (ops.take(part, best, 0) for part in (scores, centres, sizes))
     sides = ops.sqrt(ops.real(sizes) * ops.imag(sizes))
     inside = ops.abs(centres[:, None] - centres) < sides[:, None] / 2
-    own = ops.flatnonzero(~ops.any(inside & (ranks < ranks[:, None]), 1))
-    return ops.take(scores, own, 0), ops.take(centres, own, 0), ops.take(sides, own, 0)
+    distinct = ops.flatnonzero(~ops.any(inside & (ranks < ranks[:, None]), 1))
+    return (
+        ops.take(scores, distinct, 0),
+        ops.take(centres, distinct, 0),
+        ops.take(sides, distinct, 0),
+    )
 
 
 def _read_cells(ops: Ops, outputs: Tensor, side: Tensor) -> Cells:

@@ -1,6 +1,6 @@
 """Finds and aligns a face inside a TensorFlow graph, from a request's bytes to a crop.
 
-An export must give the crops that `offline` gives. So this file also decodes, turns and resizes an
+An export must give the crops of `numpy_backend`. So this file also decodes, turns and resizes an
 image in TensorFlow operations, exactly as `formats.images` does with Pillow.
 """
 
@@ -12,9 +12,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from lface_tf.faces import quality
+from lface_tf.faces import pixel_checks
 from lface_tf.faces.align import ReducedPhoto
-from lface_tf.faces.detect import Finder, grid, join_outputs, search_ratio
+from lface_tf.faces.detect import FaceFinder, grid, join_outputs, search_ratio
 from lface_tf.formats import images
 
 MAX_SERVED_PIXELS = 16_000_000
@@ -46,11 +46,11 @@ def served_finder(layers: Any, size: int) -> Any:
     true, an image of `size` pixels a side is taken as an aligned crop, and is not searched.
 
     It returns `status`, which is never "low_quality"; `crop`, uint8 (size, size, 3); `box`;
-    `several_faces`; `shortfalls`, which is true for each fault of `quality.LEAST` that the face
+    `several_faces`; `defects`, which is true for each fault of `pixel_checks.LEAST` that the face
     has; and `empty`, which is true for a crop that shows nothing.
     """
     ops = GraphOps()
-    finder = Finder(ops, _network(layers), size)
+    finder = FaceFinder(ops, _network(layers), size)
 
     shape = (size, size, 3)
 
@@ -69,8 +69,8 @@ def served_finder(layers: Any, size: int) -> Any:
                 "crop": tf.ensure_shape(aligned.crop, shape),
                 "box": face.box,
                 "several_faces": face.several_faces,
-                "shortfalls": quality.shortfalls(aligned.quality),
-                "empty": ops.any(quality.emptiness(ops, aligned.crop)),
+                "defects": pixel_checks.defects(aligned.quality),
+                "empty": ops.any(pixel_checks.emptiness(ops, aligned.crop)),
             }
 
         return tf.cond(face.found, found, lambda: missed(images.NO_FACE))
@@ -102,13 +102,13 @@ def without_box(code: tf.Tensor | str, crop: tf.Tensor) -> Tensors:
         "crop": crop,
         "box": tf.zeros(4),
         "several_faces": tf.constant(False),
-        "shortfalls": tf.zeros(len(quality.LEAST), tf.bool),
-        "empty": ops.any(quality.emptiness(ops, crop)),
+        "defects": tf.zeros(len(pixel_checks.LEAST), tf.bool),
+        "empty": ops.any(pixel_checks.emptiness(ops, crop)),
     }
 
 
 def _network(layers: Any) -> Any:
-    """Wraps YuNet's Keras layers as the `network` of a `Finder`."""
+    """Wraps YuNet's Keras layers as the `network` of a `FaceFinder`."""
     # As constants, the weights are laid out for the kernels once, and not for each photo.
     weights = [variable.numpy() for variable in layers.trainable_variables]
     fixed = [variable.numpy() for variable in layers.non_trainable_variables]
@@ -293,7 +293,7 @@ def _read_integers(data: tf.Tensor, starts: tf.Tensor, width: int, little: tf.Te
 
 
 class GraphOps:
-    """The array operations that `detect` is written in, on TensorFlow. See `offline.NumPyOps`."""
+    """The array operations that `detect` is written in, on TensorFlow. `NumPyOps` is its twin."""
 
     def __init__(self) -> None:
         self.abs, self.exp, self.sqrt = tf.abs, tf.exp, tf.sqrt

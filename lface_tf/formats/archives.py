@@ -15,7 +15,6 @@ import tarfile
 import zlib
 from array import array
 from collections.abc import Iterator
-from importlib import resources
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, cast
 
@@ -26,7 +25,7 @@ from PIL import Image
 from lface_tf.errors import LfaceError
 from lface_tf.formats.folders import is_image_name
 from lface_tf.formats.images import MAX_BYTES, Spans, encode_png, read_spans
-from lface_tf.formats.text import content_lines, line_error, to_count
+from lface_tf.formats.lines import content_lines, line_error, to_count
 
 
 class RecordImages:
@@ -48,14 +47,6 @@ class RecordImages:
 
     def spans(self, row: int) -> Spans:
         return self._in_parts.get(row) or ((self._starts[row], self._lengths[row]),)
-
-
-def read_orl() -> dict[str, bytes]:
-    """Reads the bundled ORL faces, by their paths. Credit: AT&T Laboratories Cambridge."""
-    packed = resources.files("lface_tf") / "data" / "orl" / "orl.tar.gz"
-    with packed.open("rb") as file, tarfile.open(fileobj=file) as archive:
-        files = ((member.name, archive.extractfile(member)) for member in archive)
-        return {name: content.read() for name, content in files if content}
 
 
 # MXNet's RecordIO, in which InsightFace publishes its training sets.

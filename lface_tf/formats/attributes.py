@@ -13,9 +13,19 @@ from lface_tf.formats.folders import (
     PathIndex,
     clean_path,
     is_image_name,
+    last_name,
     lfw_path,
     loose_name,
     person_of,
+)
+from lface_tf.formats.lines import (
+    content_lines,
+    is_missing,
+    is_number,
+    label_key,
+    split_fields,
+    to_count,
+    to_number,
 )
 from lface_tf.formats.tables import (
     PATH_KEYS,
@@ -26,15 +36,6 @@ from lface_tf.formats.tables import (
     read_columns,
     read_table,
     to_flag,
-)
-from lface_tf.formats.text import (
-    content_lines,
-    is_missing,
-    is_number,
-    label_key,
-    split_fields,
-    to_count,
-    to_number,
 )
 
 MAX_GROUPS = 500
@@ -165,7 +166,7 @@ def _rows_by_person(table: Table, people: Sequence[str]) -> np.ndarray:
     exact, loose = defaultdict(list), defaultdict(list)
     for image, person in enumerate(people):
         exact[person].append(image)
-        for name in {person, person.rpartition("/")[2]}:
+        for name in {person, last_name(person)}:
             loose[_person_key(name)].append(image)
     rows = np.full(len(people), -1)
     for row, person in enumerate(table.filled("person")):

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lface_tf.errors import LfaceError, some_of
-from lface_tf.formats.text import label_key
+from lface_tf.formats.lines import label_key
 
 _log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def list_people(root: Path, person_depth: int = 0) -> People:
             f"{root} has no folder for each person, so at most one identity. Expected "
             "<person>/<photo> inside it, or a list of path and person as the source."
         )
-    left_out |= {path: NOBODY for path, own in zip(paths, people, strict=True) if not own}
+    left_out |= {path: NOBODY for path, owner in zip(paths, people, strict=True) if not owner}
     return People(list(itertools.compress(paths, people)), list(filter(None, people)), left_out)
 
 
@@ -165,6 +165,11 @@ def person_of(path: str) -> str:
     return path.rpartition("/")[0]
 
 
+def last_name(path: str) -> str:
+    """Returns the name of a file or a folder, without the folders above it."""
+    return path.rpartition("/")[2]
+
+
 def is_image_name(name: str) -> bool:
     return bool(_EXTENSION.search(name))
 
@@ -220,13 +225,13 @@ def _people_at_depth(folders: Collection[str], depth: int) -> dict[str, str]:
     person = {folder: _top_folders(folder, depth) for folder in folders}
     chosen = set(person.values()) - {""}
     parents = {*map(person_of, chosen)}
-    by_name = _names_recur(chosen) and len(parents) < len({*map(_name, chosen)})
-    if by_name and not all(_GROUP.fullmatch(_name(parent)) for parent in parents):
+    by_name = _names_recur(chosen) and len(parents) < len({*map(last_name, chosen)})
+    if by_name and not all(_GROUP.fullmatch(last_name(parent)) for parent in parents):
         _log.warning(
             "Folders of one name in %s are taken as one person. If they are not, rename them.",
             some_of(sorted(parents)),
         )
-        return {folder: _name(own) for folder, own in person.items()}
+        return {folder: last_name(owner) for folder, owner in person.items()}
     return person
 
 
@@ -238,7 +243,7 @@ def _people_by_layout(folders: set[str], origin: object) -> dict[str, str]:
     race, a sex or a split such as `train`.
     """
     if nested := sorted(
-        (up, own) for own in folders for up in _folders_above(own) if up in folders
+        (up, folder) for folder in folders for up in _folders_above(folder) if up in folders
     ):
         outer, inner = nested[0]
         problem = f"{outer} holds images, and so does {inner}. Are they one person or two?"
@@ -246,21 +251,24 @@ def _people_by_layout(folders: set[str], origin: object) -> dict[str, str]:
     below = Counter(up for folder in folders for up in _folders_above(folder))
     # `ann/photos` is the person `ann` if she has no other folder, and others have `photos` too.
     outermost = {
-        own: [own, *(up for up in _folders_above(own) if below[up] == 1)][-1] for own in folders
+        folder: [folder, *(up for up in _folders_above(folder) if below[up] == 1)][-1]
+        for folder in folders
     }
     renamed = _names_recur(folders) and not _names_recur(outermost.values())
     person = outermost if renamed else {folder: folder for folder in folders}
-    parents = {own: person_of(top) for own, top in outermost.items()}
+    parents = {folder: person_of(top) for folder, top in outermost.items()}
     shared = {parent for parent in parents.values() if parent and below[parent] < len(folders)}
-    in_shared_folders = sorted(own for own, parent in parents.items() if parent in shared)
-    occasions = [own for own, parent in parents.items() if parent and _is_occasion(outermost[own])]
+    in_shared_folders = sorted(folder for folder, parent in parents.items() if parent in shared)
+    occasions = [
+        folder for folder, parent in parents.items() if parent and _is_occasion(outermost[folder])
+    ]
     if 2 * len(occasions) > len(in_shared_folders or folders):
         doubtful = min(occasions)
-    elif not shared or all(_GROUP.fullmatch(_name(parent)) for parent in shared):
+    elif not shared or all(_GROUP.fullmatch(last_name(parent)) for parent in shared):
         return person
-    elif _names_recur([outermost[own] for own in in_shared_folders]):
+    elif _names_recur([outermost[folder] for folder in in_shared_folders]):
         doubtful = in_shared_folders[0]
-    elif all(_SPLIT.fullmatch(_name(parent)) for parent in shared):
+    elif all(_SPLIT.fullmatch(last_name(parent)) for parent in shared):
         return person
     else:
         doubtful = in_shared_folders[0]
@@ -270,7 +278,7 @@ def _people_by_layout(folders: set[str], origin: object) -> dict[str, str]:
 
 def _is_occasion(folder: str) -> bool:
     """Returns whether a folder is named for a pose, a video or a date, or after its parent."""
-    name, parent = _name(folder), _name(person_of(folder))
+    name, parent = last_name(folder), last_name(person_of(folder))
     after_parent = name.startswith((f"{parent}_", f"{parent}-", f"{parent} "))
     return bool(_OCCASION.fullmatch(name)) or (after_parent and any(map(str.isdigit, parent)))
 
@@ -282,7 +290,7 @@ def _ambiguous_layout(
     for example in examples:
         depth = example.count("/") + 1
         found = {_top_folders(folder, depth) for folder in folders} - {""}
-        names = len({*map(_name, found)})
+        names = len({*map(last_name, found)})
         readings.append(
             f"`person_depth={depth}` reads {len(found):,} folder{'s' * (len(found) > 1)} as people"
             + (f", with {names:,} different names" if names < len(found) else "")
@@ -292,17 +300,13 @@ def _ambiguous_layout(
 
 
 def _warn_of_namesakes(person: dict[str, str], origin: object) -> None:
-    counts = Counter(map(_name, set(person.values()) - {""}))
+    counts = Counter(map(last_name, set(person.values()) - {""}))
     if repeated := sorted(name for name, count in counts.items() if count > 1):
         _log.warning(
             "%s: folders of the same name in different places are taken as different people: %s.",
             origin,
             some_of(repeated),
         )
-
-
-def _name(folder: str) -> str:
-    return folder.rpartition("/")[2]
 
 
 def _folders_above(folder: str) -> list[str]:
@@ -313,7 +317,7 @@ def _folders_above(folder: str) -> list[str]:
 
 def _names_recur(folders: Collection[str]) -> bool:
     """Returns whether many of these folders share a name with another of them."""
-    return len(folders) - len({*map(_name, folders)}) > _MAX_RECURRING * len(folders)
+    return len(folders) - len({*map(last_name, folders)}) > _MAX_RECURRING * len(folders)
 
 
 def _top_folders(folder: str, depth: int) -> str:

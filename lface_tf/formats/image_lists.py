@@ -22,15 +22,7 @@ from lface_tf.formats.folders import (
     lfw_path,
     rfw_files,
 )
-from lface_tf.formats.tables import (
-    PATH_KEYS,
-    Table,
-    find_header,
-    first_row,
-    read_columns,
-    read_table,
-)
-from lface_tf.formats.text import (
+from lface_tf.formats.lines import (
     content_lines,
     is_missing,
     label_key,
@@ -38,6 +30,14 @@ from lface_tf.formats.text import (
     split_fields,
     to_count,
     to_number,
+)
+from lface_tf.formats.tables import (
+    PATH_KEYS,
+    Table,
+    find_header,
+    first_row,
+    read_columns,
+    read_table,
 )
 
 # A line of UTF-8 text cannot hold these characters, or would lose them on being read.

@@ -23,6 +23,14 @@ from lface_tf.formats.folders import (
     person_of,
     rfw_files,
 )
+from lface_tf.formats.lines import (
+    content_lines,
+    is_missing,
+    is_number,
+    line_error,
+    split_fields,
+    to_count,
+)
 from lface_tf.formats.tables import (
     HEADER_WITHIN,
     Table,
@@ -32,14 +40,6 @@ from lface_tf.formats.tables import (
     read_columns,
     read_table,
     to_flag,
-)
-from lface_tf.formats.text import (
-    content_lines,
-    is_missing,
-    is_number,
-    line_error,
-    split_fields,
-    to_count,
 )
 
 # The columns by which each kind of table is known.

@@ -17,7 +17,7 @@ import numpy as np
 
 from lface_tf.errors import LfaceError, some_of
 from lface_tf.formats.folders import is_image_name
-from lface_tf.formats.text import (
+from lface_tf.formats.lines import (
     content_lines,
     is_comment,
     is_number,
@@ -68,7 +68,7 @@ class Table:
         return cells
 
     def renamed(self, key: str, new: str) -> Table:
-        names = {new if own == key else own: name for own, name in self.names.items()}
+        names = {new if old == key else old: name for old, name in self.names.items()}
         return Table(
             self.path, names, dict(zip(names, self.cells.values(), strict=True)), self.lines
         )

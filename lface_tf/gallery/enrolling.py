@@ -165,7 +165,7 @@ def find_doubles(
     This is the one step of enrolling whose cost grows with the number of pairs of people. So it
     scores each pair once, by a newcomer's mean template, and only the nearest pair photo by photo.
     """
-    names = [name for name, own in added.items() if len(own.offsets)]
+    names = [name for name, templates in added.items() if len(templates.offsets)]
     if not names:
         return {}
     everyone = enrolled.extended(names, _means([added[name] for name in names]))
@@ -190,7 +190,7 @@ def find_doubles(
 
 
 def _means(people: list[Templates]) -> Templates:
-    counts = np.array([len(own.offsets) for own in people])
+    counts = np.array([len(person.offsets) for person in people])
     sums = [np.add.reduceat(rows, np.cumsum(counts) - counts) for rows in joined(people)]
     return Templates(unit(sums[0]), sums[1] / counts)
 
@@ -222,11 +222,11 @@ def _photos_by_name(people: Mapping[str, Any]) -> dict[str, list[Any]]:
     first_forms: dict[str, str] = {}
     for given, photos in people.items():
         name = first_forms.setdefault(composed(checked_name(given)), given)
-        own = listed.setdefault(name, [])
-        own += [photos] if is_one_photo(photos) else photos
-        if len(own) > MAX_PHOTOS_OF_A_PERSON:
+        so_far = listed.setdefault(name, [])
+        so_far += [photos] if is_one_photo(photos) else photos
+        if len(so_far) > MAX_PHOTOS_OF_A_PERSON:
             raise LfaceError(
-                f"{name!r} has {len(own):,} photos, and {MAX_PHOTOS_OF_A_PERSON:,} is the limit."
+                f"{name!r} has {len(so_far):,} photos, and {MAX_PHOTOS_OF_A_PERSON:,} is the limit."
             )
     return listed
 
@@ -245,10 +245,12 @@ def _embed(model: LoadedModel, photos: list[Any], align: str) -> tuple[list[str]
 
 def _check_someone_is_left(applicants: list[Applicant], left_out: list[dict[int, str]]) -> None:
     outcomes = list(zip(applicants, left_out, strict=True))
-    if all(len(own) == len(applicant.labels) for applicant, own in outcomes):
+    if all(
+        len(reasons_by_place) == len(applicant.labels) for applicant, reasons_by_place in outcomes
+    ):
         labels: dict[str, list[str]] = {}
-        for applicant, own in outcomes:
-            for place, why in own.items():
+        for applicant, reasons_by_place in outcomes:
+            for place, why in reasons_by_place.items():
                 labels.setdefault(why, []).append(applicant.labels[place])
         reasons = (f"{some_of(photos, 3)}: {why}" for why, photos in labels.items())
         listed = "; ".join(itertools.islice(reasons, 3))
@@ -276,5 +278,5 @@ def as_enrolled(applicants: list[Applicant], index: Index) -> list[Applicant]:
 
 def rows_of(people: Mapping[str, Templates]) -> tuple[list[str], Templates]:
     """Returns a name for each template, and all the templates together."""
-    names = [name for name, own in people.items() for _ in range(len(own.offsets))]
+    names = [name for name, templates in people.items() for _ in range(len(templates.offsets))]
     return names, joined(list(people.values()))

@@ -180,8 +180,8 @@ class Gallery:
                 f"This calibration needs each photo's features, which {path} does not hold. Enrol "
                 "the photos again, or make a calibration with `lface calibrate --method=isolation`."
             )
-        own = self._header_to_store(None)
-        self._check_compatible(dataclasses.replace(own, calibration=""), source, Path(path))
+        header = self._header_to_store(None)
+        self._check_compatible(dataclasses.replace(header, calibration=""), source, Path(path))
         index = source.index
         if not index.places:
             raise LfaceError(f"Nobody is enrolled in {path}.")
@@ -190,7 +190,7 @@ class Gallery:
                 raise LfaceError(f"{self._path} has people already. Copy to a new `gallery`.")
             names = [index.names[owner] for owner in index.owners]
             draft.add(names, model.templates(index.templates.vectors))
-            draft.header = dataclasses.replace(own, fpir=self._fpir or source.header.fpir)
+            draft.header = dataclasses.replace(header, fpir=self._fpir or source.header.fpir)
             draft.first_version = source.first_version
         counts = np.bincount(index.owners).tolist()
         return [Enrolment(name, counts[place], {}, []) for name, place in index.places.items()]
@@ -293,15 +293,15 @@ class Gallery:
         )
 
     @staticmethod
-    def _check_compatible(own: Header | None, contents: Contents, path: Path) -> None:
+    def _check_compatible(header: Header | None, contents: Contents, path: Path) -> None:
         stored = contents.header
-        if own is None or stored is None:
+        if header is None or stored is None:
             return
-        if stored.model != own.model:
+        if stored.model != header.model:
             other = "another model"
-        elif stored.calibration != own.calibration:
+        elif stored.calibration != header.calibration:
             other = "another calibration" if stored.calibration else "no calibration"
-        elif stored.alignment not in (None, own.alignment) and contents.index.places:
+        elif stored.alignment not in (None, header.alignment) and contents.index.places:
             other = f"`align={stored.alignment}`"
         else:
             return

@@ -98,5 +98,7 @@ def no_templates() -> Templates:
 
 def joined(parts: Sequence[Templates]) -> Templates:
     filled = [part for part in parts if len(part.offsets)] or [no_templates()]
-    vectors, offsets = (np.concatenate(own, dtype=np.float32) for own in zip(*filled, strict=True))
+    vectors, offsets = (
+        np.concatenate(arrays, dtype=np.float32) for arrays in zip(*filled, strict=True)
+    )
     return Templates(vectors, offsets)

@@ -15,8 +15,9 @@ import numpy as np
 
 from lface_tf.calibration.calibration import Calibration
 from lface_tf.calibration.fitting import STRICTER_WITHOUT_LOOKS, margin_in_deviations
-from lface_tf.faces.ruins import PEOPLE, bundled_faces, resized
+from lface_tf.faces.orl import PEOPLE, bundled_faces, resized
 from lface_tf.gallery.index import Index
+from lface_tf.metrics.intervals import median_and_mad
 from lface_tf.metrics.rates import MIN_ERRORS
 from lface_tf.metrics.templates import Templates
 from lface_tf.models.model import LoadedModel
@@ -34,7 +35,6 @@ _LONGER_TAIL, _FEW_PEOPLE = 1.1, 1.5
 _FEWEST_PEOPLE = 4
 # When the enrolled people's scores are averaged with the bundled faces', those count as this many.
 _BUNDLED_PAIRS = 15
-_DEVIATION_OVER_MAD = 1.4826
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,11 +118,11 @@ def _fit_enrolled(index: Index, bundled: NormalFit) -> tuple[NormalFit, float]:
         return bundled, 0.0
     firsts = np.unique(index.owners, return_index=True)[1][:_FEWEST_PEOPLE]
     rows = np.union1d(_sample(index, _MAX_FITTED), firsts)
-    own = NormalFit.of(index.templates.take(rows), index.owners[rows])
+    enrolled = NormalFit.of(index.templates.take(rows), index.owners[rows])
     pairs = math.comb(people, 2)
     trust = pairs / (pairs + _BUNDLED_PAIRS)
     # We keep their own centre. Few pairs suffice for it, and it differs most between cameras.
-    return own._replace(spread=trust * own.spread + (1 - trust) * bundled.spread), trust
+    return enrolled._replace(spread=trust * enrolled.spread + (1 - trust) * bundled.spread), trust
 
 
 def _top_impostors(index: Index, same_person: float) -> np.ndarray:
@@ -249,9 +249,7 @@ class NormalFit(NamedTuple):
     def of(cls, templates: Templates, people: np.ndarray) -> NormalFit:
         scores = templates.against(templates)[people[:, None] < people]
         shift = float(np.median(templates.offsets))
-        normal = _fisher(scores + shift)
-        centre = float(np.median(normal))
-        return cls(centre, _DEVIATION_OVER_MAD * float(np.median(np.abs(normal - centre))), shift)
+        return cls(*median_and_mad(_fisher(scores + shift)), shift)
 
     def above(self, deviations: float) -> float:
         """The score that is this many standard deviations above the median."""

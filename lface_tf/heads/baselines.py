@@ -173,9 +173,9 @@ class CIFP(MarginHead):
         cosines, target = batch.cosines, batch.target
         # The same values, through which the class weights get no gradient.
         held = cosines_to(unit(batch.embeddings), ops.stop_gradient(batch.weights))
-        own = target_mask(cosines, batch.columns)
-        held_target = ops.sum(zero_unless(own, held), axis=1)
-        rest = ops.logical_and(ops.logical_not(own), cosines <= target[:, None])
+        is_target = target_mask(cosines, batch.columns)
+        held_target = ops.sum(zero_unless(is_target, held), axis=1)
+        rest = ops.logical_and(ops.logical_not(is_target), cosines <= target[:, None])
         candidates = ops.stop_gradient(ops.where(rest, cosines, EXCLUDED))
 
         others = ops.shape(cosines)[1] - 1
@@ -220,9 +220,9 @@ class MixFairFace(MarginHead):
         partners = self.partners(ops.shape(features)[0])
         mixed = neck((features + ops.take(features, partners, axis=0)) / 2)
         mixed = unit(ops.cast(mixed, "float32"))
-        own = unit(ops.cast(embeddings, "float32"))
-        to_partner = ops.sum(mixed * ops.take(own, partners, axis=0), axis=1)
-        return ops.square(to_partner) - ops.square(ops.sum(mixed * own, axis=1))
+        directions = unit(ops.cast(embeddings, "float32"))
+        to_partner = ops.sum(mixed * ops.take(directions, partners, axis=0), axis=1)
+        return ops.square(to_partner) - ops.square(ops.sum(mixed * directions, axis=1))
 
     def feature_offsets(self, features: Any, embeddings: Any, neck: Callable[[Any], Any]) -> Any:
         """`FaceModel` calls this on a head that has it, and passes the result on as offsets."""
@@ -240,8 +240,8 @@ class MixFairFace(MarginHead):
                 "as `offsets` in training_loss."
             )
         cosines, margined = batch.cosines, batch.target - self.margin
-        own = target_mask(cosines, batch.columns)
-        others = ops.stop_gradient(ops.where(own, EXCLUDED, cosines))
+        is_target = target_mask(cosines, batch.columns)
+        others = ops.stop_gradient(ops.where(is_target, EXCLUDED, cosines))
         least = ops.min(_largest(others)[: ops.shape(cosines)[0]])
         hard = ops.logical_and(others >= least, others < margined[:, None])
         bias = 0.0 if batch.offsets is None else batch.offsets

@@ -10,7 +10,7 @@ from keras import ops
 
 from lface_tf.heads.base import MarginHead
 from lface_tf.heads.epoch import ClassTable, EpochSummary, Favoritism, class_table
-from lface_tf.heads.labellessface import FairClassMargin, MarginRule, check_response
+from lface_tf.heads.labellessface import FairClassMargin, MarginRule, check_gamma_and_h
 from lface_tf.heads.registry import GAMMA, H
 from lface_tf.heads.workarounds import mark_steps, model_step, running_fit
 from lface_tf.runtime import nested_layers, source_layer
@@ -68,7 +68,7 @@ class FavoritismCallback(keras.callbacks.Callback):
         held_out: Any = None,
     ) -> None:
         super().__init__()
-        check_response(gamma, h, rule)
+        check_gamma_and_h(gamma, h, rule)
         if isinstance(held_out, Iterator):
             raise ValueError("held_out is read every epoch, so it cannot be a generator.")
         if isinstance(held_out, tuple) and len(held_out) not in (2, 3):
@@ -78,7 +78,7 @@ class FavoritismCallback(keras.callbacks.Callback):
         self.latest: list[Favoritism] = []
         self.tables: list[ClassTable] = []
         self._trainers_head: Any = None
-        self._trainers_response: tuple[float, float] | None = None
+        self._trainers_gamma_and_h: tuple[float, float] | None = None
         self._fit_model = self._fit_params = None
         self._update_is_due = False
         self._warned: set[str] = set()
@@ -90,13 +90,13 @@ class FavoritismCallback(keras.callbacks.Callback):
         it keeps the sums that it finds when an epoch begins. `gamma` and `h` are the run's, and
         apply unless the callback has its own.
         """
-        self._trainers_head, self._trainers_response = head, (gamma, h)
+        self._trainers_head, self._trainers_gamma_and_h = head, (gamma, h)
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._fit_model, self._fit_params, self.summaries = self.model, self.params, []
         if self._trainers_head is not getattr(self.model, "head", None):
             # The callback once served the trainer, and is now used with another model.
-            self._trainers_head = self._trainers_response = None
+            self._trainers_head = self._trainers_gamma_and_h = None
         self._move_to_the_front()
         _check_loss(self.model)
         mark_steps(self.model)
@@ -160,8 +160,8 @@ class FavoritismCallback(keras.callbacks.Callback):
 
     def _settings_for(self, head: Any) -> dict[str, Any]:
         """The keywords of the head's `end_epoch`. A `FairClassMargin` keeps γ and h as its own."""
-        own = (head.gamma, head.h) if isinstance(head, FairClassMargin) else (GAMMA, H)
-        gamma, h = self._trainers_response or own
+        default = (head.gamma, head.h) if isinstance(head, FairClassMargin) else (GAMMA, H)
+        gamma, h = self._trainers_gamma_and_h or default
         gamma = gamma if self.gamma is None else float(self.gamma)
         h = h if self.h is None else float(self.h)
         if isinstance(head, FairClassMargin):

@@ -153,8 +153,8 @@ class MarginScores(NamedTuple):
     def logits(self) -> Any:
         """(batch, classes). The softmax must have its `cosines`."""
         cosines = self.softmax.cosines
-        own = target_mask(cosines, self.softmax.columns)
-        return ops.where(own, self.target_logits[:, None], self.scale * cosines)
+        is_target = target_mask(cosines, self.softmax.columns)
+        return ops.where(is_target, self.target_logits[:, None], self.scale * cosines)
 
     def right(self) -> Any:
         """Whether each row's nearest class, without the margin, is its own."""

@@ -244,12 +244,12 @@ def class_table(
     for start in range(0, len(labels), step):
         rows = slice(start, start + step)
         logits = scale * embeddings[rows] @ weights.T
-        own = np.take_along_axis(logits, labels[rows, None], axis=1)[:, 0].astype("f8")
+        target = np.take_along_axis(logits, labels[rows, None], axis=1)[:, 0].astype("f8")
         np.put_along_axis(logits, labels[rows, None], -np.inf, axis=1)
         best = logits.max(axis=1)
         others = best + np.log(np.exp(logits - best[:, None]).sum(axis=1))
-        confidence[rows] = np.exp(own - np.logaddexp(own, others))
-        right[rows] = own > best
+        confidence[rows] = np.exp(target - np.logaddexp(target, others))
+        right[rows] = target > best
     photos, nothing = np.bincount(labels, minlength=count), np.full(count, np.nan)
     confidence, right = (
         np.divide(np.bincount(labels, values, count), photos, out=nothing.copy(), where=photos > 0)

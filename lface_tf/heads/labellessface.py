@@ -98,7 +98,7 @@ class FairClassMargin(MarginHead):
         super().__init__(num_classes, scale, margin, **kwargs)
         if confidence not in CONFIDENCES:
             raise ValueError(f"Expected one of {CONFIDENCES}. Received: {confidence=}")
-        check_response(gamma, h)
+        check_gamma_and_h(gamma, h)
         self.confidence, self.gamma, self.h = confidence, float(gamma), float(h)
         self.straight_through = bool(straight_through)
 
@@ -151,7 +151,7 @@ class FairClassMargin(MarginHead):
         rule: MarginRule | None = None,
     ) -> np.ndarray:
         """The keywords are those of `end_epoch`. A user's `rule` replaces equation (4)."""
-        check_response(gamma, h, rule)
+        check_gamma_and_h(gamma, h, rule)
         if rule is not None:
             return checked_values("the rule's d_c", rule(f_c.copy()), f_c.shape)
         gamma = self.gamma if gamma is None else gamma
@@ -196,7 +196,7 @@ class LookalikeMargin(FairClassMargin):
             self.penalties = (*self.penalties, LookalikePenalty(0.0))
 
 
-def check_response(gamma: float | None, h: float | None, rule: MarginRule | None = None) -> None:
+def check_gamma_and_h(gamma: float | None, h: float | None, rule: MarginRule | None = None) -> None:
     """Refuses settings of equation (4) that make no sense. None stands for the head's own."""
     if not all(value is None or 0 <= value < math.inf for value in (gamma, h)):
         raise ValueError(f"Expected finite numbers of 0 or more. Received: {gamma=}, {h=}")

@@ -252,7 +252,9 @@ def measure_individuals(
     rated = individuals(trials, eer_threshold, bootstrap.seed)
     drawn = [rated.figures(copies) for copies in bootstrap.draws()]
     reason = f"it needs {MIN_RATED} people with at least {MIN_PHOTOS} images each"
-    figures = {name: Estimate.of_draws([own[name] for own in drawn], reason) for name in drawn[0]}
+    figures = {
+        name: Estimate.of_draws([figures[name] for figures in drawn], reason) for name in drawn[0]
+    }
     return Individuals(**figures, people=len(rated.people))
 
 
@@ -260,7 +262,7 @@ def measure_per_person(
     errors: dict[Rate, Errors], names: list[str], bootstrap: Bootstrap
 ) -> PerPerson | None:
     """How people's own rates are spread. It is None without names, or without a kind of pair."""
-    if not (names and all(own.pairs for own in errors.values())):
+    if not (names and all(counted.pairs for counted in errors.values())):
         return None
     return PerPerson(*(_spread(errors[rate], names, bootstrap) for rate in RATES))
 

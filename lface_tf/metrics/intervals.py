@@ -148,11 +148,11 @@ class RatioEvidence:
     def interval(self, growth: float = 1) -> tuple[float, float]:
         if not (self.group.pairs and self.rest.pairs):
             return 0.0, math.inf
-        own, other = self.group.rate, self.rest.rate
+        group, other = self.group.rate, self.rest.rate
         own_low, own_high = self.group.interval(growth)
         other_low, other_high = self.rest.interval(growth)
-        lowest = _lowest_quotient(own, own_low, other, other_high)
-        lowest_inverse = _lowest_quotient(other, other_low, own, own_high)
+        lowest = _lowest_quotient(group, own_low, other, other_high)
+        lowest_inverse = _lowest_quotient(other, other_low, group, own_high)
         share = self.group.pairs / (self.group.pairs + self.rest.pairs)
         return lowest / (share * lowest + 1 - share), 1 / (share + (1 - share) * lowest_inverse)
 
@@ -193,9 +193,9 @@ def fewest_people(own_pairs: np.ndarray, limit: float, between_people: bool) -> 
     growth = 1.0
     while between_people and people * growth < with_no_error:
         if _lowest_fmr_bound(effective * growth, round(pairs * growth**2), limit) <= limit:
-            return people if growth == 1 else _rounded_up(people * growth)
+            return people if growth == 1 else rounded_up(people * growth)
         growth *= 1.05
-    return people if with_no_error <= people else _rounded_up(with_no_error)
+    return people if with_no_error <= people else rounded_up(with_no_error)
 
 
 def _lowest_fmr_bound(people: float, pairs: int, limit: float) -> float:
@@ -226,15 +226,21 @@ def count_more_people(
     for growth in _GROWTHS:
         low, high = interval(growth)
         if high <= limit or low > limit:
-            return _rounded_up(people * (growth - 1))
+            return rounded_up(people * (growth - 1))
     return None
 
 
-def _rounded_up(count: float) -> int:
+def rounded_up(count: float) -> int:
     """Rounds a count up to two significant digits."""
     whole = math.ceil(count)
     step = 10 ** max(0, len(str(whole)) - 2)
     return int(math.ceil(whole / step) * step)
+
+
+def median_and_mad(values: np.ndarray) -> tuple[float, float]:
+    """The median, and the standard deviation as the median absolute deviation estimates it."""
+    median = np.median(values)
+    return float(median), 1.4826 * float(np.median(np.abs(values - median)))
 
 
 # The bootstrap.

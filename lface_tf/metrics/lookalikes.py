@@ -89,10 +89,10 @@ class Population:
         They are sorted from the highest down. Their `a` and `b` are faces, not people.
         """
         rows, kept = np.flatnonzero(members), []
-        own, people = self.templates.take(rows), self.people[rows]
+        templates, people = self.templates.take(rows), self.people[rows]
         for start in range(0, len(rows), _BLOCK_ROWS):
             some = slice(start, start + _BLOCK_ROWS)
-            scores = own.take(some).against(own)
+            scores = templates.take(some).against(templates)
             wanted = people[some, None] < people
             if not at_least:
                 wanted &= scores > np.float32(above)
@@ -213,28 +213,28 @@ class LookalikeEvidence:
 
     @functools.cached_property
     def _measured(self) -> list[RateEvidence]:
-        return [own for own in self.each if own.pairs]
+        return [evidence for evidence in self.each if evidence.pairs]
 
     @property
     def rate(self) -> float:
-        rates = np.array([own.rate for own in self._measured])
+        rates = np.array([evidence.rate for evidence in self._measured])
         return float(high_percentile(rates)) if self._measured else math.nan
 
     @property
     def median(self) -> float:
         """The rate of the median neighbourhood, which is what look-alikes usually cost."""
-        return float(np.nanmedian([own.rate for own in self.each]))
+        return float(np.nanmedian([evidence.rate for evidence in self.each]))
 
     @property
     def group(self) -> RateEvidence:
         """The evidence of the neighbourhood whose rate is nearest to the percentile."""
         rate, nobody = self.rate, RateEvidence.of(0, 0, np.zeros(1), np.zeros(1))
-        return min(self._measured, key=lambda own: abs(own.rate - rate), default=nobody)
+        return min(self._measured, key=lambda evidence: abs(evidence.rate - rate), default=nobody)
 
     def interval(self, growth: float = 1) -> tuple[float, float]:
         if not self._measured:
             return 0.0, 1.0
-        lows, highs = np.array([own.interval(growth) for own in self._measured]).T
+        lows, highs = np.array([evidence.interval(growth) for evidence in self._measured]).T
         low, high = PERCENTILE - _DRAWING_ERROR, PERCENTILE + _DRAWING_ERROR
         return float(np.percentile(lows, low)), float(np.percentile(highs, high))
 
@@ -296,14 +296,14 @@ class _Half:
     ) -> bool:
         """Whether as many faces, of people drawn at random, do as badly less often than `level`."""
         rows, size = np.flatnonzero(self.faces), np.count_nonzero(members & self.faces)
-        own, as_bad = self.fmrs(members[None])[0], 0
+        observed, as_bad = self.fmrs(members[None])[0], 0
         # By chance, the members are among the worst two of n draws with a probability of 2 / n.
         for _ in range(math.ceil(2 / level / _DRAWS_AT_ONCE)):
             turns = generator.random((_DRAWS_AT_ONCE, self.people.max() + 1), np.float32)
             firsts = np.argpartition(turns[:, self.people[rows]], size - 1)[:, :size]
             drawn = np.zeros((_DRAWS_AT_ONCE, len(members)), bool)
             np.put_along_axis(drawn, rows[firsts], True, axis=1)
-            as_bad += int(np.count_nonzero(self.fmrs(drawn) >= own))
+            as_bad += int(np.count_nonzero(self.fmrs(drawn) >= observed))
             if as_bad > 1:
                 return False
         return True

@@ -112,11 +112,11 @@ class AllPairs:
 
     def own_scores(self, rows: slice) -> Iterator[tuple[slice, np.ndarray]]:
         """Scores one person's images against each other, in blocks. A repeated pair is NaN."""
-        own = self.templates.take(rows)
-        columns = np.arange(len(own.offsets))
+        templates = self.templates.take(rows)
+        columns = np.arange(len(templates.offsets))
         for start in range(0, len(columns), _ROWS):
             some = slice(start, start + _ROWS)
-            scores = own.take(some).against(own)
+            scores = templates.take(some).against(templates)
             scores[columns <= columns[some, None]] = np.nan
             yield some, scores
 

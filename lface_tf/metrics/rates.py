@@ -20,7 +20,11 @@ Rate = Literal["fmr", "fnmr"]
 RATES: tuple[Rate, ...] = ("fmr", "fnmr")
 # A rate or a threshold that rests on fewer errors than this is mostly noise.
 MIN_ERRORS = 10
+# Guessing gives an EER of 0.5. Scores with this EER or more are no better than chance.
+CHANCE_EER = 0.45
 _EDGES = 2_000_000
+# The FMRs at which the TAR is given, by their keys in metrics.json.
+TAR_FMRS = {f"{10.0**-power:.0e}": float(f"1e-{power}") for power in range(1, 7)}
 
 
 def allowed_errors(fmr: float, impostors: float) -> int:

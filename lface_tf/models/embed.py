@@ -3,15 +3,12 @@
 import contextlib
 import dataclasses
 import hashlib
-import io
 import itertools
 import logging
-import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
 
 from lface_tf import __version__
 from lface_tf.data.prepared import is_prepared
@@ -20,7 +17,7 @@ from lface_tf.faces.crops import SourceImage, crop_images, with_landmarks
 from lface_tf.formats.embeddings import Embeddings, read_embeddings, write_embeddings
 from lface_tf.formats.folders import list_folder, person_of
 from lface_tf.formats.image_lists import select_subset
-from lface_tf.formats.images import BadImage, Failure, decode, read_file
+from lface_tf.formats.images import Failure
 from lface_tf.models.model import LoadedModel, Outcomes, PhotoEmbedder, load_model
 from lface_tf.models.settings import CALIBRATION, MODEL, PhotoOptions
 from lface_tf.options import PathLike, command, reads, writes
@@ -29,8 +26,6 @@ from lface_tf.storage import clear_partials, open_arrays, write_arrays
 _log = logging.getLogger(__name__)
 # `embed` saves its progress after each of this many images.
 PART = 256
-# The side of a face on a sheet, the faces in a row, and the margin around a face's box.
-_SIDE, _COLUMNS, _MARGIN = 96, 8, 0.15
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -260,32 +255,3 @@ def _read_part(file: Path) -> Outcomes | None:
         return None
     failures = [Failure(*pair) if pair[0] else None for pair in arrays.pop("failures").tolist()]
     return Outcomes(failures, features=arrays.pop("features", None), **arrays)
-
-
-def draw_sheet(folder: Path, model: LoadedModel | None, align: str, paths: Sequence[str]) -> bytes:
-    """A JPEG sheet of faces. Without a model to find the faces, it shows the whole photos."""
-    files = [folder / path for path in paths]
-    boxes = model.embed_photos(files, align).boxes if model else None
-    rows = math.ceil(len(files) / _COLUMNS)
-    sheet = Image.new("RGB", (_COLUMNS * _SIDE, rows * _SIDE), "white")
-    for place, file in enumerate(files):
-        try:
-            photo = decode(read_file(file)).image
-        except BadImage as error:
-            raise LfaceError(f"`show_faces` needs {file}: {error}.") from None
-        if boxes is not None and boxes[place].any():
-            photo = _around(photo, *boxes[place])
-        row, column = divmod(place, _COLUMNS)
-        sheet.paste(
-            ImageOps.pad(photo, (_SIDE, _SIDE), color="white"), (column * _SIDE, row * _SIDE)
-        )
-    encoded = io.BytesIO()
-    sheet.save(encoded, "JPEG", quality=85)
-    return encoded.getvalue()
-
-
-def _around(photo: Image.Image, x: float, y: float, width: float, height: float) -> Image.Image:
-    margin = _MARGIN * max(width, height)
-    left, top = max(0, x - margin), max(0, y - margin)
-    right, bottom = min(photo.width, x + width + margin), min(photo.height, y + height + margin)
-    return photo.crop((left, top, right, bottom))

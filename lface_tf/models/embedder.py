@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from lface_tf import migrations
-from lface_tf.errors import LfaceError
+from lface_tf.errors import LfaceError, cause_of
 from lface_tf.heads.model import trunk_and_neck
 from lface_tf.models.backbones import build_backbone, joined
 from lface_tf.models.record import NETWORK_FILES, ModelInfo, network_file
@@ -124,8 +124,9 @@ def load_safely(file: Path, name: str) -> keras.Model:
     try:
         return keras.saving.load_model(file, compile=False, safe_mode=True)
     except Exception as error:  # Keras raises many types, and long messages.
-        cause = " ".join(str(error.__context__ or error).split())[:300]
-        raise LfaceError(f"{name} does not load in Keras's safe mode: {cause}") from None
+        raise LfaceError(
+            f"{name} does not load in Keras's safe mode: {cause_of(error.__context__ or error)}"
+        ) from None
 
 
 def named_variables(prefix: str, layer: keras.Layer) -> dict[str, keras.Variable]:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from lface_tf.errors import LfaceError, some_of
+from lface_tf.errors import LfaceError, cause_of, some_of
 from lface_tf.formats.networks import NeededObject, needed_objects
 from lface_tf.heads.model import Call, calls_of, is_map
 from lface_tf.metrics.templates import unit
@@ -66,17 +66,17 @@ def convert_keras(
         _check_embeddings(expected)
         _taking_pixels(model, side, chosen, channels).save(file)
         found = _embed(load_safely(file, "The model"), probes.astype(np.float32))
-        content, own = file.read_bytes(), users_classes(file)
+        content, custom = file.read_bytes(), users_classes(file)
     if not np.abs(unit(found) - unit(expected)).max() <= TOLERANCE:
         raise LfaceError(
             "The model does not give the same embedding twice for one face. Is a layer called with "
             "training=True, or does a get_config leave a setting out?"
         )
-    if own:
+    if custom:
         _log.warning(
             "The model needs your %s, so only a program that defines that can open its folder. "
             "An export of it needs no code, and every command takes one.",
-            some_of(own),
+            some_of(custom),
         )
     fingerprint = hashlib.sha256(f"{chosen.name} {channels} {side} ".encode())
     for weights in model.get_weights():
@@ -104,7 +104,7 @@ def save_embedder(model: keras.Model, file: Path) -> None:
     try:
         embedder.save(file)
     except (TypeError, ValueError, NotImplementedError) as error:
-        raise LfaceError(f"Keras cannot save the model: {' '.join(str(error).split())}") from None
+        raise LfaceError(f"Keras cannot save the model: {cause_of(error)}") from None
 
 
 def _one_output(model: keras.Model, convention: Convention) -> keras.Model:
@@ -143,8 +143,9 @@ def _embed(model: keras.Model, pixels: np.ndarray) -> np.ndarray:
         parts = [keras.ops.convert_to_numpy(model(batch, training=False)) for batch in batches]
         embeddings = np.concatenate(parts)
     except Exception as error:  # Each back end has errors of its own.
-        cause = " ".join(str(error).split())[:300]
-        raise LfaceError(f"The model fails on images of {pixels.shape[1:]}: {cause}") from None
+        raise LfaceError(
+            f"The model fails on images of {pixels.shape[1:]}: {cause_of(error)}"
+        ) from None
     if embeddings.ndim != 2 or len(embeddings) != len(pixels):
         raise LfaceError(
             f"The model must give a vector for each face. It gives {embeddings.shape[1:]}."
@@ -295,10 +296,10 @@ def without_head(model: keras.Model) -> keras.Model:
     if len(images) == 1:
         from_images = {id(images[0])}
         for call in calls:
-            own = [tensor for tensor in call.inputs if id(tensor) in from_images]
-            if len(own) == len(call.inputs):
+            from_image = [tensor for tensor in call.inputs if id(tensor) in from_images]
+            if len(from_image) == len(call.inputs):
                 from_images.update(map(id, call.outputs))
-            elif vectors := [tensor for tensor in own if len(tensor.shape) == 2]:
+            elif vectors := [tensor for tensor in from_image if len(tensor.shape) == 2]:
                 return keras.Model(images[0], vectors[0])
     raise LfaceError(
         "The model must take images, or images and the labels for its head. It takes "

@@ -42,16 +42,18 @@ def convert_onnx(
     """
     digest, content = hub.digest_of(path), source.SerializeToString()
     takes, named = Input.of(source, convention), hub.recognised(digest)
-    own = {entry.key: entry.value for entry in source.metadata_props}.get(ONNX_ALIGNMENT_KEY)
+    our_alignment = {entry.key: entry.value for entry in source.metadata_props}.get(
+        ONNX_ALIGNMENT_KEY
+    )
     if named:
         _log.info(named.terms)
-    elif not (convention.channels or own):
+    elif not (convention.channels or our_alignment):
         _log.warning(
             "The colours are assumed to be in RGB order, which the grey test faces cannot check. "
             "If the model takes BGR, as AdaFace's do, give `channels=bgr`."
         )
     channels = convention.channels or (named.channels if named else "rgb")
-    vectors = ["embedding"] if own else vector_outputs(source)
+    vectors = ["embedding"] if our_alignment else vector_outputs(source)
     output = convention.output(vectors)
     keep_output(source, output)
     faces = scaling.trial_faces(takes.height)
@@ -62,14 +64,14 @@ def convert_onnx(
 
     if convention.scaling:
         scaling.warn_if_poor(trial, convention.scaling)
-    chosen = convention.scaling or (RAW if own else scaling.choose(trial))
+    chosen = convention.scaling or (RAW if our_alignment else scaling.choose(trial))
     model, probes = taking_pixels(source, takes, chosen, channels), scaling.probes(faces)
     expected = _embed(model, probes)
     if not np.isfinite(expected).all():
         raise LfaceError(f"{path} gives NaN or infinity for a face, scaled as {chosen.name}.")
     model, expected = _in_float32(model, probes, expected)
     drop_negligible_weights(model)
-    alignment = "detect" if (own != "none" if aligns is None else aligns) else "none"
+    alignment = "detect" if (our_alignment != "none" if aligns is None else aligns) else "none"
     info, obstacles = _translate(model, takes.height, alignment, probes, expected)
     graph = model.SerializeToString()
     batched = _difference(graph, True, probes, expected) <= TOLERANCE

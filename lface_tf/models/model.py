@@ -9,7 +9,6 @@ import hashlib
 import itertools
 import json
 import logging
-import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -21,15 +20,13 @@ from lface_tf import migrations
 from lface_tf.calibration.calibration import Calibration
 from lface_tf.errors import LfaceError
 from lface_tf.faces.crops import Crop, Cropper
-from lface_tf.faces.offline import NUMPY
-from lface_tf.faces.quality import EMPTY, emptiness
+from lface_tf.faces.numpy_backend import IMAGE_OPS
+from lface_tf.faces.pixel_checks import EMPTY, emptiness
 from lface_tf.formats import images
 from lface_tf.formats.images import (
     LOW_QUALITY,
     OK,
     SEVERAL_FACES,
-    TOO_LARGE,
-    UNREADABLE,
     Failure,
     Photo,
     is_one_photo,
@@ -37,20 +34,17 @@ from lface_tf.formats.images import (
 )
 from lface_tf.metrics.templates import NO_MATCH, Templates, joint_fingerprint
 from lface_tf.models import record
-from lface_tf.models.gate import Gate, TrainingCrops, make_gate, open_gate
 from lface_tf.models.hub import read_detector
+from lface_tf.models.quality_gate import Gate, TrainingCrops, load_or_make_gate, make_gate
 from lface_tf.models.record import ModelInfo
-from lface_tf.models.settings import ALIGNS, VerifyConfig
+from lface_tf.models.settings import ALIGNS
 from lface_tf.runtime import start_tensorflow
 from lface_tf.storage import recover_interrupted_write
-from lface_tf.text import printable
 from lface_tf.training.run import RunFolder, RunRecord, read_progress
 
 _log = logging.getLogger(__name__)
 # Unit embeddings, and the features if the network gives any.
-Described = tuple[np.ndarray, np.ndarray | None]
-# The exit statuses of `lface verify`.
-SAME_PERSON, DIFFERENT_PEOPLE, NO_DECISION = 0, 3, 4
+EmbeddingsAndFeatures = tuple[np.ndarray, np.ndarray | None]
 _PHOTOS_AT_ONCE, _TRAINING_CROPS = 64, 200
 _CROWDED = Failure(SEVERAL_FACES, "several faces, and the largest is not the one in the middle")
 
@@ -92,7 +86,7 @@ class LoadedModel:
         embedder: what runs the network.
         detector: YuNet's ONNX graph, if YuNet finds the model's faces.
         appearance: the second model, if the features come from one.
-        get_gate: gives `gate`. By default it surveys the model, once.
+        get_gate: gives `gate`. By default it probes the model, once.
         template_fingerprint: identifies the weights and the calibration. Its templates carry it.
     """
 
@@ -110,8 +104,8 @@ class LoadedModel:
         fingerprint = joint_fingerprint(self.info.fingerprint, of_calibration)
         object.__setattr__(self, "template_fingerprint", fingerprint)
         if self.get_gate is None:
-            survey = functools.partial(make_gate, self.embed, self.info.image_size)
-            object.__setattr__(self, "get_gate", functools.cache(survey))
+            probe = functools.partial(make_gate, self.embed, self.info.image_size)
+            object.__setattr__(self, "get_gate", functools.cache(probe))
 
     def __repr__(self) -> str:
         return f"LoadedModel({self.info})"
@@ -158,7 +152,7 @@ class LoadedModel:
         """
         return self.embedder.embed_raw(self._checked(pixels))
 
-    def embed_with_features(self, pixels: np.ndarray) -> Described:
+    def embed_with_features(self, pixels: np.ndarray) -> EmbeddingsAndFeatures:
         """`embed`, and the mean of the last feature map where the network gives that.
 
         >>> lf.load_model("run").embed_with_features(np.zeros((3, 32, 32, 3), np.uint8))[1].shape
@@ -263,7 +257,7 @@ class LoadedModel:
                 model = dataclasses.replace(model, appearance=None)
                 appearance_from = appearance_from or calibration.features_path
         if appearance_from:
-            model = dataclasses.replace(model, appearance=_second_model(appearance_from))
+            model = dataclasses.replace(model, appearance=_load_feature_model(appearance_from))
         if quality_gate is not None:
             model = model._with_info(quality_gate=quality_gate)
         model._check_features()
@@ -417,7 +411,7 @@ class Verification:
         return bool(self.match)
 
 
-def _second_model(path: str | Path) -> LoadedModel:
+def _load_feature_model(path: str | Path) -> LoadedModel:
     if not Path(path).exists():
         raise LfaceError(
             f"The features come from the model {path}, which is not there. "
@@ -431,32 +425,6 @@ def _spread(rows: np.ndarray, ok: np.ndarray, filling: float = 0) -> np.ndarray:
     everyone = np.full((len(ok), *rows.shape[1:]), filling, rows.dtype)
     everyone[ok] = rows
     return everyone
-
-
-def verify_command(config: VerifyConfig, *photos: str) -> int:
-    """`lface verify`. It prints the decision, and returns it as an exit status."""
-    if len(photos) != 2:
-        raise LfaceError(f"Give two photos to compare; got {len(photos)}.")
-    model = load_model(config.model).with_settings(**config.decisions())
-    found, fmr = model.verify(photos[0], photos[1], config.align), model.info.fmr
-    outcomes = zip(photos, (found.status_a, found.status_b), found.reasons, strict=True)
-    faults = [(status, f"{photo}: {reason}") for photo, status, reason in outcomes if status != OK]
-    for status, fault in faults:
-        if status in (UNREADABLE, TOO_LARGE):
-            raise LfaceError(f"{fault}.")
-    if faults:
-        print(printable(f"decision:  none ({'; '.join(fault for _, fault in faults)})"))
-        return NO_DECISION
-    print(f"score:     {found.score:.4f}" + " (calibrated)" * bool(model.calibration))
-    if found.threshold is None:
-        print("threshold: none; pass --calibration or --threshold\ndecision:  none")
-        return NO_DECISION
-    for_lookalikes = model.calibration and model.calibration.threshold_for == "lookalikes"
-    among = " among look-alikes" if for_lookalikes else ""
-    purpose = f" (set for an FMR of {fmr:g}{among})" if fmr else ""
-    print(f"threshold: {found.threshold:.4f}{purpose}")
-    print(f"decision:  {'same person' if found.match else 'different people'}")
-    return SAME_PERSON if found.match else DIFFERENT_PEOPLE
 
 
 # The path of a photo: from its crop to a failure, or to an embedding that passed the gate.
@@ -517,10 +485,10 @@ class PhotoEmbedder:
             return [None] * len(crops)
         return [
             Failure(LOW_QUALITY, f"no face good enough: {', '.join(faults)}") if faults else None
-            for faults in self.model.gate.faults(embeddings, [_shortfalls(crop) for crop in crops])
+            for faults in self.model.gate.faults(embeddings, [_defects(crop) for crop in crops])
         ]
 
-    def _stacked(self, parts: list[Described]) -> Described:
+    def _stacked(self, parts: list[EmbeddingsAndFeatures]) -> EmbeddingsAndFeatures:
         nothing = np.zeros((0, self.model.info.embedding_size), np.float32)
         embeddings = np.concatenate([nothing, *(rows for rows, _ in parts)])
         features = [rows for _, rows in parts if rows is not None]
@@ -554,9 +522,9 @@ class Outcomes(NamedTuple):
         return np.array([failure is None for failure in self.failures], bool)
 
 
-def _shortfalls(crop: Crop) -> tuple[str, ...]:
-    empty = itertools.compress(EMPTY, emptiness(NUMPY, crop.pixels))
-    return (*empty, *crop.shortfalls)
+def _defects(crop: Crop) -> tuple[str, ...]:
+    empty = itertools.compress(EMPTY, emptiness(IMAGE_OPS, crop.pixels))
+    return (*empty, *crop.defects)
 
 
 # The three kinds of folder that hold a model.
@@ -565,7 +533,7 @@ def _shortfalls(crop: Crop) -> tuple[str, ...]:
 class Engine(Protocol):
     """What a model needs of whatever runs its network: Keras, a SavedModel or ONNX Runtime."""
 
-    def describe(self, pixels: np.ndarray) -> Described:
+    def describe(self, pixels: np.ndarray) -> EmbeddingsAndFeatures:
         """Unit float32 embeddings of uint8 crops, and their features if the network gives any."""
 
     def embed_raw(self, pixels: np.ndarray) -> np.ndarray:
@@ -589,7 +557,7 @@ class _OnnxEngine:
         self._folder, self._info = folder.resolve(), info
         self._runtime = OnnxEmbedder(network, info.batched)
 
-    def describe(self, pixels: np.ndarray) -> Described:
+    def describe(self, pixels: np.ndarray) -> EmbeddingsAndFeatures:
         return self._runtime.describe(pixels)
 
     def embed_raw(self, pixels: np.ndarray) -> np.ndarray:
@@ -698,8 +666,8 @@ def _load_export(version: Path) -> LoadedModel:
     if info.appearance:
         second_info = dataclasses.replace(info.spec, **info.appearance)
         second = LoadedModel(second_info, TensorFlowEngine(saved.appearance))
-    # The export of a run names its recipe, and holds none of its training photos.
-    no_crops = (lambda: None) if re.fullmatch(r".+-[0-9a-f]{6}", info.method) else None
+    # An export of one of our runs has training photos, but they are no longer to be had.
+    no_crops = (lambda: None) if record.RECIPE.fullmatch(info.method) else None
     return LoadedModel(
         info,
         engine,
@@ -724,5 +692,5 @@ def _gate_getter(
     """A function that opens the model's gate when it is first needed, and then keeps it."""
     files = [file.absolute() for file in stored]
     return functools.cache(
-        lambda: open_gate(lambda pixels: engine.describe(pixels)[0], info, files, crops)
+        lambda: load_or_make_gate(lambda pixels: engine.describe(pixels)[0], info, files, crops)
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,8 @@ DETECTOR = Path("assets.extra", DETECTOR_FILE)
 GATE = Path("assets.extra", GATE_FILE)
 # Our ONNX export stores its alignment under this key, which tells an import how to feed it.
 ONNX_ALIGNMENT_KEY = "lface_alignment"
+# A trained model's method: its head, and a hash of its recipe and data.
+RECIPE = re.compile(r".+-[0-9a-f]{6}(\+calibration)?")
 
 
 @dataclasses.dataclass(frozen=True)

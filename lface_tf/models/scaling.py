@@ -9,18 +9,16 @@ from __future__ import annotations
 import dataclasses
 import functools
 import logging
-import tempfile
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lface_tf.data.prepare import unpack_demo
 from lface_tf.errors import LfaceError, some_of
 from lface_tf.faces.align import align
+from lface_tf.faces.orl import LANDMARKS, photos_by_person
 from lface_tf.formats import images
-from lface_tf.models import gate
+from lface_tf.models import quality_gate
 
 _log = logging.getLogger(__name__)
 DEFAULT_SIDE, SIDES = 112, range(16, 513)
@@ -49,8 +47,6 @@ SCALINGS = {
     "centered": Scaling("centered", 1 / 127.5, -1),
     "imagenet": Scaling("imagenet", 1 / 255 / _IMAGENET_STD, -_IMAGENET_MEAN / _IMAGENET_STD),
 }
-# ORL's photos are all framed alike, so one set of landmarks serves.
-_LANDMARKS = np.array([(27.5, 52), (63.5, 52), (45.5, 72), (31, 90), (60, 90)])
 # Gains and lifts: plain, dark, bright and washed out. A wrong scaling looks like a change of
 # lighting, which a good model shrugs off until it comes on top of a real one.
 _LIGHTINGS = ((1, 0), (0.25, 0), (1.5, 0), (0.25, 150))
@@ -143,20 +139,17 @@ def separation(embeddings: np.ndarray) -> float:
     first, second = np.triu_indices(len(embeddings), 1)
     scores = (embeddings @ embeddings.T)[first, second]
     same = first // len(_LIGHTINGS) == second // len(_LIGHTINGS)
-    return gate.separation(scores, same)
+    return quality_gate.separation(scores, same)
 
 
 @functools.lru_cache(maxsize=2)
 def trial_faces(size: int) -> np.ndarray:
     """Aligned grey faces, one under each lighting for each person in turn."""
-    with tempfile.TemporaryDirectory() as scratch:
-        people = sorted(path for path in unpack_demo(Path(scratch)).iterdir() if path.is_dir())
-        crops = [
-            gain * np.asarray(align(images.decode(file.read_bytes()).image, _LANDMARKS, size), "f4")
-            + lift
-            for person in people[:_PEOPLE]
-            for file, (gain, lift) in zip(sorted(person.iterdir()), _LIGHTINGS, strict=False)
-        ]
+    crops = [
+        gain * np.asarray(align(images.decode(file).image, LANDMARKS, size), "f4") + lift
+        for files in photos_by_person()[:_PEOPLE]
+        for file, (gain, lift) in zip(files, _LIGHTINGS, strict=False)
+    ]
     return np.clip(crops, 0, 255).astype(np.uint8)
 
 

@@ -89,10 +89,3 @@ class DecisionOptions(ModelOptions):
     threshold: float | None = option(
         None, "Default: the calibration's, else the one set on the run's held-out people."
     )
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class VerifyConfig(DecisionOptions):
-    """Say whether two photos show one person: status 0 if so, 3 if not, 4 for no decision."""
-
-    align: str = option("auto", ALIGN, choices=ALIGNS, group=FACES)

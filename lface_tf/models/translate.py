@@ -566,11 +566,11 @@ def _conv(node: Node, x: Value, kernel: np.ndarray, bias: np.ndarray | None = No
     # A layer for each group, since Keras runs `groups` through XLA, which converters refuse.
     parts = []
     for group, part in enumerate(ops.split(maps, groups, axis=3) if groups > 1 else [maps]):
-        own = slice(group * filters // groups, (group + 1) * filters // groups)
+        channels = slice(group * filters // groups, (group + 1) * filters // groups)
         name = f"{node.name}_{group}" if groups > 1 else node.name
         layer = layers.Conv2D(filters // groups, kernel_initializer="zeros", name=name, **settings)
-        own_bias = None if bias is None else constant(bias)[own]
-        parts.append(_applied(layer, part, kernel=kernel[..., own], bias=own_bias))
+        own_bias = None if bias is None else constant(bias)[channels]
+        parts.append(_applied(layer, part, kernel=kernel[..., channels], bias=own_bias))
     return Value(ops.concatenate(parts, axis=3) if groups > 1 else parts[0], CHANNELS_LAST)
 
 

@@ -15,7 +15,7 @@ from PIL import Image, ImageDraw
 
 from lface_tf.calibration.calibration import Calibration
 from lface_tf.errors import LfaceError, missing_extra
-from lface_tf.faces.ruins import bundled_faces
+from lface_tf.faces.orl import bundled_faces
 from lface_tf.formats import images
 from lface_tf.metrics.templates import NO_MATCH
 from lface_tf.models import record
@@ -192,7 +192,7 @@ def _export_file(model: LoadedModel, config: ExportConfig) -> Path:
     _check_portable(model, config)
     pixels = probe_images(model.info.image_size)[1]
     embeddings, features = model.embed_with_features(pixels)
-    # The gate is opened here, since it cannot survey the model while a graph is being traced.
+    # The gate is opened here, since it cannot probe the model while a graph is being traced.
     refused = _refused(model, embeddings) if model.calibration else np.zeros(len(pixels), bool)
     with native_log_hidden(), exact_float32():
         if config.format == "onnx":

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 import tensorflow as tf
 
-from lface_tf.faces import quality
+from lface_tf.faces import pixel_checks
 from lface_tf.faces.served import GraphOps
 from lface_tf.metrics.templates import NO_MATCH
 from lface_tf.models.model import LoadedModel
@@ -98,7 +98,7 @@ def _function(model: LoadedModel) -> Any:
         made = templates_of(crops, model, embedder, appearance, cohort)
         if model.info.quality_gate:
             # LiteRT's converter fails on a loop over the crops.
-            empty = tf.vectorized_map(lambda crop: quality.emptiness(GraphOps(), crop), crops)
+            empty = tf.vectorized_map(lambda crop: pixel_checks.emptiness(GraphOps(), crop), crops)
             poor = is_refused(model.gate, made["embedding"], tf.reduce_any(empty, 1))
             made["vector"] = tf.where(poor[:, None], 0.0, made["vector"])
             made["offset"] = tf.where(poor, NO_MATCH, made["offset"])

@@ -11,13 +11,13 @@ import onnx
 import tensorflow as tf
 from tensorflow.core.protobuf import config_pb2, saved_model_pb2
 
-from lface_tf.faces import quality
+from lface_tf.faces import pixel_checks
 from lface_tf.faces.served import decode_image, kept_whole, resize, served_finder, without_box
 from lface_tf.formats import images
 from lface_tf.formats.archives import field, framed, map_entry
 from lface_tf.metrics.templates import NO_MATCH
-from lface_tf.models.gate import Gate
 from lface_tf.models.model import LoadedModel
+from lface_tf.models.quality_gate import Gate
 from lface_tf.models.translate import translate_detector
 from lface_tf.serving.folding import convolves_with_variables, folded, folded_graph
 from lface_tf.storage import atomic_file
@@ -182,8 +182,8 @@ def _judge(gate: Gate | None) -> Any:
     def judge(faces: Tensors, embeddings: tf.Tensor) -> tf.Tensor:
         said = faces["status"]
         if gate:
-            counted = [fault not in gate.waived for fault in quality.LEAST]
-            poor_pixels = faces["empty"] | tf.reduce_any(faces["shortfalls"] & counted, 1)
+            counted = [fault not in gate.waived for fault in pixel_checks.LEAST]
+            poor_pixels = faces["empty"] | tf.reduce_any(faces["defects"] & counted, 1)
             poor = is_refused(gate, embeddings, poor_pixels)
             said = tf.where(poor & (said == images.OK), images.LOW_QUALITY, said)
         return tf.where(faces["several_faces"], images.SEVERAL_FACES, said)
@@ -192,10 +192,10 @@ def _judge(gate: Gate | None) -> Any:
 
 
 def is_refused(gate: Gate, embeddings: tf.Tensor, poor_pixels: tf.Tensor) -> tf.Tensor:
-    """Marks the faces whose pixels are poor, and those that lie in one of the gate's places."""
+    """Marks the faces whose pixels are poor, and those that lie in one of the gate's regions."""
     poor = poor_pixels
-    for place in gate.places.values():
-        poor |= place.holds(keras.ops, embeddings)
+    for region in gate.regions.values():
+        poor |= region.contains(keras.ops, embeddings)
     return poor
 
 

@@ -1,8 +1,8 @@
-"""The Keras callbacks of a run, and the journal in which they record each epoch.
+"""The Keras callbacks of a run, and the files in which they record each epoch.
 
 At the end of an epoch, `FavoritismCallback` updates the head, `Rebalancer` updates the sampling
 weights, `EpochReport` measures and records the model, the user's callbacks see its figures, and
-`Supervisor` saves a checkpoint.
+`CheckpointAndStop` saves a checkpoint.
 """
 
 from __future__ import annotations
@@ -136,7 +136,7 @@ class EpochReport(keras.callbacks.Callback):
         self._benchmarks = [benchmark for benchmark in benchmarks if not benchmark.is_ijb]
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._journal = Journal(self._plan.run, self._plan.training.names, self._progress)
+        self._history = HistoryWriter(self._plan.run, self._plan.training.names, self._progress)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._first_step, self._start = self._progress.step, time.monotonic()
@@ -159,7 +159,7 @@ class EpochReport(keras.callbacks.Callback):
             figures["known_accuracy"] = float(np.nanmean(table.held_out_accuracy))
         for benchmark in self._benchmarks:
             figures |= headline_figures(self._inference.score(benchmark))
-        self._journal.record({"epoch": epoch + 1, "step": step, **figures}, summary, table)
+        self._history.record({"epoch": epoch + 1, "step": step, **figures}, summary, table)
         _log.info("%s", self._epoch_line(epoch + 1, figures))
         logs.update(figures)
 
@@ -168,7 +168,7 @@ class EpochReport(keras.callbacks.Callback):
         held_out = self._plan.validation
         if held_out and "val_threshold" in self._progress.history[-1]:
             figures = held_out_figures(held_out, self._inference.embed(held_out))
-            self._journal.amend_last_epoch({"val_threshold": figures["val_threshold"]})
+            self._history.amend_last_epoch({"val_threshold": figures["val_threshold"]})
 
     def _check_for_collapse(self, step: int) -> None:
         """The loss stays finite when every face gets one embedding, so it does not show this."""
@@ -190,13 +190,13 @@ class EpochReport(keras.callbacks.Callback):
             )
 
     def _class_table(self, favoritism: Favoritism | None) -> ClassTable | None:
-        known = self._plan.known
-        if known is None:
+        photos = self._plan.held_out_photos
+        if photos is None:
             return None
-        head, labels = self.model.head, self._plan.training.classes_of(known)
+        head, labels = self.model.head, self._plan.training.classes_of(photos)
         assert isinstance(head, MarginHead)  # The settings refuse held-out photos with shards.
         weights = head.class_values("class_weights")
-        return class_table(self._inference.embed(known), labels, weights, head.scale, favoritism)
+        return class_table(self._inference.embed(photos), labels, weights, head.scale, favoritism)
 
     def _epoch_line(self, epoch: int, figures: dict[str, float]) -> str:
         epochs = self._plan.config.epochs
@@ -219,7 +219,7 @@ class Paused(Exception):
         self.signal_number = signal_number
 
 
-class Supervisor(keras.callbacks.Callback):
+class CheckpointAndStop(keras.callbacks.Callback):
     """Counts the steps, saves checkpoints, and stops a run that diverges or is asked to pause.
 
     It must be the last callback. Within an epoch it leaves `fit` only by raising, so that no other
@@ -340,7 +340,7 @@ class UserCallbacks:
         return TrainConfig(**config.flags() | theirs)
 
 
-class Journal:
+class HistoryWriter:
     """Writes a run's CSV files and TensorBoard's logs.
 
     Opening it drops the rows that were written after `progress` was saved.

@@ -35,7 +35,7 @@ from lface_tf.training.run import (
     is_intact,
     read_progress,
 )
-from lface_tf.training.sharding import BLOCK, ShardedModel, head_variables
+from lface_tf.training.sharding import BLOCK, ShardedModel, head_variables, is_replica_sum
 
 _log = logging.getLogger(__name__)
 _KEPT = 2
@@ -138,12 +138,12 @@ class Checkpoints:
     def _shares_graph(self) -> dict[str, tf.Tensor]:
         """Reads each replica's share of the head's sums. Their total would round differently."""
         strategy = self._replicas.strategy
-        sums = {name: v.value for name, v in self._variables.items() if _per_replica(v)}
+        sums = {name: v.value for name, v in self._variables.items() if is_replica_sum(v)}
         shares = strategy.run(lambda: {name: v.read_value()[None] for name, v in sums.items()})
         return {name: strategy.gather(share, axis=0) for name, share in shares.items()}
 
     def _write(self, variable: keras.Variable, value: np.ndarray) -> None:
-        if not _per_replica(variable):
+        if not is_replica_sum(variable):
             variable.assign(value)
             return
         if len(value) != self._replicas.count:
@@ -152,10 +152,6 @@ class Checkpoints:
         local = self._replicas.strategy.experimental_local_results(variable.value)
         for share, part in zip(local, value[self._replicas.rank * len(local) :], strict=False):
             share.assign(part)
-
-
-def _per_replica(variable: keras.Variable) -> bool:
-    return bool(variable.value.synchronization == tf.VariableSynchronization.ON_READ)
 
 
 def _optimizer_variables(optimizer: Any, weights: dict[str, Any]) -> dict[str, keras.Variable]:

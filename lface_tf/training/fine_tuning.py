@@ -17,7 +17,7 @@ from lface_tf.audit.groups import MIN_GENUINE, MIN_PEOPLE
 from lface_tf.audit.result import Evaluation
 from lface_tf.formats.tables import csv_text
 from lface_tf.heads.base import MarginHead
-from lface_tf.metrics.intervals import Difference, Runs, estimate_eer, paired_difference
+from lface_tf.metrics.intervals import Difference, Runs, estimate_eer, paired_difference, rounded_up
 from lface_tf.metrics.pairs import first_of_each
 from lface_tf.metrics.rates import MIN_ERRORS
 from lface_tf.models.backbones import Norm
@@ -28,7 +28,7 @@ from lface_tf.training.distributed import Replicas
 from lface_tf.training.outcome import Change
 from lface_tf.training.run import RunFolder, class_blocks
 from lface_tf.training.settings import TrainConfig
-from lface_tf.training.sharding import Shard, Shards, head_variables, is_seed
+from lface_tf.training.sharding import Shard, Shards, head_variables, is_replica_sum, is_seed
 from lface_tf.training.validation import Subset, all_pairs, audit_held_out
 
 _log = logging.getLogger(__name__)
@@ -69,10 +69,10 @@ def class_means(
 ) -> np.ndarray:
     """Each class's mean embedding, at unit length. Each worker embeds a share of the photos."""
     photos = training.take(first_of_each(training.labels, _PHOTOS_FOR_A_MEAN))
-    own = photos.take(slice(replicas.rank, None, replicas.workers))
-    embeddings = embed(own)
+    share = photos.take(slice(replicas.rank, None, replicas.workers))
+    embeddings = embed(share)
     sums = np.zeros((len(training.names), embeddings.shape[1]), np.float32)
-    np.add.at(sums, training.classes_of(own), embeddings)
+    np.add.at(sums, training.classes_of(share), embeddings)
     return keras.utils.normalize(replicas.summed(sums))
 
 
@@ -84,8 +84,9 @@ def keep_known_people(
     if not earlier.classes.is_file():
         _log.warning("%s is missing, so nobody keeps their class weights.", earlier.classes)
         return
-    places = {name.encode(errors="backslashreplace"): place for place, name in enumerate(names)}
-    earlier_names = earlier.classes.read_bytes().split(b"\n")[:-1]
+    # classes.txt escapes what is not valid Unicode.
+    as_listed = (name.encode(errors="backslashreplace").decode() for name in names)
+    places, earlier_names = {name: i for i, name in enumerate(as_listed)}, earlier.class_names()
     recipe, blocks = earlier.read_record().recipe, class_blocks(checkpoint)
     if not blocks:
         with open_arrays(checkpoint) as arrays:
@@ -130,8 +131,7 @@ def _stored(
     with open_arrays(file) as arrays:
         for name in shard.variables(by_class=by_class).keys() & variables.keys():
             variable = variables[name]
-            is_sum = variable.value.synchronization == tf.VariableSynchronization.ON_READ
-            is_state = with_state and not is_sum and not is_seed(variable)
+            is_state = with_state and not is_replica_sum(variable) and not is_seed(variable)
             if name in arrays.names and (is_state or variable is shard.head.class_weights):
                 found.append((variable.value, arrays[name]))
     return found
@@ -193,11 +193,15 @@ def _fairness_changes(before: Evaluation, after: Evaluation) -> list[Change]:
     by_kind = {(change.kind, change.rate): change for change in found}
     changes = []
     for figure, key, ends in (
-        ("lookalike_fmr", ("lookalikes", "fmr"), [own.lookalikes.fmr for own in (before, after)]),
+        (
+            "lookalike_fmr",
+            ("lookalikes", "fmr"),
+            [audit.lookalikes.fmr for audit in (before, after)],
+        ),
         (
             "worst_tenth",
             ("everyone", "worst_tenth"),
-            [own.individuals.worst_tenth for own in (before, after)],
+            [audit.individuals.worst_tenth for audit in (before, after)],
         ),
     ):
         if reasons := [estimate.reason for estimate in ends if not estimate.known]:
@@ -222,9 +226,7 @@ def _judged(found: RateChange, figure: str, after: Evaluation) -> Change:
         growth = max(growth, (_HALF_WIDTHS * half_width / size) ** 2)
     if growth <= 1:
         return change
-    needed = growth * (after.people or 0)
-    unit = 10 ** max(len(str(int(needed))) - 2, 0)  # It is rounded up to two digits.
-    return dataclasses.replace(change, people_needed=math.ceil(needed / unit) * unit)
+    return dataclasses.replace(change, people_needed=rounded_up(growth * (after.people or 0)))
 
 
 def _growth_to_enough_data(figure: str, audit: Evaluation) -> float:

@@ -84,10 +84,10 @@ class RunFolder:
         stored = {**vars(record), "spec": record.spec.network_fields()}
         write_text(self.record_file, stamp("run", stored))
 
-    def trained_on(self) -> set[str]:
-        """The names of the training people, or none if their list has been deleted."""
+    def class_names(self) -> list[str]:
+        """The training people in the order of their labels, or none if the list was deleted."""
         listed = self.classes.read_bytes() if self.classes.is_file() else b""
-        return set(listed.decode(errors="replace").split("\n")[:-1])
+        return listed.decode(errors="replace").split("\n")[:-1]
 
     def checkpoint_at(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:010d}.npz"

@@ -50,22 +50,22 @@ class ShardedModel(keras.Model):
         iterations, rate = tf.identity(optimizer.iterations.value), optimizer.learning_rate
 
         with tf.GradientTape() as tape:
-            own = tf.cast(self.embedder(pixels, training=True), tf.float32)
+            local = tf.cast(self.embedder(pixels, training=True), tf.float32)
             # A user's network may have regularisers, of which each replica bears an equal share.
             penalties = [tf.reduce_sum(tf.cast(term, tf.float32)) for term in self.embedder.losses]
         labels = tf.identity(labels)  # A collective needs each tensor to have a device.
-        embeddings, labels = context.all_gather([own, labels], axis=0)
+        embeddings, labels = context.all_gather([local, labels], axis=0)
         # Collectives lose the shapes, which sampling and the XLA kernels need.
         labels = tf.ensure_shape(labels, [self.batch_size])
-        embeddings = tf.ensure_shape(embeddings, (self.batch_size, own.shape[1]))
+        embeddings = tf.ensure_shape(embeddings, (self.batch_size, local.shape[1]))
         seed = tf.stack([self.head.seed, tf.cast(iterations, tf.int64) * 2**16 + replica])
         loss, right, to_embeddings, to_classes = _head_step(shard, embeddings, labels, seed)
         to_own = tf.split(context.all_reduce("SUM", to_embeddings), context.num_replicas_in_sync)
         weights = self.embedder.trainable_weights
         shares = [tf.constant(1 / context.num_replicas_in_sync)] * len(penalties)
-        upstream = [tf.ensure_shape(to_own[replica], own.shape), *shares]
+        upstream = [tf.ensure_shape(to_own[replica], local.shape), *shares]
         scaled = [self.optimizer.scale_loss(gradient) for gradient in upstream]
-        self.optimizer.apply(tape.gradient([own, *penalties], weights, scaled), weights)
+        self.optimizer.apply(tape.gradient([local, *penalties], weights, scaled), weights)
 
         def update_classes() -> None:
             classes = Parameter(shard.head.class_weights.value, shard.slots)
@@ -102,10 +102,12 @@ class Shard:
 
     def put(self, variable: tf.Variable, classes: np.ndarray, values: np.ndarray) -> None:
         """Takes this shard's rows of `values`, which has one for each of `classes`."""
-        own = (self.start <= classes) & (classes < self.stop)
-        if own.any():
-            rows = tf.cast(values[own], variable.dtype)
-            variable.scatter_update(tf.IndexedSlices(rows, tf.constant(classes[own] - self.start)))
+        owned = (self.start <= classes) & (classes < self.stop)
+        if owned.any():
+            rows = tf.cast(values[owned], variable.dtype)
+            variable.scatter_update(
+                tf.IndexedSlices(rows, tf.constant(classes[owned] - self.start))
+            )
 
 
 class Shards:
@@ -175,8 +177,10 @@ class Shards:
         classes, head = reference_classes(self.num_classes), self.local[0].head
         rows = np.zeros((len(classes), head.class_weights.shape[1]), np.float32)
         for shard in self.local:
-            own = (shard.start <= classes) & (classes < shard.stop)
-            rows[own] = keras.ops.take(shard.head.class_weights, classes[own] - shard.start, axis=0)
+            owned = (shard.start <= classes) & (classes < shard.stop)
+            rows[owned] = keras.ops.take(
+                shard.head.class_weights, classes[owned] - shard.start, axis=0
+            )
         references = References(classes, self.replicas.summed(rows))
         contrast = np.zeros(self.num_classes, np.float32)
         for shard in self.local:
@@ -227,8 +231,8 @@ def _shared_softmax(
     labels: tf.Tensor,
 ) -> Softmax:
     """One softmax over every replica's classes."""
-    target, *own = head.softmax_terms(directions, weights, columns, head.scale)
-    negative_logsumexp, best = _over_all_shards(*own)
+    target, *of_shard = head.softmax_terms(directions, weights, columns, head.scale)
+    negative_logsumexp, best = _over_all_shards(*of_shard)
     return Softmax(weights, labels, columns, target, negative_logsumexp, best, owned=owned)
 
 
@@ -286,3 +290,8 @@ def head_variables(head: MarginHead) -> dict[str, keras.Variable]:
 
 def is_seed(variable: keras.Variable) -> bool:
     return bool(variable.name == _SEED_STATE)
+
+
+def is_replica_sum(variable: keras.Variable) -> bool:
+    """Whether each replica holds its own share of the variable, as it does of an epoch's sums."""
+    return bool(variable.value.synchronization == tf.VariableSynchronization.ON_READ)

@@ -44,7 +44,7 @@ from lface_tf.runtime import THREAD_VARIABLES, end_with, start_tensorflow
 from lface_tf.storage import read_stamped, replacing_files, stamp, write_text
 from lface_tf.training.command import train
 from lface_tf.training.run import Diverged, RunFolder, is_intact, read_progress
-from lface_tf.training.settings import IMPLIED, TrainConfig
+from lface_tf.training.settings import TrainConfig, recipe_changes
 from lface_tf.training.study_plan import (
     Method,
     StudyConfig,
@@ -159,7 +159,7 @@ class StudyRun:
 
     def benchmark_rows(self) -> list[BenchmarkRow]:
         stored = (read_stamped("study", self.folder / name) for name in self.steps.benchmarks)
-        return [BenchmarkRow(**row) for own in stored for row in own["rows"]]
+        return [BenchmarkRow(**row) for result in stored for row in result["rows"]]
 
     def is_finished(self) -> bool:
         return not (self._missing_benchmarks() or self._missing_audits())
@@ -205,7 +205,9 @@ class StudyRun:
 
     def _missing_audits(self) -> list[bool]:
         return [
-            own for own in self.audit_kinds if not (self.audit(calibrated=own) / METRICS).exists()
+            calibrated
+            for calibrated in self.audit_kinds
+            if not (self.audit(calibrated=calibrated) / METRICS).exists()
         ]
 
     def _faces(self) -> dict[str, Any]:
@@ -378,12 +380,7 @@ def _bind_to_recipe(output: Path, recipe: Mapping[str, Any]) -> None:
     results = (found for pattern in _RESULTS for found in output.glob(f"runs/*/*/{pattern}"))
     if (output / RECORD).exists() and any(results):
         stored = read_stamped("study", output / RECORD)
-        before, now = IMPLIED | stored["recipe"], IMPLIED | settings
-        changes = [
-            f"`{name}` was {was} and is now {now.get(name)}"
-            for name, was in before.items()
-            if now.get(name) != was
-        ]
+        changes = list(recipe_changes(stored["recipe"], settings).values())
         if stored["data"] != record["data"]:
             changes.append("`data` has other images")
         if changes:

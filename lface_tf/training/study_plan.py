@@ -17,10 +17,11 @@ from lface_tf.audit.benchmarks import (
 )
 from lface_tf.audit.settings import EvaluateConfig
 from lface_tf.calibration.methods import METHODS
-from lface_tf.data.prepare import DEMO, unpack_demo
+from lface_tf.data.prepare import DEMO
 from lface_tf.data.prepared import PreparedData, is_prepared, own_name
 from lface_tf.data.sources import read_source
 from lface_tf.errors import LfaceError, some_of
+from lface_tf.faces.orl import unpack_demo
 from lface_tf.flags import Setting, read_flagfile, read_settings
 from lface_tf.formats.attributes import read_attributes
 from lface_tf.formats.folders import list_folder, people_of, person_of
@@ -182,18 +183,18 @@ def read_methods(config: StudyConfig, recipe: dict[str, Any]) -> list[Method]:
 
 
 def _method(entry: str, recipe: dict[str, Any], seeds: int) -> Method:
-    head, own = _split(entry)
-    count = own.pop("seeds", str(seeds))
+    head, given = _split(entry)
+    count = given.pop("seeds", str(seeds))
     seeds = read_settings(StudyConfig, [Setting("seeds", count)])["seeds"]
     takes = HEADS[head].options
-    for name in own:
+    for name in given:
         if name in _SAME_FOR_ALL_METHODS:
             raise LfaceError(f"a method cannot have its own `{name}`.")
         if name in DECLARABLE and name not in takes:
             raise LfaceError(f"{head} does not take `{name}`.")
 
-    heads_own = {name: own[name] for name in own if name in takes and name not in _TRAIN}
-    flags = [Setting(name, value) for name, value in own.items() if name not in heads_own]
+    heads_own = {name: given[name] for name in given if name in takes and name not in _TRAIN}
+    flags = [Setting(name, value) for name, value in given.items() if name not in heads_own]
     values = read_settings(TrainConfig, flags)
     # A recipe gives each declarable setting only to the heads that take it.
     shared = {name: recipe[name] for name in recipe if name in takes or name not in DECLARABLE}
@@ -202,7 +203,7 @@ def _method(entry: str, recipe: dict[str, Any], seeds: int) -> Method:
     first_seed = settings.pop("seed", 0)
     TrainConfig(**settings, run_dir="unused")  # This refuses a wrong setting before any run.
 
-    label = ":".join([head, *(f"{name}={value}" for name, value in own.items())])
+    label = ":".join([head, *(f"{name}={value}" for name, value in given.items())])
     folder = _folder(head, values | heads_own)
     return Method(label, folder, range(first_seed, first_seed + seeds), settings)
 
@@ -214,24 +215,24 @@ def _split(entry: str) -> tuple[str, dict[str, str]]:
         raise LfaceError(
             f"a method begins with a head: {', '.join(HEADS)}. One of your own needs `plugins`."
         )
-    own: dict[str, str] = {}
+    given: dict[str, str] = {}
     for part in parts:
         name, _, value = map(str.strip, part.partition("="))
         name = name.replace("-", "_")
-        if not name or not value or name in own:
+        if not name or not value or name in given:
             raise LfaceError(f"write each setting once, as name=value; got {part!r}.")
-        own[name] = value
-    return head, own
+        given[name] = value
+    return head, given
 
 
-def _head_options(shared: str, own: dict[str, str], takes: tuple[str, ...]) -> str:
+def _head_options(shared: str, given: dict[str, str], takes: tuple[str, ...]) -> str:
     """The recipe's `head_options` that this head takes, updated with the method's own."""
     options = {}
     for entry in shared.split(","):
         name, _, value = entry.partition("=")
         if name.strip() in takes:
             options[name.strip()] = value.strip()
-    options |= own
+    options |= given
     return ",".join(f"{name}={value}" for name, value in sorted(options.items()))
 
 

@@ -117,7 +117,9 @@ class StudyTable:
         for rows, columns in self._sections():
             parts.append(text.table(_means(rows, columns)))
             for row in rows[1:]:
-                changes = [[own.title, _change(own, row.changes[own.name])] for own in columns]
+                changes = [
+                    [column.title, _change(column, row.changes[column.name])] for column in columns
+                ]
                 heading = printable(f"{row.method} against {rows[0].method}:")
                 parts.append(f"{heading}\n{text.table(changes)}")
         return "\n\n".join([*parts, text.paragraphs(self._notes)])
@@ -159,7 +161,7 @@ class StudyTable:
         return "\n\n".join([heading, *map(_latex_table, self._tables())]) + "\n"
 
     def _row(self, comparison: Mapping[str, Any], method: str) -> StudyRow:
-        columns = [*AUDIT_COLUMNS, *(own for part in self._benchmark_columns for own in part)]
+        columns = [*AUDIT_COLUMNS, *(column for part in self._benchmark_columns for column in part)]
         figures = {column.name: Bounded() for column in columns}
         changes = dict(figures)
         if self.audits:
@@ -167,10 +169,15 @@ class StudyTable:
             changes |= _from_comparison(comparison["differences"].get(method, {}), "estimate")
         if method in self.benchmarks:  # A calibrated row has no benchmarks.
             first = next(iter(self.benchmarks))
-            baseline, own = _by_figure(self.benchmarks[first]), _by_figure(self.benchmarks[method])
-            figures |= {name: Bounded(float(values.mean())) for name, values in own.items()}
+            baseline, by_figure = (
+                _by_figure(self.benchmarks[first]),
+                _by_figure(self.benchmarks[method]),
+            )
+            figures |= {name: Bounded(float(values.mean())) for name, values in by_figure.items()}
             if method != first:
-                changes |= {name: _change_over_seeds(baseline[name], own[name]) for name in own}
+                changes |= {
+                    name: _change_over_seeds(baseline[name], by_figure[name]) for name in by_figure
+                }
         means = {column.name: figures[column.name].value for column in AUDIT_COLUMNS}
         seeds = comparison["entries"][method]["folders"] if self.audits else self.benchmarks[method]
         return StudyRow(method, len(seeds), figures=figures, changes=changes, **means)
@@ -184,7 +191,7 @@ class StudyTable:
         ]
         uncalibrated = [row for row in self.rows if row.method in self.benchmarks]
         sections = [(list(self.rows), measured)] if self.audits else []
-        return [*sections, *((uncalibrated, own) for own in self._benchmark_columns)]
+        return [*sections, *((uncalibrated, columns) for columns in self._benchmark_columns)]
 
     def _tables(self) -> Iterator[Rows]:
         for rows, columns in self._sections():
@@ -251,7 +258,7 @@ def _benchmark_columns(rows: Sequence[BenchmarkRow]) -> list[list[StudyColumn]]:
 def _by_figure(seeds: Sequence[Sequence[BenchmarkRow]]) -> dict[str, np.ndarray]:
     """Each figure's value for each seed."""
     figures = [headline_figures(rows) for rows in seeds]
-    return {name: np.array([own[name] for own in figures]) for name in figures[0]}
+    return {name: np.array([seed[name] for seed in figures]) for name in figures[0]}
 
 
 def _change_over_seeds(baseline: np.ndarray, other: np.ndarray) -> Bounded:
@@ -276,7 +283,9 @@ def _means(rows: Sequence[StudyRow], columns: Sequence[StudyColumn]) -> Rows:
 def _changes(rows: Sequence[StudyRow], columns: Sequence[StudyColumn]) -> Rows:
     lines = [[f"Against {rows[0].method}", *(column.title for column in columns)]]
     for row in rows[1:]:
-        lines.append([row.method, *(_change(own, row.changes[own.name]) for own in columns)])
+        lines.append(
+            [row.method, *(_change(column, row.changes[column.name]) for column in columns)]
+        )
     return lines
 
 

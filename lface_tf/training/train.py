@@ -36,12 +36,12 @@ from lface_tf.runtime import changed_device_datasets, op_determinism
 from lface_tf.serving.export import export_saved_model
 from lface_tf.storage import clear_partials, write_text
 from lface_tf.training.callbacks import (
+    CheckpointAndStop,
     EpochReport,
-    Journal,
+    HistoryWriter,
     Paused,
     Rebalancer,
     RunCallbacks,
-    Supervisor,
     UserCallbacks,
 )
 from lface_tf.training.checkpoints import Checkpoints, find_progress
@@ -115,15 +115,15 @@ def run_training(
 
         # Fit. At the end of each epoch, the callbacks run in this order.
         favoritism = user_callbacks.favoritism or FavoritismCallback()
-        favoritism.follow(model.head, *config.response())
+        favoritism.follow(model.head, *config.gamma_and_h())
         report = EpochReport(plan, progress, favoritism, inference, benchmarks)
-        supervisor = Supervisor(plan, progress, checkpoints, replicas)
+        stopper = CheckpointAndStop(plan, progress, checkpoints, replicas)
         in_order = (
             [favoritism, rebalancer, report] if replicas.is_chief else [favoritism, rebalancer]
         )
-        in_order += [*user_callbacks.others, supervisor]
+        in_order += [*user_callbacks.others, stopper]
         try:
-            _fit(model, plan, progress, in_order, rebalancer, supervisor, replicas)
+            _fit(model, plan, progress, in_order, rebalancer, stopper, replicas)
         except Paused as paused:
             return Outcome(run.path, progress.step, False, progress.history, paused.signal_number)
         if user_callbacks.others:  # EarlyStopping may have restored the best weights.
@@ -139,7 +139,7 @@ def _set_first_weights(
     plan: Plan, model: Trained, inference: InferenceCopy, replicas: Replicas
 ) -> None:
     """Takes over what `init_from` has learnt, and measures how good it is."""
-    config, earlier = plan.config, plan.origin and plan.origin.checkpoint
+    config, earlier = plan.config, plan.initial and plan.initial.checkpoint
     if earlier:
         # The copy has no dropout, so it loads a checkpoint whether or not that run had any.
         load_backbone_weights(inference.backbone, earlier)
@@ -159,7 +159,7 @@ def _fit(
     progress: Progress,
     in_order: list[keras.callbacks.Callback],
     rebalancer: Rebalancer,
-    supervisor: Supervisor,
+    stopper: CheckpointAndStop,
     replicas: Replicas,
 ) -> None:
     """Calls `fit` once an epoch, since an epoch's order can depend on the epoch before."""
@@ -175,8 +175,8 @@ def _fit(
 
     # When an iterator is dropped, tf.data's tuner thread can miss the signal to stop and sleep out
     # its period, which grows to a minute. About half of all epochs would end on that wait.
-    with supervisor.watching(), batches.reporting_damage(), changed_device_datasets(untuned):
-        while progress.step < plan.steps and not supervisor.stopped_early:
+    with stopper.watching(), batches.reporting_damage(), changed_device_datasets(untuned):
+        while progress.step < plan.steps and not stopper.stopped_early:
             epoch, callbacks.first_step = divmod(progress.step, steps)
             model.fit(
                 replicas.strategy.distribute_datasets_from_function(rest_of_epoch),
@@ -205,8 +205,11 @@ def _finish(
         evaluation = audit_held_out(run, model.info, plan.validation, embeddings, features)
         evaluation.save(run.validation)
         changes = measure_changes(run, model.info, plan.validation, embeddings, evaluation)
-    if plan.known and len(plan.known.rows) > len(plan.known.names) > 1:
-        photos = plan.known.capped()
+    if (
+        plan.held_out_photos
+        and len(plan.held_out_photos.rows) > len(plan.held_out_photos.names) > 1
+    ):
+        photos = plan.held_out_photos.capped()
         known = audit_held_out(
             run, model.info, photos, *photos.described(model.embed_with_features, size)
         )
@@ -232,12 +235,14 @@ def _finish(
         outcome = dataclasses.replace(outcome, export=_export(model, run))
 
     # These come after the export, since IJB can take hours.
-    rows = [row for own in benchmarks for row in own.score(model.embedder.embed_raw, size)]
+    rows = [
+        row for benchmark in benchmarks for row in benchmark.score(model.embedder.embed_raw, size)
+    ]
     if rows:
         write_text(run.benchmarks, benchmarks_csv(rows))
         # What the last epoch has measured itself stays as it is.
         figures = headline_figures(rows) | progress.history[-1]
-        Journal(run, plan.training.names, progress).amend_last_epoch(figures)
+        HistoryWriter(run, plan.training.names, progress).amend_last_epoch(figures)
     return dataclasses.replace(outcome, benchmarks=rows)
 
 
@@ -340,6 +345,7 @@ def _announce(plan: Plan, progress: Progress, replicas: Replicas) -> None:
         plan.config.head,
         f"{len(plan.training.rows):,}",
         f"{len(plan.training.names):,}",
-        held_out + (f" and {len(plan.known.rows):,} photos" if plan.known else ""),
+        held_out
+        + (f" and {len(plan.held_out_photos.rows):,} photos" if plan.held_out_photos else ""),
         replicas,
     )

@@ -16,9 +16,8 @@ from typing import Any
 import numpy as np
 
 from lface_tf.audit.dataset import AuditSet
-from lface_tf.audit.evaluate import audit_provenance
 from lface_tf.audit.provenance import portable_path
-from lface_tf.audit.result import Evaluation, Subject, measure
+from lface_tf.audit.result import AuditedModel, Evaluation, audit_provenance, run_audit
 from lface_tf.audit.settings import Criteria
 from lface_tf.data.pipeline import parse, read_pixels
 from lface_tf.data.prepared import PreparedData, is_prepared, own_name, shuffled
@@ -26,7 +25,7 @@ from lface_tf.errors import LfaceError, some_of
 from lface_tf.formats.embeddings import Embeddings
 from lface_tf.formats.folders import person_of
 from lface_tf.metrics.pairs import AllPairs, first_of_each
-from lface_tf.metrics.rates import measure_curve, threshold_at
+from lface_tf.metrics.rates import CHANCE_EER, measure_curve, threshold_at
 from lface_tf.metrics.templates import Templates
 from lface_tf.models.record import RUN_FMR, ModelInfo, supports_threshold
 from lface_tf.training.run import RunFolder
@@ -36,8 +35,6 @@ _log = logging.getLogger(__name__)
 _MAX_DEFAULT_HELD_OUT = 200
 _MAX_VALIDATION_IMAGES, _MAX_IMAGES_OF_A_PERSON = 10_000, 20
 _READ_AT_ONCE = 512
-# Guessing gives an EER of 0.5. One above this, or whose interval reaches 0.5, counts as chance.
-_CHANCE_EER = 0.45
 
 Describe = Callable[[np.ndarray], tuple[np.ndarray, Any]]
 
@@ -198,7 +195,7 @@ def audit_held_out(
     criteria = Criteria(fmr=RUN_FMR if info.threshold is None else None)
     again = f"lface train --flagfile={shlex.quote(portable_path(run.path))}/{run.flags.name}"
     provenance = audit_provenance(again, criteria, dataset)
-    return measure(dataset, Subject.of_model(run.path, info), criteria, provenance)
+    return run_audit(dataset, AuditedModel.of_model(run.path, info), criteria, provenance)
 
 
 def is_at_chance(
@@ -210,7 +207,7 @@ def is_at_chance(
         choices = min(people, max(math.ceil(config.sample_rate * people), config.batch_size))
         return accuracy < min(3 / choices, 1 / choices + 0.1)
     _, highest = evaluation.eer.interval or (0, 0)
-    return evaluation.eer > _CHANCE_EER or highest >= 0.5
+    return evaluation.eer > CHANCE_EER or highest >= 0.5
 
 
 def _split(subset: Subset, held: np.ndarray) -> tuple[Subset, Subset | None]:

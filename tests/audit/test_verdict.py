@@ -13,7 +13,7 @@ from samples import ROOT, read_metrics, save_embeddings, synthetic_faces, write,
 from scipy import stats
 
 import lface_tf as lf
-from lface_tf.audit.dataset import find_copies, read_thumbnails
+from lface_tf.audit.duplicates import find_copies, read_thumbnails
 from lface_tf.cli import main
 from lface_tf.metrics.intervals import RateEvidence, RatioEvidence
 from lface_tf.models.embed import ImageSet

@@ -203,7 +203,7 @@ def test_a_frequent_visitor_meets_but_a_crowd_that_passes_for_one_does_not():
 def test_a_high_rate_is_written_with_no_exponent():
     result = monitor(visitors(100, most_photos=1, seed=1)[0])
     high = dataclasses.replace(result, lookalikes=LinkedRate(113 * FMR, (1e-7, 0.5)))
-    assert "0.000010% to 50%; 113 times the target" in high.summary()
+    assert "0.00001% to 50.00%; 113× the target" in high.summary()
 
 
 def test_much_traffic_is_sampled_and_another_model_refused(monkeypatch):

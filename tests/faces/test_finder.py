@@ -11,18 +11,18 @@ from PIL import Image, ImageDraw, ImageFilter
 from samples import encoded, pattern
 from scipy import ndimage
 
-from lface_tf.faces import offline, quality
+from lface_tf.faces import numpy_backend, pixel_checks
 from lface_tf.faces.align import TEMPLATE, ReducedPhoto, align, template_frame, view
 from lface_tf.faces.detect import (
     OUTPUTS,
     STRIDES,
     Cells,
-    Finder,
+    FaceFinder,
     check_detector,
     distinct_faces,
     join_outputs,
 )
-from lface_tf.faces.offline import NUMPY, find_every_face, finder_for, framed
+from lface_tf.faces.numpy_backend import IMAGE_OPS, find_every_face, finder_for, with_black_border
 from lface_tf.faces.served import GraphOps
 from lface_tf.formats.image_lists import read_landmarks
 from lface_tf.formats.images import NoFace
@@ -61,10 +61,10 @@ def naive_network(views):
                 own[near, 4:6] = np.log(apart * np.array([2, 3]) / stride)
         parts = np.split(rows, [1, 2, 6], 2)
         outputs |= {f"{name}_{stride}": part for name, part in zip(OUTPUTS, parts, strict=True)}
-    return join_outputs(NUMPY, outputs, len(views))
+    return join_outputs(IMAGE_OPS, outputs, len(views))
 
 
-FINDER = Finder(NUMPY, naive_network, 56)
+FINDER = FaceFinder(IMAGE_OPS, naive_network, 56)
 
 
 def drawn(size, *faces):
@@ -84,7 +84,7 @@ def eyes_of(crop):
 @pytest.mark.parametrize(("size", "apart"), [((301, 200), 60), ((700, 1500), 16)])
 def test_a_face_of_any_size_comes_out_upright(turn, size, apart):
     image = drawn(size, (130 + 70j, apart)).rotate(90 * turn, expand=True)
-    face, aligned = offline.find_main_face(FINDER, image)
+    face, aligned = numpy_backend.find_main_face(FINDER, image)
     np.testing.assert_allclose(eyes_of(aligned.crop), TEMPLATE[:2] / 2, atol=1)
     sides = np.roll([2 * apart, 3 * apart], turn)
     np.testing.assert_allclose(face.box[2:], sides, rtol=0.05)
@@ -95,9 +95,11 @@ def test_a_face_of_any_size_comes_out_upright(turn, size, apart):
 def test_only_a_view_in_doubt_is_turned_and_only_a_face_is_refined():
     def views_of(image):
         seen = []
-        finder = Finder(NUMPY, lambda views: seen.append(len(views)) or naive_network(views), 56)
+        finder = FaceFinder(
+            IMAGE_OPS, lambda views: seen.append(len(views)) or naive_network(views), 56
+        )
         with contextlib.suppress(NoFace):
-            offline.find_main_face(finder, image)
+            numpy_backend.find_main_face(finder, image)
         return seen
 
     image = drawn((256, 256), (100 + 100j, 48))
@@ -107,10 +109,12 @@ def test_only_a_view_in_doubt_is_turned_and_only_a_face_is_refined():
 
 @pytest.mark.parametrize(("apart", "widths"), [(150, [1001]), (40, [1001, 2001])])
 def test_a_large_jpeg_is_decoded_only_as_finely_as_its_face_needs(monkeypatch, apart, widths):
-    asked, frame = [], offline.framed
-    monkeypatch.setattr(offline, "framed", lambda image: asked.append(image.width) or frame(image))
+    asked, frame = [], numpy_backend.with_black_border
+    monkeypatch.setattr(
+        numpy_backend, "with_black_border", lambda image: asked.append(image.width) or frame(image)
+    )
     file = encoded(drawn((2001, 900), (700 + 300j, apart)), quality=100, subsampling=0)
-    aligned = offline.find_main_face(Finder(NUMPY, naive_network, 112), file)[1]
+    aligned = numpy_backend.find_main_face(FaceFinder(IMAGE_OPS, naive_network, 112), file)[1]
     assert asked == widths
     np.testing.assert_allclose(aligned.landmarks[:2], [(700, 300), (700 + apart, 300)], atol=1.5)
 
@@ -118,7 +122,7 @@ def test_a_large_jpeg_is_decoded_only_as_finely_as_its_face_needs(monkeypatch, a
 def test_a_larger_face_that_is_passed_over_is_reported():
     member = 300 + 200j, 24
     for stranger, several in (((30 + 60j, 60), True), ((30 + 60j, 20), False)):
-        face = offline.find_main_face(FINDER, drawn((640, 480), member, stranger))[0]
+        face = numpy_backend.find_main_face(FINDER, drawn((640, 480), member, stranger))[0]
         assert face.several_faces == several and face.box[2] == pytest.approx(48, abs=3)
 
 
@@ -133,7 +137,7 @@ def test_two_heads_are_not_taken_for_one():
     main, neighbour, both, faint = (0.9, 0, 100), (0.95, 80, 80), (0.7, 45, 170), (0.5, 0, 300)
     scores, centres, sides = np.array([[faint, both, neighbour, main]], "f4").transpose(2, 0, 1)
     cells = Cells(scores, centres.astype("c8"), (sides * (1 + 1j)).astype("c8"), None)
-    assert distinct_faces(NUMPY, cells, 9)[2].tolist() == [80, 100]
+    assert distinct_faces(IMAGE_OPS, cells, 9)[2].tolist() == [80, 100]
 
 
 @pytest.mark.slow
@@ -143,7 +147,7 @@ def test_the_graph_finds_what_numpy_does():
             tf.numpy_function(naive_network, [views], tf.float32), (None, None, 16)
         )
 
-    finder = Finder(GraphOps(), network, 56)
+    finder = FaceFinder(GraphOps(), network, 56)
 
     @tf.function(input_signature=[tf.TensorSpec((None, None, 3), tf.uint8)], autograph=False)
     def find(pixels):
@@ -153,7 +157,7 @@ def test_the_graph_finds_what_numpy_does():
 
     image = drawn((640, 480), (300 + 200j, 24), (30 + 60j, 60))
     for photo in (image, image.rotate(90, expand=True), drawn((99, 70), (9 + 9j, 41))):
-        served, local = find(np.asarray(photo)), offline.find_main_face(FINDER, photo)
+        served, local = find(np.asarray(photo)), numpy_backend.find_main_face(FINDER, photo)
         for one, other in zip(*map(tf.nest.flatten, (served, local)), strict=True):
             assert np.abs(np.float32(np.abs(one)) - np.abs(other)).mean() < 0.02
 
@@ -162,8 +166,8 @@ def test_the_graph_finds_what_numpy_does():
 def test_a_view_aligns_as_given_landmarks_do(step):
     image, jitter = pattern(0, (500, 460)), np.random.default_rng(0).normal(size=(5, 2)) @ [1, 1j]
     points = 250 + 230j + step * (POINTS - POINTS.mean() + jitter)
-    frame = template_frame(NUMPY, points + 0.5 + 0.5j)
-    crop = view(NUMPY, ReducedPhoto(framed(image), 1.0), *frame, 112)
+    frame = template_frame(IMAGE_OPS, points + 0.5 + 0.5j)
+    crop = view(IMAGE_OPS, ReducedPhoto(with_black_border(image), 1.0), *frame, 112)
     expected = align(image, np.stack([points.real, points.imag], 1), 112)
     assert np.abs(crop.astype(int) - expected).max() <= 1
 
@@ -172,7 +176,9 @@ def test_each_fault_of_quality_is_told_from_the_others_and_dark_skin_is_none():
     face = Image.open(io.BytesIO(probe_face())).crop((36, 47, 164, 175)).resize((112, 112))
 
     def faults(image, step=1.0):
-        return quality.shortfalls(quality.measure(NUMPY, np.asarray(image), step)).tolist()
+        return pixel_checks.defects(
+            pixel_checks.measure(IMAGE_OPS, np.asarray(image), step)
+        ).tolist()
 
     darker = np.where(np.asarray(face).max(2, keepdims=True) < 220, np.asarray(face) / 5, face)
     assert faults(face) == faults(darker) == [False, False, False]
@@ -189,7 +195,9 @@ def test_yunet_finds_lfws_faces_however_they_are_turned(reference):
     names = ["/".join(member.name.split("/")[-2:]) for member in members]
     published = read_landmarks(reference / "lfw/lfw_landmark.txt", names)
     for turn, (photo, points) in enumerate(zip(photos, published, strict=True)):
-        found = offline.find_main_face(real, Image.fromarray(np.rot90(photo, turn)))[1].landmarks
+        found = numpy_backend.find_main_face(real, Image.fromarray(np.rot90(photo, turn)))[
+            1
+        ].landmarks
         found = found @ [1, 1j] - (124.5 + 124.5j)
         error = found * 1j**turn - (points - 124.5) @ [1, 1j]
         assert np.abs(error).mean() < 0.3 * np.linalg.norm(points[0] - points[1])

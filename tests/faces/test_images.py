@@ -10,9 +10,9 @@ import tensorflow as tf
 from PIL import Image, PngImagePlugin
 from samples import encoded, pattern
 
-from lface_tf.data.prepare import unpack_demo
 from lface_tf.faces.align import TEMPLATE, align
 from lface_tf.faces.mtcnn import find_face, find_faces, main_face
+from lface_tf.faces.orl import unpack_demo
 from lface_tf.faces.served import decode_image, resize
 from lface_tf.formats import images
 from lface_tf.formats.image_lists import read_landmarks

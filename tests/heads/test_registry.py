@@ -40,7 +40,7 @@ assert not {"keras", "tensorflow"} & set(sys.modules)
 @pytest.mark.parametrize(("option", "value"), [("gamma", 3.0), ("h", 0.5), ("confidence", "base")])
 def test_an_option_takes_effect_or_draws_a_warning(name, option, value):
     def effect(settings):
-        return settings.new_head(4).get_config(), settings.response()
+        return settings.new_head(4).get_config(), settings.gamma_and_h()
 
     default, changed = HeadOptions(head=name), HeadOptions(head=name, **{option: value})
     assert not default.head_warnings()
@@ -61,10 +61,10 @@ def test_a_head_from_outside_has_options_of_its_own(powered):
 
 
 def test_a_subclass_of_the_papers_head_takes_gamma_unasked(powered):
-    assert HeadOptions(head="powered").response() == (0, 1)
+    assert HeadOptions(head="powered").gamma_and_h() == (0, 1)
     register_head("powered", type("Mine", (lf.FairClassMargin,), {}))
     settings = HeadOptions(head="powered", gamma=3, h=0.5)
-    assert settings.response() == (3, 0.5) and not settings.head_warnings()
+    assert settings.gamma_and_h() == (3, 0.5) and not settings.head_warnings()
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from lface_tf.metrics.templates import unit
 from lface_tf.models import scaling
 from lface_tf.models.import_keras import convert_keras, open_embedder, scales_itself
 from lface_tf.models.scaling import Convention
-from lface_tf.training.plan import open_origin
+from lface_tf.training.init_from import open_init_from
 
 PIXELS = np.random.default_rng(0).integers(256, size=(3, 32, 32, 3), dtype=np.uint8)
 
@@ -53,7 +53,7 @@ def test_a_file_becomes_a_folder_that_gives_its_embeddings_and_features(
     np.testing.assert_allclose(embeddings, unit(embedder(PIXELS)), atol=1e-5)
     np.testing.assert_allclose(features, backbone(PIXELS / 127.5 - 1), atol=1e-5)
     assert model.info.spec.alignment == "none"
-    assert open_origin(tmp_path / "m").spec == model.info.spec
+    assert open_init_from(tmp_path / "m").spec == model.info.spec
 
     again = lf.import_model(embedder, output=tmp_path / "m", overwrite=True)
     assert again.info.fingerprint == model.info.fingerprint
@@ -121,12 +121,12 @@ def test_scaling_that_was_done_outside_is_found_or_warned_of(tmp_path, monkeypat
     file = saved(model, tmp_path)  # An untrained network would not be tried on faces.
     with pytest.raises(lf.LfaceError, match="No scaling tells"):
         convert_keras(file, Convention())
-    assert open_origin(file).spec.embedding_size == 8
+    assert open_init_from(file).spec.embedding_size == 8
     assert "--scaling" in caplog.text
 
     separations = iter([0.1, 0.3, 4.0, 1.0, 0.1, 0.2])
     monkeypatch.setattr(scaling, "separation", lambda embeddings: next(separations))
-    origin = open_origin(file)
+    origin = open_init_from(file)
     stored = keras.saving.load_model(origin.network)
     expected = keras.saving.load_model(file)(PIXELS / 127.5 - 1)
     np.testing.assert_allclose(stored(PIXELS), expected, atol=1e-5)

@@ -145,12 +145,12 @@ def test_a_crop_keeps_its_embedding_unless_it_shows_nothing(served, export):
 def test_a_photo_with_a_larger_face_at_the_side_matches_nothing(
     imported, tmp_path, monkeypatch, capsys
 ):
-    main_face = finder.Finder.main_face
+    main_face = finder.FaceFinder.main_face
 
     def crowded_if_wide(self, photo):
         return main_face(self, photo)._replace(several_faces=self.extent(photo)[1] > 100)
 
-    monkeypatch.setattr(finder.Finder, "main_face", crowded_if_wide)
+    monkeypatch.setattr(finder.FaceFinder, "main_face", crowded_if_wide)
     model = lf.load_model(imported).with_settings(threshold=-9)
     alone, crowded = encoded(face(0)), encoded(face(0, 120))
     found = model.verify(alone, crowded)

@@ -14,7 +14,7 @@ import lface_tf as lf
 from lface_tf.audit.benchmarks import BenchmarkRow, headline_figures, read_benchmarks
 from lface_tf.cli import main
 from lface_tf.heads.registry import HEADS, Head
-from lface_tf.training.callbacks import Supervisor
+from lface_tf.training.callbacks import CheckpointAndStop
 from lface_tf.training.study import share_gpus
 from lface_tf.training.study_plan import StudyConfig, read_methods, read_recipe
 from lface_tf.training.study_table import StudyTable
@@ -191,7 +191,7 @@ def test_a_study_resumes_grows_and_keeps_its_recipe(settings, quickly, lface, mo
     output, recipe = settings["output"], settings["recipe"]
     write(recipe, recipe.read_text() + "\n--backbone=tiny")
     with monkeypatch.context() as patch:
-        patch.setattr(Supervisor, "on_train_batch_begin", interrupt)
+        patch.setattr(CheckpointAndStop, "on_train_batch_begin", interrupt)
         with pytest.raises(KeyboardInterrupt):
             lf.study(**settings, methods="arcface")
     flags = [f"--{name}={value}" for name, value in settings.items()]

@@ -18,7 +18,7 @@ from lface_tf import load_model
 from lface_tf.audit import benchmarks
 from lface_tf.cli import main
 from lface_tf.models import record
-from lface_tf.training.callbacks import Journal
+from lface_tf.training.callbacks import HistoryWriter
 from lface_tf.training.run import RunFolder
 
 pytestmark = pytest.mark.slow
@@ -214,7 +214,7 @@ def test_from_python_it_prints_nothing_and_passes_ctrl_c_on(
     settings = {"data": prepared, "run_dir": tmp_path / "run", "backbone": "tiny", "xla": False}
     with pytest.raises(lf.LfaceError, match=r"`batch_size=128`.* 84 "):
         lf.train(**settings)
-    monkeypatch.setattr(Journal, "record", lambda *_: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(HistoryWriter, "record", lambda *_: signal.raise_signal(signal.SIGINT))
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background shell ignores it.
     with pytest.raises(KeyboardInterrupt):
         lf.train(**settings, batch_size=32, deterministic=True)

@@ -1,4 +1,4 @@
-"""Runs `detect.Finder` on NumPy, Pillow and ONNX Runtime, with no TensorFlow."""
+"""Runs `detect.FaceFinder` on NumPy, Pillow and ONNX Runtime, with no TensorFlow."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from lface_tf.faces.detect import (
     MIN_SCORE,
     SEARCHES,
     Aligned,
-    Finder,
-    Sighting,
+    DetectedFace,
+    FaceFinder,
     distinct_faces,
     grid,
     join_outputs,
@@ -32,9 +32,9 @@ _MAX_CELLS = 4096
 
 
 @functools.lru_cache(maxsize=4)
-def finder_for(detector: bytes, size: int) -> Finder:
+def finder_for(detector: bytes, size: int) -> FaceFinder:
     """Returns a finder that runs YuNet's graph, `detector`, on ONNX Runtime."""
-    # A model that has no detector still uses `NUMPY`, and need not wait for ONNX Runtime.
+    # A model that has no detector still uses `IMAGE_OPS`, and need not wait for ONNX Runtime.
     from lface_tf.formats.networks import proto
     from lface_tf.onnx_session import Session
 
@@ -46,42 +46,46 @@ def finder_for(detector: bytes, size: int) -> Finder:
 
     def network(views: np.ndarray) -> np.ndarray:
         planes = views.transpose(0, 3, 1, 2)[:, ::-1].astype("f4", order="C")
-        return join_outputs(NUMPY, dict(zip(names, session.run(planes), strict=True)), len(views))
+        return join_outputs(
+            IMAGE_OPS, dict(zip(names, session.run(planes), strict=True)), len(views)
+        )
 
-    return Finder(NUMPY, network, size)
+    return FaceFinder(IMAGE_OPS, network, size)
 
 
-def find_main_face(finder: Finder, content: bytes | Image.Image) -> tuple[Sighting, Aligned]:
+def find_main_face(
+    finder: FaceFinder, content: bytes | Image.Image
+) -> tuple[DetectedFace, Aligned]:
     """Finds and aligns the main face of a file's bytes or an image, or raises `NoFace`."""
 
     def decode(ratio_for: Callable[[tuple[int, int]], float]) -> ReducedPhoto:
         if isinstance(content, Image.Image):
-            return ReducedPhoto(framed(content), 1)
+            return ReducedPhoto(with_black_border(content), 1)
         image, ratio = images.decode_reduced(content, ratio_for)
-        return ReducedPhoto(framed(image), ratio)
+        return ReducedPhoto(with_black_border(image), ratio)
 
-    photo = decode(lambda sides: search_ratio(NUMPY, np.array(sides)))
+    photo = decode(lambda sides: search_ratio(IMAGE_OPS, np.array(sides)))
     face = finder.main_face(photo)
     if not face.found:
         raise images.NoFace("no face found")
     return face, finder.aligned(photo, face, lambda ratio: decode(lambda _: ratio).pixels)
 
 
-def find_every_face(finder: Finder, image: Image.Image) -> list[tuple[Sighting, Aligned]]:
+def find_every_face(finder: FaceFinder, image: Image.Image) -> list[tuple[DetectedFace, Aligned]]:
     """Finds and aligns all the faces, the largest first. An export has no such search."""
-    photo = ReducedPhoto(framed(image), 1.0)
+    photo = ReducedPhoto(with_black_border(image), 1.0)
     return [
         (face, finder.aligned(photo, face, lambda _: photo.pixels))
         for face in _search_every_scale(finder, photo)
     ]
 
 
-def framed(image: Image.Image) -> Image.Image:
-    """Adds a black frame of one pixel, so that Pillow fades an image's edges as TensorFlow does."""
+def with_black_border(image: Image.Image) -> Image.Image:
+    """Adds a border of one pixel, so that Pillow fades an image's edges as TensorFlow does."""
     return image.crop((-1, -1, image.width + 1, image.height + 1))
 
 
-def _search_every_scale(finder: Finder, photo: ReducedPhoto) -> list[Sighting]:
+def _search_every_scale(finder: FaceFinder, photo: ReducedPhoto) -> list[DetectedFace]:
     """Finds candidates in views of every size, and confirms each in a close view."""
     middle, longer = finder.extent(photo)
     finest = min(_FINEST, _MULTIPLE * math.ceil(longer / _MULTIPLE))
@@ -89,39 +93,39 @@ def _search_every_scale(finder: Finder, photo: ReducedPhoto) -> list[Sighting]:
     candidates: list[tuple[float, complex, float]] = []
     for side in [*coarse, finest] if finest > coarse[-1] else coarse:
         cells = finder.look(photo, middle, longer / side, side, side in coarse)
-        candidates += zip(*distinct_faces(NUMPY, cells, _MAX_CELLS), strict=True)
-    faces: list[Sighting] = []
+        candidates += zip(*distinct_faces(IMAGE_OPS, cells, _MAX_CELLS), strict=True)
+    faces: list[DetectedFace] = []
     for score, centre, side in sorted(candidates, key=lambda candidate: -candidate[0]):
         if score > MIN_SCORE and not _is_taken(centre, faces):
-            face = finder.sighting(finder.look_closely(photo, centre, side), centre, side)
+            face = finder.average_cells(finder.look_closely(photo, centre, side), centre, side)
             if face.found and not _overlaps(face, faces):
                 faces.append(face)
     return sorted(faces, key=lambda face: -_side(face))
 
 
-def _overlaps(face: Sighting, faces: list[Sighting]) -> bool:
+def _overlaps(face: DetectedFace, faces: list[DetectedFace]) -> bool:
     """Returns whether `face` repeats one of `faces`, is part of one, or holds one."""
     holds_another = any(_is_taken(_centre(other), [face]) for other in faces)
     return holds_another or _is_taken(_centre(face), faces)
 
 
-def _is_taken(point: complex, faces: list[Sighting]) -> bool:
+def _is_taken(point: complex, faces: list[DetectedFace]) -> bool:
     return any(abs(point - _centre(face)) < _side(face) / 2 for face in faces)
 
 
-def _centre(face: Sighting) -> complex:
+def _centre(face: DetectedFace) -> complex:
     return complex(*(face.box[:2] + face.box[2:] / 2))
 
 
-def _side(face: Sighting) -> float:
+def _side(face: DetectedFace) -> float:
     return float(np.sqrt(face.box[2] * face.box[3]))
 
 
 class NumPyOps:
     """The array operations that `detect` is written in, on NumPy. `served.GraphOps` is its twin.
 
-    Any other name is NumPy's own function. A photo's pixels are a `framed` image. The arrays are
-    small, so Python's numbers and NumPy's lowest-level calls are used for speed.
+    Any other name is NumPy's own function. A photo's pixels come from `with_black_border`. The
+    arrays are small, so Python's numbers and NumPy's lowest-level calls are used for speed.
     """
 
     def __init__(self) -> None:
@@ -186,4 +190,4 @@ class NumPyOps:
         return np.asarray(sampled.reduce(samples) if samples > 1 else sampled)
 
 
-NUMPY = NumPyOps()
+IMAGE_OPS = NumPyOps()

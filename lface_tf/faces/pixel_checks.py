@@ -1,6 +1,6 @@
 """Judges a crop by its pixels: whether it is too small, blurred or dark, or shows nothing at all.
 
-These checks are the same for every model. `models.gate` judges a face by its embedding.
+These checks are the same for every model. `models.quality_gate` judges a face by its embedding.
 """
 
 import numpy as np
@@ -37,7 +37,7 @@ def measure(ops: Ops, crop: Tensor, step: Tensor) -> Tensor:
     return ops.stack([_TEMPLATE_EYE_DISTANCE * step, _detail(ops, face), ops.mean(brightest)])
 
 
-def shortfalls(measures: Tensor) -> Tensor:
+def defects(measures: Tensor) -> Tensor:
     """Returns, for each fault in `LEAST`, whether the result of `measure` has it."""
     return measures < np.array(list(LEAST.values()), np.float32)
 

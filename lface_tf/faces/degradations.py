@@ -1,12 +1,10 @@
-"""Makes the pictures that show the quality gate what a model cannot recognise.
+"""Degrades faces, to show the quality gate what a model cannot recognise.
 
-`bundled_faces` gives clean crops of the ORL faces (credit: AT&T Laboratories Cambridge). Each
-`Ruin` spoils one such crop, or replaces it by a picture of no face. It draws its strength at
-random, from the point where models begin to fail to the point where nothing of the face is left.
+Each `Degradation` spoils one aligned crop, or replaces it by a picture of no face. It draws its
+strength at random, from where models begin to fail to where nothing of the face is left. A
+function's name seeds those draws, so renaming one changes every model's gate.
 """
 
-import collections
-import functools
 import io
 from collections.abc import Callable
 
@@ -15,40 +13,12 @@ from numpy.random import Generator
 from PIL import Image, ImageDraw, ImageFilter
 from PIL.Image import Resampling
 
-from lface_tf.faces.align import TEMPLATE, align
-from lface_tf.formats import images
+from lface_tf.faces.align import TEMPLATE
 
-Ruin = Callable[[Image.Image, Generator], Image.Image]
+Degradation = Callable[[Image.Image, Generator], Image.Image]
 _SIDE = 112
 _SIZE = (_SIDE, _SIDE)
 _MASK_COLOURS = ((235, 235, 235), (150, 190, 225), (30, 30, 30), (100, 150, 200), (170, 205, 200))
-
-# ORL's photos are all framed alike, so one set of landmarks serves.
-LANDMARKS = np.array([(27.5, 52), (63.5, 52), (45.5, 72), (31, 90), (60, 90)])
-PEOPLE, PHOTOS_EACH = 40, 2
-# The photos are narrower than a crop, whose sides would otherwise be black.
-_MARGIN = 16
-
-
-@functools.cache
-def bundled_faces() -> np.ndarray:
-    """Returns aligned ORL faces, as uint8 (photos, people, 112, 112, 3), with a tint of skin."""
-    from lface_tf.formats.archives import read_orl  # A stored gate never needs this.
-
-    by_person = collections.defaultdict(list)
-    for name, content in read_orl().items():
-        by_person[name.rpartition("/")[0]].append(content)
-    random = np.random.default_rng(0)
-    people = [files for _, files in sorted(by_person.items())]
-    return np.array(
-        [[_tinted_crop(own[photo], random) for own in people] for photo in range(PHOTOS_EACH)]
-    )
-
-
-def resized(crops: np.ndarray, size: int) -> np.ndarray:
-    """Resizes crops that have any number of leading axes, and returns (crops, size, size, 3)."""
-    flat = crops.reshape(-1, *crops.shape[-3:])
-    return np.array([images.resize(Image.fromarray(crop), size) for crop in flat])
 
 
 def blurred(crop: Image.Image, random: Generator) -> Image.Image:
@@ -203,10 +173,3 @@ def _colour(random: Generator, least: int, most: int) -> tuple[int, ...]:
 def _around(centre: np.ndarray | tuple[float, float], x: float, y: float) -> tuple[float, ...]:
     """Returns the box that reaches `x` and `y` to each side of the centre."""
     return (centre[0] - x, centre[1] - y, centre[0] + x, centre[1] + y)
-
-
-def _tinted_crop(file: bytes, random: np.random.Generator) -> Image.Image:
-    grey = np.pad(np.asarray(Image.open(io.BytesIO(file)).convert("L")), _MARGIN, "edge")
-    tint = np.cumprod(random.uniform((0.8, 0.72, 0.75), (1.25, 0.9, 0.95)))
-    pixels = np.clip(grey[..., None] * tint, 0, 255).astype(np.uint8)
-    return align(Image.fromarray(pixels), LANDMARKS + _MARGIN, 112)
