@@ -12,7 +12,7 @@ import numpy as np
 
 from lface_tf.audit.benchmarks import Benchmark, BenchmarkRow
 from lface_tf.heads.model import FaceModel
-from lface_tf.models.embedder import TensorFlowEngine, new_backbone
+from lface_tf.models.embedder import USERS_OWN, TensorFlowEngine, new_backbone
 from lface_tf.models.record import ModelInfo
 from lface_tf.runtime import nested_layers
 from lface_tf.training.distributed import Replicas, replica_number
@@ -112,7 +112,7 @@ def _prepare_layers(backbone: keras.Model, config: TrainConfig) -> None:
         for attribute in vars(layer).values():
             if isinstance(attribute, keras.random.SeedGenerator):
                 _vary_by_replica(attribute)
-    if config.has_own_backbone and config.precision != "float32":
+    if backbone.name == USERS_OWN and config.precision != "float32":
         # A layer from a file has the policy that it was saved with, whatever the global one is.
         for layer in nested_layers(backbone):
             if layer.weights and not isinstance(layer, keras.Model):

@@ -17,14 +17,16 @@ from lface_tf.flags import read_flagfile
 from lface_tf.metrics.intervals import Difference
 from lface_tf.models.backbones import build_backbone
 from lface_tf.models.record import ModelInfo
+from lface_tf.runtime import nested_layers
 from lface_tf.training.fine_tuning import (
     freeze_early_layers,
     freeze_statistics,
     measure_changes,
     save_start,
 )
+from lface_tf.training.init_from import TrainingAligner
 from lface_tf.training.outcome import Change
-from lface_tf.training.plan import Framing, make_plan
+from lface_tf.training.plan import make_plan
 from lface_tf.training.run import RunFolder
 from lface_tf.training.settings import TrainConfig
 from lface_tf.training.validation import Subset, audit_held_out
@@ -106,6 +108,26 @@ def test_an_untrained_network_in_init_from_gets_the_defaults_for_scratch(
     assert "has never been trained" in caplog.text
     with pytest.raises(lf.LfaceError, match="`dropout` is for the built-in"):
         make_plan(TrainConfig(**places, dropout=0.1), RunFolder(tmp_path))
+
+
+@pytest.mark.parametrize("setting", ["init_from", "backbone"])
+def test_a_keras_file_trains_in_the_precision_that_was_asked_for(setting, prepared, tmp_path):
+    layers, file = keras.layers, tmp_path / "mine.keras"
+    parts = [layers.Rescaling(1 / 255), layers.Conv2D(4, 8, 8), layers.Flatten()]
+    keras.Sequential(
+        [keras.Input((32, 32, 3)), *parts, layers.Dense(8, bias_initializer="random_normal")]
+    ).save(file)
+    types = set()
+
+    class Watcher(keras.callbacks.Callback):
+        def on_train_begin(self, logs=None):
+            inside = nested_layers(self.model.embedder)
+            types.update(layer.compute_dtype for layer in inside if hasattr(layer, "kernel"))
+
+    settings = {"data": prepared, "batch_size": 16, "validation_people": 0, "xla": False}
+    settings |= {setting: file, "precision": "mixed_bfloat16", "stop_at_step": 1}
+    lf.train(**settings, run_dir=tmp_path / "run", callbacks=[Watcher()])
+    assert types == {"bfloat16"}
 
 
 @pytest.mark.slow
@@ -262,7 +284,7 @@ def test_crops_whose_photos_are_gone_are_refused_if_aligning_moves_the_face(
 
     monkeypatch.setattr(Cropper, "crop", crop)
     with contextlib.nullcontext() if aligned else pytest.raises(lf.LfaceError, match="`detector"):
-        Framing(112, b"YuNet").check("data", PreparedData(prepared))
+        TrainingAligner(112, b"YuNet").check("data", PreparedData(prepared))
 
 
 @pytest.mark.slow
