@@ -40,14 +40,14 @@ from lface_tf.threads import map_ahead
 Embed = Callable[[np.ndarray], np.ndarray]
 
 # The FMRs at which IJB's TAR is given, by the name of their column.
-TAR_FMRS = {f"tar_at_1e-{power:02d}": float(f"1e-{power}") for power in range(6, 0, -1)}
+TAR_COLUMNS = {f"tar_at_1e-{power:02d}": float(f"1e-{power}") for power in range(6, 0, -1)}
 TITLES = {
     "accuracy": "Accuracy",
     "std": "STD of races",
     "fmr": "FMR",
     "fnmr": "FNMR",
     "worst_fmr": "Worst race's FMR",
-    **{name: f"TAR at 1e-{name[-1]}" for name in TAR_FMRS},
+    **{name: f"TAR at 1e-{name[-1]}" for name in TAR_COLUMNS},
 }
 _FOLDS = 10
 # InsightFace tries these thresholds on the squared distance between two unit embeddings.
@@ -67,7 +67,7 @@ class BenchmarkRow:
         threshold: the cosine above which a pair is accepted, which all the races share.
         fmr, fnmr: the error rates at that threshold.
         worst_group, worst_fmr: the race with the highest FMR at that threshold, and that FMR.
-        tars: IJB's true accept rates, by the names in `TAR_FMRS`.
+        tars: IJB's true accept rates, by the names in `TAR_COLUMNS`.
     """
 
     benchmark: str
@@ -87,7 +87,7 @@ class BenchmarkRow:
     def cells(self) -> dict[str, object]:
         """The row by the columns of `benchmarks.csv`."""
         cells = {name: value for name, value in vars(self).items() if name != "tars"}
-        return cells | {name: self.tars.get(name) for name in TAR_FMRS}
+        return cells | {name: self.tars.get(name) for name in TAR_COLUMNS}
 
     def headlines(self) -> dict[str, float]:
         """The figures that a paper would print."""
@@ -254,7 +254,7 @@ def benchmarks_text(rows: Sequence[BenchmarkRow]) -> str:
                 f"is their mean. FMR and FNMR are at one shared threshold, {row.threshold:.4f}, "
                 f"which accepts {errors} of strangers.{worst if row.worst_fmr else ''}"
             )
-        if row.tars and row.impostor < 1 / min(TAR_FMRS.values()):
+        if row.tars and row.impostor < 1 / min(TAR_COLUMNS.values()):
             notes.append(
                 f"{row.benchmark} has {text.counted(row.impostor, 'impostor pair')}, so it cannot "
                 f"measure an FMR below {text.one_in(1 / row.impostor)}."
@@ -405,7 +405,7 @@ def _score_templates(name: str, lists: IjbLists, batches: Iterable[np.ndarray]) 
     fmrs, tars, _ = roc_curve(lists.same, _cosines(_templates(lists, batches), lists.pairs))
     # As InsightFace does, take the ROC's nearest point, even if its FMR is above the target.
     fmrs, tars = fmrs[::-1], tars[::-1]
-    nearest = {key: float(tars[np.abs(fmrs - fmr).argmin()]) for key, fmr in TAR_FMRS.items()}
+    nearest = {key: float(tars[np.abs(fmrs - fmr).argmin()]) for key, fmr in TAR_COLUMNS.items()}
     genuine = int(lists.same.sum())
     return BenchmarkRow(name, "", genuine, len(lists.same) - genuine, tars=nearest)
 

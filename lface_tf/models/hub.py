@@ -85,7 +85,7 @@ def read_detector(source: str | Path) -> bytes | None:
 
     path = locate(str(source), DETECTORS)
     content = check_detector(path)
-    if named := recognised(digest_of(path)):
+    if named := recognised(file_sha256(path)):
         _log.info(named.terms)
     return content
 
@@ -113,7 +113,7 @@ def recognised(digest: str) -> PublishedModel | None:
     return next((n for n in (EMBEDDERS | DETECTORS).values() if n.sha256 == digest), None)
 
 
-def digest_of(path: Path) -> str:
+def file_sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -144,7 +144,7 @@ def _download_named(source: str, named: PublishedModel) -> Path:
         path = _download(source, _Address(named.repository, named.revision, named.file))
     except DownloadError:  # A mirror, or a cache with no network, may have only the main branch.
         path = _download(source, _Address(named.repository, "main", named.file))
-    if digest_of(path) != named.sha256:
+    if file_sha256(path) != named.sha256:
         raise LfaceError(
             f"{named.file} is not the file that was tested: its SHA-256 should be "
             f"{named.sha256}. Delete {path.resolve()} and try again."

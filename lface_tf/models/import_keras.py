@@ -89,7 +89,7 @@ def convert_keras(
         alignment=alignment,
         name=path.stem,
         fingerprint=fingerprint.hexdigest()[:16],
-        source_sha256=hub.digest_of(path),
+        source_sha256=hub.file_sha256(path),
         network_sha256=hashlib.sha256(content).hexdigest(),
         scaling=chosen.name,
         channels=channels,

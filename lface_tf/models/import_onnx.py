@@ -40,7 +40,7 @@ def convert_onnx(
 
     If `aligns` is None, faces are aligned unless it is our own export of a model that aligned none.
     """
-    digest, content = hub.digest_of(path), source.SerializeToString()
+    digest, content = hub.file_sha256(path), source.SerializeToString()
     takes, named = Input.of(source, convention), hub.recognised(digest)
     our_alignment = {entry.key: entry.value for entry in source.metadata_props}.get(
         ONNX_ALIGNMENT_KEY

@@ -38,6 +38,7 @@ from lface_tf.data.prepared import PreparedData, is_prepared
 from lface_tf.errors import STATUS, LfaceError
 from lface_tf.formats.folders import list_folder
 from lface_tf.models.embed import embed
+from lface_tf.models.hub import file_sha256
 from lface_tf.models.model import load_model
 from lface_tf.options import check_inputs, command
 from lface_tf.runtime import THREAD_VARIABLES, end_with, start_tensorflow
@@ -415,8 +416,7 @@ def _content(setting: str, path: Path) -> object:
         return [(name, (path / name).stat().st_size) for name in list_folder(path).paths]
     if not path.exists():
         raise LfaceError(f"`{setting}`: {path} does not exist.")
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return file_sha256(path)
 
 
 def _digest(*parts: object) -> str:

@@ -18,7 +18,7 @@ from samples import read_metrics, read_rows, save_embeddings, write
 
 import lface_tf as lf
 from lface_tf.audit import benchmarks
-from lface_tf.audit.benchmarks import TAR_FMRS, headline_figures, read_benchmarks
+from lface_tf.audit.benchmarks import TAR_COLUMNS, headline_figures, read_benchmarks
 from lface_tf.errors import LfaceError
 from lface_tf.formats.embeddings import Embeddings
 
@@ -109,7 +109,7 @@ def naive_tars(people, vectors):
     corners = [(labels[:n].count(0) / labels.count(0), sum(labels[:n]) / people) for n in ends]
     return {
         name: min(corners, key=lambda corner: (abs(corner[0] - fmr), -corner[1]))[1]
-        for name, fmr in TAR_FMRS.items()
+        for name, fmr in TAR_COLUMNS.items()
     }
 
 

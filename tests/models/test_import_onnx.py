@@ -289,7 +289,7 @@ def test_named_models_are_downloaded_and_pinned(stand_in, lface, refused, tmp_pa
     assert f"its SHA-256 should be {sface.sha256}" in refused(*command)
 
     for names, name in ((hub.EMBEDDERS, "sface"), (hub.DETECTORS, "yunet")):
-        pinned = dataclasses.replace(names[name], sha256=hub.digest_of(made[name]))
+        pinned = dataclasses.replace(names[name], sha256=hub.file_sha256(made[name]))
         monkeypatch.setitem(names, name, pinned)
     said = lface(*command)
     assert said.count("Apache 2.0") == said.count("WIDER FACE") == 1
@@ -329,4 +329,4 @@ def test_a_detector_is_taken_only_if_it_translates(tmp_path):
 
 def test_the_pinned_hashes_are_those_of_the_real_files(reference):
     for named in (hub.EMBEDDERS | hub.DETECTORS).values():
-        assert hub.digest_of(reference / "models" / named.file) == named.sha256
+        assert hub.file_sha256(reference / "models" / named.file) == named.sha256
