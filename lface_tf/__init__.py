@@ -15,7 +15,7 @@ _MODULES = {
     "CIFP": "heads.baselines",
     "Calibration": "calibration.calibration",
     "CosFace": "heads.baselines",
-    "FaceModel": "heads.model",
+    "FaceModel": "heads.face_model",
     "FairClassMargin": "heads.labellessface",
     "FavoritismCallback": "heads.callback",
     "Gallery": "gallery.gallery",
@@ -61,11 +61,11 @@ if TYPE_CHECKING:  # For editors and mypy. A test keeps it equal to the table.
     from lface_tf.heads.baselines import MagFace as MagFace
     from lface_tf.heads.baselines import MixFairFace as MixFairFace
     from lface_tf.heads.callback import FavoritismCallback as FavoritismCallback
+    from lface_tf.heads.face_model import FaceModel as FaceModel
     from lface_tf.heads.labellessface import FairClassMargin as FairClassMargin
     from lface_tf.heads.labellessface import LookalikeMargin as LookalikeMargin
     from lface_tf.heads.lookalike import LookalikePenalty as LookalikePenalty
     from lface_tf.heads.lookalike import Penalty as Penalty
-    from lface_tf.heads.model import FaceModel as FaceModel
     from lface_tf.heads.registry import register_head as register_head
     from lface_tf.metrics.templates import Templates as Templates
     from lface_tf.models.embed import embed as embed

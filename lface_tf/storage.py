@@ -40,11 +40,11 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 PARTIAL = ".partial-"
 _LOCK = "lock"
 _log = logging.getLogger(__name__)
-_WITHIN = 4096
+_SIGNATURE_BYTES = 4096
 CROP_SOFTWARE = "lface crop"
 # An array may unpack to the greater of these. Real embeddings hardly compress.
 MAX_EXPANSION = 20
-ANY_FILE_MAY_HOLD = 64 * 2**20
+ALWAYS_ALLOWED_BYTES = 64 * 2**20
 _MODEL_MARKS = ("run.json", "model.json", "saved_model.pb", "[0-9]*/saved_model.pb")
 _MODEL_PARTS = frozenset({"checkpoints", "records", "variables", "assets", "assets.extra"})
 
@@ -230,7 +230,7 @@ class Arrays:
     def __init__(self, path: Path, archive: zipfile.ZipFile) -> None:
         self.path, self._archive = path, archive
         self._members = {item.filename.removesuffix(".npy"): item for item in archive.infolist()}
-        self._limit = max(ANY_FILE_MAY_HOLD, MAX_EXPANSION * path.stat().st_size)
+        self._limit = max(ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * path.stat().st_size)
         self.names = list(self._members)
 
     def __getitem__(self, name: str) -> np.ndarray:
@@ -256,9 +256,9 @@ class Arrays:
             shape, _, kind = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(
                 file
             )
-            # The sides of an empty array count too: a sum along another would allocate them.
+            # A shape of (0, 10**12) stores nothing, but a sum over its rows makes 10**12 values.
             if math.prod(filter(None, shape)) * (kind.itemsize or 1) > (
-                member.file_size if all(shape) else ANY_FILE_MAY_HOLD
+                member.file_size if all(shape) else ALWAYS_ALLOWED_BYTES
             ):
                 raise ValueError(f"it is too short for its shape, {shape}")
             file.seek(0)
@@ -343,23 +343,25 @@ def own_files(folder: Path, kind: str) -> list[str]:
         return []
     if not folder.is_dir():
         raise LfaceError(f"{folder} is a file; give a folder.")
-    patterns = {re.compile(name.replace(".", r"\.")): sign for name, sign in _FOLDERS[kind].items()}
+    patterns = {re.compile(name.replace(".", r"\.")): mark for name, mark in _FOLDERS[kind].items()}
     ours = {name.partition("/")[0] for name in _FOLDERS[kind] if "/" in name}
     names = []
     for path in sorted(folder.iterdir()):
         deeper = path.name in ours and path.is_dir() and not path.is_symlink()
         names += [f"{path.name}/{name}" for name in files_in(path)] if deeper else [path.name]
-    signed = {n: sign for n in names for pattern, sign in patterns.items() if pattern.fullmatch(n)}
+    matching = {
+        n: mark for n in names for pattern, mark in patterns.items() if pattern.fullmatch(n)
+    }
     # Where every file has a signature, two of them vouch for a folder whose marker was deleted.
-    vouched = marker_of(kind) in signed or (len(signed) > 1 and all(_FOLDERS[kind].values()))
-    vouched |= "benchmarks.csv" in signed  # An evaluation of benchmarks alone has no other file.
-    for name, signature in signed.items():
+    is_ours = marker_of(kind) in matching or (len(matching) > 1 and all(_FOLDERS[kind].values()))
+    is_ours |= "benchmarks.csv" in matching  # An evaluation of benchmarks alone has no other file.
+    for name, signature in matching.items():
         path = folder / name
-        if not vouched or path.is_symlink() or not _has_signature(path, signature):
+        if not is_ours or path.is_symlink() or not _has_signature(path, signature):
             raise not_ours(path, kind)
-    lists = [(folder / name).read_bytes() for name in signed if name.endswith(".txt")]
+    lists = [(folder / name).read_bytes() for name in matching if name.endswith(".txt")]
     listed = {f"set_aside/{os.fsdecode(line[2:])}" for text in lists for line in text.splitlines()}
-    return [name for name in signed if name in listed or not name.startswith("set_aside/")]
+    return [name for name in matching if name in listed or not name.startswith("set_aside/")]
 
 
 def marker_of(kind: str) -> str:
@@ -377,8 +379,8 @@ def _has_signature(path: Path, signature: bytes) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        head = file.read(_WITHIN)
-        file.seek(max(len(head), file.seek(0, os.SEEK_END) - _WITHIN))
+        head = file.read(_SIGNATURE_BYTES)
+        file.seek(max(len(head), file.seek(0, os.SEEK_END) - _SIGNATURE_BYTES))
         return bool(re.search(signature, head + file.read()))
 
 

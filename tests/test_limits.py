@@ -19,7 +19,7 @@ def test_the_table_of_limits_has_the_codes_values():
         "A folder's depth": [folders.MAX_DEPTH],
         "A line of text": [lines.MAX_LINE],
         "Flagfiles that include others": [flags.MAX_INCLUDES],
-        "An array in an `.npz`": [storage.MAX_EXPANSION, storage.ANY_FILE_MAY_HOLD >> 20],
+        "An array in an `.npz`": [storage.MAX_EXPANSION, storage.ALWAYS_ALLOWED_BYTES >> 20],
         "A WebDataset shard": [archives.MAX_EXPANSION],
         "An InsightFace `.bin`": [archives.MAX_PAIRS, archives.MAX_REPETITION],
         "An imported model": [networks.MAX_BYTES >> 20, networks.MAX_KERAS_BYTES >> 30],

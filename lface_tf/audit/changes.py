@@ -125,12 +125,12 @@ def compared_summaries(audits: list[StoredAudit]) -> dict[str, Summary]:
     return {name: figure for name, figure in SUMMARIES.items() if is_compared(figure)}
 
 
-def over_seeds(seeds: list[Estimate]) -> dict[str, Any]:
+def over_seeds(estimates: list[Estimate]) -> dict[str, Any]:
     """One figure of an entry. The interval is that of its mean, from resampling people."""
-    runs, mean = Runs.of(*seeds), _mean(seeds)
+    runs, mean = Runs.of(*estimates), _mean(estimates)
     return {
         "mean": float(mean),
-        "seed_std": float(runs.values.std(ddof=1)) if len(seeds) > 1 else math.nan,
+        "seed_std": float(runs.values.std(ddof=1)) if len(estimates) > 1 else math.nan,
         "seeds": runs.values.tolist(),
         "interval": (mean.low, mean.high),
     }
@@ -174,7 +174,7 @@ def _everyones_changes(baseline: Entry, other: Entry) -> Iterator[RateChange]:
     for rate, key in keys.items():
         sides = [[seed.estimate(key) for seed in entry.seeds] for entry in (baseline, other)]
         if rate != "worst_tenth" or all(seed.known for side in sides for seed in side):
-            yield _change(None, "everyone", rate, sides, *_size(counts, rate))
+            yield _change(None, "everyone", rate, sides, *_sample_size(counts, rate))
 
 
 def _listed_changes(baseline: Entry, other: Entry) -> Iterator[RateChange]:
@@ -189,9 +189,9 @@ def _listed_changes(baseline: Entry, other: Entry) -> Iterator[RateChange]:
                 [seed.group_rate(name, rate) for seed in entry.seeds] for entry in (baseline, other)
             ]
             counts = new.content["groups"].get(name) or _counts_of(row)
-            people, unseen, enough = _size(counts, rate)
+            people, unseen, enough = _sample_size(counts, rate)
             if row["kind"] == "lookalikes":  # Their neighbourhoods are drawn from everyone.
-                unseen = _size(new.content, rate)[1]
+                unseen = _sample_size(new.content, rate)[1]
             flags = [audit.rows.get(name, {}).get(f"{rate}_enough_data") for audit in (old, new)]
             enough = enough if flags == [None, None] else any(flags)
             yield _change(name, row["kind"], rate, sides, people, unseen, enough)
@@ -291,8 +291,8 @@ def _paired(before: list[Estimate], after: list[Estimate], relative: bool = Fals
     return paired_difference(first, second, relative=relative)
 
 
-def _mean(seeds: list[Estimate]) -> Estimate:
-    runs = Runs.of(*seeds)
+def _mean(estimates: list[Estimate]) -> Estimate:
+    runs = Runs.of(*estimates)
     mean = float(runs.values.mean())
     return Estimate(mean, interval=interval_around(mean, runs.replicates.mean(axis=0)))
 
@@ -313,8 +313,8 @@ def _counts_of(row: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _size(counts: dict[str, Any], rate: str) -> tuple[int, float, bool]:
-    """The people behind a rate, what they could have failed to show, and whether they suffice."""
+def _sample_size(counts: dict[str, Any], rate: str) -> tuple[int, float, bool]:
+    """The people behind a rate, the highest rate that could show no error, and if they suffice."""
     people, genuine = counts["people"], counts["genuine"]
     if rate == "fmr":
         trials = people or counts["impostor"]

@@ -222,7 +222,7 @@ def _scaled(rate: Measurement, over: np.ndarray) -> Measurement:
     return Measurement(ScaledEvidence(rate.counts, float(over[0])), rate.values / over)
 
 
-class Neighbourhood(NamedTuple):
+class NeighbourhoodRates(NamedTuple):
     """Its rates, and the number of the found group that holds most of it, if one does."""
 
     fmr: float
@@ -285,7 +285,7 @@ class Lookalikes:
     photos: int = 0
     impostor: int = 0
     groups: list[FoundGroup] = dataclasses.field(default_factory=list)
-    neighbourhoods: list[Neighbourhood] = dataclasses.field(default_factory=list)
+    neighbourhoods: list[NeighbourhoodRates] = dataclasses.field(default_factory=list)
 
     @classmethod
     def unknown(cls, reason: str) -> "Lookalikes":
@@ -300,6 +300,7 @@ class Neighbourhoods:
     Attributes:
         threshold: the audit's.
         rows: each face's place among the audit's present images.
+        looks: a unit vector of each face's broad appearance, by which neighbours are found.
         measured: the faces whose pairs count: no copy, and not too many of one person.
         masks: each neighbourhood's measured faces.
         tails: each neighbourhood's highest impostor pairs.
@@ -345,12 +346,12 @@ def draw_neighbourhoods(
         # Taking the pairs that are not listed would put this row on other pairs than the rest.
         return "a list has too few pairs of look-alikes, so audit all pairs of the photos"
     embeddings, generator = unit(dataset.embedded.vectors), np.random.default_rng(seed)
-    copies, people = dataset.copies.of_anyone, dataset.ids[dataset.present]
-    turns = generator.permutation(people.max() + 1)[people]
-    rows = np.lexsort((sort_keys(embeddings), copies, turns))
+    is_copy, people = dataset.copies.of_anyone, dataset.ids[dataset.present]
+    random_rank = generator.permutation(people.max() + 1)[people]
+    rows = np.lexsort((sort_keys(embeddings), is_copy, random_rank))
     measured = np.zeros(len(rows), bool)
-    measured[first_of_each(turns[rows], _PHOTOS_EACH)[:_MOST_PHOTOS]] = True
-    measured &= ~copies[rows]
+    measured[first_of_each(random_rank[rows], _PHOTOS_EACH)[:_MOST_PHOTOS]] = True
+    measured &= ~is_copy[rows]
     people, features = people[rows], dataset.embedded.features
     if measured.sum() < _FEWEST_PHOTOS or len(np.unique(people[measured])) < _FEWEST_PEOPLE:
         return f"it takes {_FEWEST_PHOTOS} distinct photos of {_FEWEST_PEOPLE} people or more"
@@ -370,13 +371,13 @@ def measure_lookalikes(
     dataset: AuditSet,
     performance: Performance,
     target: float,
-    for_target: float,
+    overall_threshold: float,
     bootstrap: Bootstrap,
 ) -> Lookalikes:
-    """`for_target` is the threshold at which everyone's FMR is `target`."""
+    """`overall_threshold` is the threshold at which everyone's FMR is `target`."""
     fmrs, fnmrs = neighbourhoods.fmr, neighbourhoods.fnmr
     threshold, cost = _threshold_and_cost(
-        neighbourhoods.tails, dataset, target, for_target, bootstrap
+        neighbourhoods.tails, dataset, target, overall_threshold, bootstrap
     )
     return Lookalikes(
         fmr=_estimate(fmrs),
@@ -392,7 +393,7 @@ def measure_lookalikes(
             for group in neighbourhoods.found
         ],
         neighbourhoods=[
-            Neighbourhood(matches.rate, refusals.rate, _group_of(mask, neighbourhoods))
+            NeighbourhoodRates(matches.rate, refusals.rate, _group_of(mask, neighbourhoods))
             for matches, refusals, mask in zip(
                 fmrs.each, fnmrs.each, neighbourhoods.masks, strict=True
             )
@@ -436,14 +437,18 @@ def _estimate(evidence: RateEvidence | LookalikeEvidence, over: float = 1) -> Es
 
 
 def _threshold_and_cost(
-    tails: list[Tail], dataset: AuditSet, target: float, for_target: float, bootstrap: Bootstrap
+    tails: list[Tail],
+    dataset: AuditSet,
+    target: float,
+    overall_threshold: float,
+    bootstrap: Bootstrap,
 ) -> tuple[Estimate, Estimate]:
     """The threshold that holds the look-alikes to the target, and everyone's FNMR at it."""
     if not allowed_errors(target, np.median([tail.impostors for tail in tails])):
         reason = "a neighbourhood has too few impostor pairs for the target"
         return Estimate(math.nan, reason=reason), Estimate(math.nan, reason=reason)
-    copies = np.array(list(bootstrap.draws()), np.float32).T
-    known = copies[: len(tails[0].photos)]
+    draw_counts = np.array(list(bootstrap.draws()), np.float32).T
+    known = draw_counts[: len(tails[0].photos)]
     each = np.array([tail.resampled_thresholds(target, known) for tail in tails])
     # A replicate draws the neighbourhoods anew, as well as the people.
     picks = np.random.default_rng(bootstrap.seed).integers(len(tails), size=each.shape)
@@ -452,9 +457,9 @@ def _threshold_and_cost(
     if len(thresholds) > 1:
         # Resampling adds noise to every neighbourhood, which would lift a high percentile.
         thresholds[1:] += thresholds[0] - np.median(thresholds[1:])
-    thresholds = np.maximum(thresholds, for_target)
+    thresholds = np.maximum(thresholds, overall_threshold)
     genuine, lost, fnmrs = dataset.trials.genuine, dataset.lost(None), []
-    for threshold, resample in zip(thresholds, copies.T.astype(np.float64), strict=True):
+    for threshold, resample in zip(thresholds, draw_counts.T.astype(np.float64), strict=True):
         weights = resample[genuine.a]
         refused = weights[genuine.scores <= np.float32(threshold)].sum()
         fnmrs.append((refused + resample @ lost) / (weights.sum() + resample @ lost or math.nan))

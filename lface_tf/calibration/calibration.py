@@ -19,7 +19,7 @@ import numpy as np
 
 from lface_tf import migrations
 from lface_tf.calibration.formulas import Formula
-from lface_tf.calibration.linking import Linking, one_photo_each
+from lface_tf.calibration.linking import LinkSummary, one_photo_each
 from lface_tf.calibration.methods import METHODS, CalibrationMethod
 from lface_tf.errors import LfaceError
 from lface_tf.metrics.templates import Templates, unit
@@ -85,7 +85,7 @@ class Calibration:
     curve: np.ndarray | None = dataclasses.field(default=None, repr=False)
     threshold_for: str = "everyone"
     headroom: float = 0.0
-    linking: Linking | None = None
+    linking: LinkSummary | None = None
     other_names: list[str] = dataclasses.field(default_factory=list, repr=False)
     margin: float = 0.0
     genuine: int = 0
@@ -342,7 +342,7 @@ class Calibration:
                 formula = method.load(header.pop("method"), arrays)
                 curve = arrays["curve"] if "curve" in arrays.names else None
                 linked = header.pop("linking", None)
-                linking = Linking(**linked) if linked else None
+                linking = LinkSummary(**linked) if linked else None
                 loaded = cls(formula, **header, curve=curve, linking=linking)
                 loaded._check_undamaged()
             except (TypeError, ValueError, LookupError, ArithmeticError, AttributeError) as error:

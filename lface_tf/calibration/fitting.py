@@ -25,10 +25,10 @@ from lface_tf.calibration.formulas import (
     looks_of,
 )
 from lface_tf.calibration.linking import (
-    MOST_PHOTOS,
-    Linking,
+    PHOTOS_PER_VISITOR,
+    LinkSummary,
     disagreement,
-    find_crowds,
+    find_merged_people,
     in_mixed_folders,
     kept_photos,
     link,
@@ -69,7 +69,7 @@ class FittedCohort:
     formula: Formula
     templates: Templates
     everyone: EveryonesThreshold
-    linking: Linking | None
+    linking: LinkSummary | None
 
     def lookalikes_threshold(self, fmr: float) -> tuple[float, float]:
         """Returns the threshold for look-alikes, and the margin that it includes."""
@@ -133,7 +133,7 @@ def fit_cohort(
         )
     if nameless + repeats > _UNRELIABLE_NAMES * count:
         return _fit_log(fit, faces, nameless, fmr, strictly)
-    linking = Linking.of(faces.people, merged, nameless) if nameless or repeats else None
+    linking = LinkSummary.of(faces.people, merged, nameless) if nameless or repeats else None
     return _fit(fit, _with_people(faces, merged), fmr, linking)
 
 
@@ -144,14 +144,14 @@ def _fit_log(
     links = link(faces.embeddings, faces.people)
     rows = kept_photos(links.usual)
     linked = links.strict if strictly else links.usual
-    crowd = faces.people[find_crowds(faces.embeddings, linked)]
-    if len(np.unique(crowd)) > MOST_PHOTOS:
+    crowd = faces.people[find_merged_people(faces.embeddings, linked)]
+    if len(np.unique(crowd)) > PHOTOS_PER_VISITOR:
         raise LfaceError(
             f"{len(crowd):,} photos pass for one visitor, but seem to be of several people whom "
             "the model cannot tell apart. A threshold set without their names would not protect "
             "them. Give each person a folder."
         )
-    linking = Linking.of(faces.people, linked, nameless)
+    linking = LinkSummary.of(faces.people, linked, nameless)
     fitted = _fit(fit, _with_people(faces, linked).take(rows), fmr, linking)
 
     checked = np.random.default_rng(0).permutation(len(rows))[:_CHECKED_PHOTOS]
@@ -168,11 +168,11 @@ def _fit_log(
         "A folder for each person would settle it.",
         reason,
     )
-    linking = Linking.of(faces.people, links.strict, nameless, reason)
+    linking = LinkSummary.of(faces.people, links.strict, nameless, reason)
     return _fit(fit, _with_people(faces, links.strict).take(rows), fmr, linking)
 
 
-def _fit(fit: Fit, faces: CohortSample, fmr: float, linking: Linking | None) -> FittedCohort:
+def _fit(fit: Fit, faces: CohortSample, fmr: float, linking: LinkSummary | None) -> FittedCohort:
     try:
         _check_people(faces)
         check_supports(faces.people, fmr)

@@ -2,8 +2,8 @@
 
 Plain cosines would link strangers of a small group that the model packs close together. So photos
 are compared in a `LinkSpace`, after a mild whitening and less how crowded their surroundings are.
-Two photos are linked when they score above a bar. A bar is a number of standard deviations above
-the median score of strangers, so that one bar suits any model.
+Two photos are linked when they score above a cutoff. A cutoff is a number of standard deviations
+above the median score of strangers, so that one cutoff suits any model.
 
 People are numbered from 0 throughout, with one number for each photo.
 """
@@ -20,14 +20,14 @@ from lface_tf.calibration.formulas import NUMPY, chunks, largest, median_and_dev
 from lface_tf.metrics.pairs import first_of_each
 from lface_tf.metrics.templates import unit
 
-# The bars. Two names are merged only at the first, which is far above any look-alike.
+# The cutoffs. Two names are merged only at the first, which is far above any look-alike.
 _SURE, _STRICT, _USUAL, _LOOSE = 7.0, 5.8, 5.1, 4.4
-# The links are clear if this share of them pass the sure bar.
+# The links are clear if this share of them pass the sure cutoff.
 _CLEAR_SHARE = 0.25
 # The links are trusted if strict ones give at most this many times the FMR that loose ones give.
 _MOST_DISAGREEMENT = 1.6
 # Someone with more photos than this is a frequent visitor, and only this many of them count.
-MOST_PHOTOS = 20
+PHOTOS_PER_VISITOR = 20
 # A frequent visitor keeps their loose links if over this share of those photos are strictly linked.
 _STRICT_SHARE = 0.8
 # The space is fitted to a sample of this many photos, and then again to the people found in it.
@@ -37,7 +37,7 @@ _FEWEST_PEOPLE = 5
 
 
 class Links(NamedTuple):
-    """Each photo's person by three bars. Each bar joins some of the people of the one before.
+    """Each photo's person by three cutoffs. Each cutoff joins some of the people of the one before.
 
     Strict links leave genuine pairs among the impostors, so an FMR comes out too high. Loose links
     take false matches for one person, so it comes out too low.
@@ -96,7 +96,7 @@ def first_photos(people: np.ndarray) -> np.ndarray:
     return np.unique(people, return_index=True)[1]
 
 
-def kept_photos(people: np.ndarray, most: int = MOST_PHOTOS) -> np.ndarray:
+def kept_photos(people: np.ndarray, most: int = PHOTOS_PER_VISITOR) -> np.ndarray:
     """The rows of at most `most` photos of each person, drawn at random."""
     shuffled = np.random.default_rng(0).permutation(len(people))
     return np.sort(shuffled[first_of_each(people[shuffled], most)])
@@ -113,7 +113,7 @@ def disagreement(strict_fmr: float, loose_fmr: float) -> str:
 
 
 @dataclasses.dataclass(frozen=True)
-class Linking:
+class LinkSummary:
     """The counts of what a calibration took for one person, beyond what its cohort's names said.
 
     Attributes:
@@ -134,7 +134,7 @@ class Linking:
     @classmethod
     def of(
         cls, before: np.ndarray, after: np.ndarray, nameless: int, distrust: str = ""
-    ) -> Linking:
+    ) -> LinkSummary:
         parts = np.bincount(after[first_photos(before)])
         photos = np.bincount(after)[parts > 1]
         return cls(
@@ -164,9 +164,9 @@ class Linking:
 # those under the second do not match, and those over the third match clearly.
 _AS_STRANGERS, _NO_MATCH, _CLEAR_MATCH = 0.25, 1.0, 3.0
 _JUDGED_PHOTOS, _RANDOM_PAIRS = 50, 10_000
-# A visitor is a crowd if their photos' mean cosine is this many standard deviations under a usual
-# visitor's, and also this share of the way down to the cosine of strangers.
-_CROWD_DEVIATIONS, _CROWD_WAY = 2.5, 0.25
+# A visitor is really several people if their photos' mean cosine is this many standard deviations
+# under a usual visitor's, and also this share of the way down to the cosine of strangers.
+_MERGED_DEVIATIONS, _MERGED_SHARE = 2.5, 0.25
 
 
 def in_mixed_folders(embeddings: np.ndarray, people: np.ndarray) -> np.ndarray:
@@ -184,8 +184,8 @@ def in_mixed_folders(embeddings: np.ndarray, people: np.ndarray) -> np.ndarray:
     if sizes.max() < 3 or not len(across):
         return mixed
     median, deviation = median_and_deviation(across)
-    bars = np.array([_AS_STRANGERS, _NO_MATCH, _CLEAR_MATCH])
-    as_strangers, no_match, clear_match = median + bars * deviation
+    cutoffs = np.array([_AS_STRANGERS, _NO_MATCH, _CLEAR_MATCH])
+    as_strangers, no_match, clear_match = median + cutoffs * deviation
 
     shuffled = generator.permutation(len(people))
     by_name = np.split(shuffled[np.argsort(people[shuffled], kind="stable")], np.cumsum(sizes)[:-1])
@@ -198,28 +198,28 @@ def in_mixed_folders(embeddings: np.ndarray, people: np.ndarray) -> np.ndarray:
         lows[name], medians[name], highs[name] = within[places]
     typical = np.nanmedian(medians)
     if typical < as_strangers or (typical < no_match and np.nanmedian(highs) > clear_match):
-        return ~mixed
+        return np.ones(len(people), bool)
     if typical < clear_match and np.count_nonzero(sizes > 1) >= _FEWEST_PEOPLE:
         return mixed
     return ((sizes >= 5) & (lows < no_match))[people]
 
 
-def find_crowds(embeddings: np.ndarray, people: np.ndarray) -> np.ndarray:
+def find_merged_people(embeddings: np.ndarray, people: np.ndarray) -> np.ndarray:
     """Marks the photos of any frequent visitor whose photos are far less alike than others' are.
 
     People whom the model cannot tell apart get linked into one, which hides their false matches.
     It can tell only where over 20 people came twice. `embeddings` are unit vectors.
     """
     photos = np.bincount(people)
-    if np.count_nonzero(photos > 1) <= MOST_PHOTOS:
+    if np.count_nonzero(photos > 1) <= PHOTOS_PER_VISITOR:
         return np.zeros(len(people), bool)
     sums = np.zeros((len(photos), embeddings.shape[1]))
     np.add.at(sums, people, embeddings)
     within = ((sums**2).sum(axis=1) - photos) / np.maximum(photos * (photos - 1), 1)
     usual, deviation = median_and_deviation(within[photos > 1])
     across = np.sum((sums / np.maximum(photos, 1)[:, None]).mean(axis=0) ** 2)
-    bar = usual - max(_CROWD_DEVIATIONS * deviation, _CROWD_WAY * (usual - across))
-    return ((photos > MOST_PHOTOS) & (within < bar))[people]
+    least_cosine = usual - max(_MERGED_DEVIATIONS * deviation, _MERGED_SHARE * (usual - across))
+    return ((photos > PHOTOS_PER_VISITOR) & (within < least_cosine))[people]
 
 
 def _of_frequent_visitors(strict: np.ndarray, loose: np.ndarray) -> np.ndarray:
@@ -229,7 +229,7 @@ def _of_frequent_visitors(strict: np.ndarray, loose: np.ndarray) -> np.ndarray:
     """
     surely = np.zeros(loose.max() + 1)
     np.maximum.at(surely, loose, np.bincount(strict)[strict])
-    return ((surely > MOST_PHOTOS) & (surely > _STRICT_SHARE * np.bincount(loose)))[loose]
+    return ((surely > PHOTOS_PER_VISITOR) & (surely > _STRICT_SHARE * np.bincount(loose)))[loose]
 
 
 # The scores that photos are linked by
@@ -240,8 +240,8 @@ _NEAREST, _SKIPPED = 13, 3
 _MANY_PEOPLE = 300
 _SAMPLED_PAIRS = 200_000
 # Two upper quantiles of a face's scores, and where a standard normal distribution has them.
-_UPPER, _UPPER_DEVIATIONS = (0.66, 0.82), (0.412, 0.915)
-# Real models' upper tails are a little wider than their lower halves, and the bars allow for that.
+_TAIL_QUANTILES, _TAIL_DEVIATIONS = (0.66, 0.82), (0.412, 0.915)
+# Real models' upper tails are a little wider than their lower halves. The cutoffs allow for it.
 _TAIL_SLACK = 0.75
 
 
@@ -281,7 +281,7 @@ class LinkSpace:
 
 @dataclasses.dataclass(frozen=True)
 class LinkScale:
-    """Turns a bar into a score. It describes strangers' scores after Fisher's transform.
+    """Turns a cutoff into a score. It describes strangers' scores after Fisher's transform.
 
     `deviation` is that of their lower half, which repeat visitors do not reach. Where the people
     form groups that never match across, that half says nothing of the scores within a group. So
@@ -299,14 +299,14 @@ class LinkScale:
         scores = vectors[rows] @ vectors.T - offsets[rows, None] / 2 - offsets / 2
         others = np.arange(len(vectors))[rows, None] != np.arange(len(vectors))
         scores = np.arctanh(np.clip(scores[others], -0.999, 0.999)).reshape(len(scores), -1)
-        near, far = np.quantile(scores, _UPPER, axis=1)
-        tail_deviation = np.median(far - near) / np.ptp(_UPPER_DEVIATIONS)
-        tail_centre = np.median(near) - _UPPER_DEVIATIONS[0] * tail_deviation
+        near, far = np.quantile(scores, _TAIL_QUANTILES, axis=1)
+        tail_deviation = np.median(far - near) / np.ptp(_TAIL_DEVIATIONS)
+        tail_centre = np.median(near) - _TAIL_DEVIATIONS[0] * tail_deviation
         return cls(*median_and_deviation(scores), tail_centre, tail_deviation)
 
-    def score(self, bar: float) -> float:
-        by_lower_half = self.median + bar * self.deviation
-        by_tail = self.tail_centre + _TAIL_SLACK * bar * self.tail_deviation
+    def score(self, cutoff: float) -> float:
+        by_lower_half = self.median + cutoff * self.deviation
+        by_tail = self.tail_centre + _TAIL_SLACK * cutoff * self.tail_deviation
         return float(np.tanh(max(by_lower_half, by_tail)))
 
 
@@ -318,15 +318,15 @@ def _fit_space(embeddings: np.ndarray) -> LinkSpace | None:
     strangers = one_photo_each(embeddings)
     for _ in range(_REFITS):
         if len(strangers) >= _FEWEST_PEOPLE:
-            bars = (_SURE, _STRICT, _USUAL)
-            people = _join(LinkSpace(strangers), sample, np.arange(len(sample)), bars)[-1]
+            cutoffs = (_SURE, _STRICT, _USUAL)
+            people = _join(LinkSpace(strangers), sample, np.arange(len(sample)), cutoffs)[-1]
             strangers = sample[first_photos(people)]
     return LinkSpace(strangers) if len(strangers) >= _FEWEST_PEOPLE else None
 
 
 # A first guess at who is who, before there is a space to link in
 
-# A photo is a repeat if its plain cosine to an earlier one passes this bar.
+# A photo is a repeat if its plain cosine to an earlier one passes this cutoff.
 _REPEAT = 4.5
 _FAR_APART = 16
 
@@ -351,8 +351,10 @@ def _drop_repeats(embeddings: np.ndarray, strangers: np.ndarray) -> np.ndarray:
     """Returns the rows to keep. Each pass takes its centre and scale from those of the last."""
     for _ in range(2):
         vectors = unit(embeddings - embeddings[strangers].mean(axis=0)).astype("f4")
-        bar = LinkScale.of(vectors[strangers], np.zeros(len(strangers), "f4")).score(_REPEAT)
-        distinct = vectors @ vectors.T <= bar
+        least_score = LinkScale.of(vectors[strangers], np.zeros(len(strangers), "f4")).score(
+            _REPEAT
+        )
+        distinct = vectors @ vectors.T <= least_score
         kept = np.ones(len(vectors), bool)
         for row in range(len(vectors)):
             if kept[row]:
@@ -376,13 +378,13 @@ def _far_apart(embeddings: np.ndarray) -> np.ndarray:
 
 
 def _join(
-    space: LinkSpace, embeddings: np.ndarray, people: np.ndarray, bars: Sequence[float]
+    space: LinkSpace, embeddings: np.ndarray, people: np.ndarray, cutoffs: Sequence[float]
 ) -> list[np.ndarray]:
-    """Returns the people after each of the falling `bars`."""
-    clusters = _Clusters(*space.place(embeddings), people, space.scale.score(bars[-1]))
+    """Returns the people after each of the falling `cutoffs`."""
+    clusters = _Clusters(*space.place(embeddings), people, space.scale.score(cutoffs[-1]))
     found = []
-    for bar in bars:
-        while clusters.join_above(space.scale.score(bar)):
+    for cutoff in cutoffs:
+        while clusters.join_above(space.scale.score(cutoff)):
             pass
         found.append(clusters.people)
     return found
@@ -405,15 +407,15 @@ class _Clusters:
         self._best, self._match = np.full(count, -np.inf, "f4"), np.zeros(count, int)
         self._score(np.arange(count), everyone=True)
 
-    def join_above(self, bar: float) -> bool:
-        """Joins each person to their best match above `bar`, and returns whether anyone joined.
+    def join_above(self, least_score: float) -> bool:
+        """Joins each person to their best match above `least_score`. Returns whether any did.
 
         The smaller joins the larger, so that a stray photo cannot bridge two people.
         """
         from scipy.sparse import coo_matrix, csgraph
 
         sizes = np.bincount(self.people)
-        joining = np.flatnonzero((self._best > bar) & (sizes[self._match] >= sizes))
+        joining = np.flatnonzero((self._best > least_score) & (sizes[self._match] >= sizes))
         if not len(joining):
             return False
         edges = np.ones(len(joining)), (joining, self._match[joining])

@@ -25,10 +25,10 @@ from lface_tf.calibration.calibration import Calibration
 from lface_tf.calibration.fitting import MIN_PEOPLE, find_looks
 from lface_tf.calibration.formulas import MOST_FACES, CohortSample, chunks
 from lface_tf.calibration.linking import (
-    MOST_PHOTOS,
+    PHOTOS_PER_VISITOR,
     Links,
     disagreement,
-    find_crowds,
+    find_merged_people,
     first_photos,
     kept_photos,
     link,
@@ -59,7 +59,7 @@ PROBLEMS = {
 }
 # An FMR over this many times the target is a problem.
 TOLERANCE = 2
-MAX_PHOTOS = 10_000
+MAX_SAMPLED_PHOTOS = 10_000
 # The largest shares that are no problem: of photos with no face, and of people unlike the cohort's.
 _MOST_FAILED, _MOST_UNLIKE = 0.05, 0.05
 # Traffic can show a problem only if an FMR at the limit would give this many false matches.
@@ -100,7 +100,7 @@ class LinkedRate:
 
     Attributes:
         interval: it allows for the sample of people, and for doubtful links.
-        at_least: what the interval's lower end would be if the model could show who came twice.
+        at_least: the interval's lower end, supposing that the links can be trusted.
         cannot_tell: why `fmr` may be far from what true names would give, or "".
     """
 
@@ -364,8 +364,8 @@ def monitor_command(config: MonitorConfig) -> int:
 
 
 def _sample_paths(paths: list[str]) -> list[str]:
-    """Returns all the paths, or `MAX_PHOTOS` of them that are drawn at random."""
-    rows = np.random.default_rng(0).permutation(len(paths))[:MAX_PHOTOS]
+    """Returns all the paths, or `MAX_SAMPLED_PHOTOS` of them that are drawn at random."""
+    rows = np.random.default_rng(0).permutation(len(paths))[:MAX_SAMPLED_PHOTOS]
     return [paths[row] for row in np.sort(rows)]
 
 
@@ -379,7 +379,7 @@ def _assess(
     """Finds the problems in `traffic`, which is a sample of this many `photos`."""
     sampled, problems = len(traffic.paths) + len(traffic.failures), set[str]()
     failures = collections.Counter(why.status for why in traffic.failures.values())
-    if (frozen := _most_copies(traffic.vectors)) > MOST_PHOTOS:
+    if (frozen := _most_copies(traffic.vectors)) > PHOTOS_PER_VISITOR:
         failures["frozen"] = frozen
     if _is_over(failures.total(), sampled, _MOST_FAILED) or not traffic.paths:
         problems.add("camera")
@@ -402,10 +402,16 @@ def _assess(
         can_link = links.are_clear or cohort_links.are_clear
         everyone, lookalikes = _measure_rates(calibration, faces, links, can_link)
 
-        # Each person counts by one photo, and by their looks where the calibration has them.
-        visitors, known = faces.take(first_photos(links.usual)), first_photos(cohort_links.usual)
-        theirs, cohorts = calibration.cohort.likenesses(visitors.embeddings, visitors.features)
-        novelty = measure_novelty(theirs, cohorts[known])
+        # Each person counts by one photo. Faces are compared by their broad appearance where the
+        # calibration has features, and otherwise by their embeddings.
+        visitors, cohort_firsts = (
+            faces.take(first_photos(links.usual)),
+            first_photos(cohort_links.usual),
+        )
+        traffic_vectors, cohort_vectors = calibration.cohort.likenesses(
+            visitors.embeddings, visitors.features
+        )
+        novelty = measure_novelty(traffic_vectors, cohort_vectors[cohort_firsts])
 
         problems |= _rate_problems(calibration, everyone, lookalikes)
         has_fingerprints = traffic.model and calibration.model
@@ -413,7 +419,7 @@ def _assess(
             problems.add("other_model")
         if novelty and _is_over(novelty.share * people, people, _MOST_UNLIKE):
             problems.add("unlike_cohort")
-        if crowded := int(find_crowds(faces.embeddings, faces.people).sum()):
+        if crowded := int(find_merged_people(faces.embeddings, faces.people).sum()):
             problems.add("crowd")
         if math.comb(people, 2) * TOLERANCE * calibration.fmr < _FEWEST_MATCHES:
             problems.add("few_people")
@@ -452,7 +458,7 @@ def _is_over(count: float, total: int, share: float) -> bool:
 # The FMRs
 
 # If this share of all pairs match, the photos may be those of a handful of people.
-_HANDFUL = 0.15
+_HANDFUL_FMR = 0.15
 # Look-alikes match about this many times as often as everyone does.
 _LOOKALIKES_OVER_EVERYONE = 10
 # With fewer people in a neighbourhood, one false match would be several times the usual target.
@@ -497,7 +503,7 @@ def _measure_rates(
 
     kept = kept_photos(links.usual)
     everyone = measure(_everyones_fmr, kept)
-    if everyone.fmr > max(_HANDFUL, 2 * TOLERANCE * calibration.fmr):
+    if everyone.fmr > max(_HANDFUL_FMR, 2 * TOLERANCE * calibration.fmr):
         unknown = LinkedRate(cannot_tell=f"{everyone.fmr:.0%} of all pairs match")
         return unknown, unknown
     looks, reason = find_looks(faces.take(kept))

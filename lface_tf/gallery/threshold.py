@@ -59,7 +59,7 @@ def find_thresholds(index: Index, fpir: float, impostors: ImpostorScores) -> Gal
     fmr = -math.expm1(math.log1p(-fpir) / max(len(index.owners), 1))
     everyone = _for_everyone(index, fpir, fmr, impostors)
     threshold = everyone.threshold + impostors.headroom
-    curve = impostors.normal_fit.through(everyone.threshold, fmr)
+    curve = impostors.normal_fit.recentred(everyone.threshold, fmr)
     # The headroom for look-alikes also covers any error in the estimate of everyone's threshold.
     warning = "" if impostors.headroom else everyone.warning
     if impostors.headroom and impostors.threshold_for == "everyone":
@@ -72,7 +72,7 @@ def find_thresholds(index: Index, fpir: float, impostors: ImpostorScores) -> Gal
     return GalleryThresholds(
         threshold=threshold,
         alike=everyone.alike + impostors.headroom,
-        same_person=max(curve.above(_deviations_for(fmr) + _SAME_PERSON), threshold),
+        same_person=max(curve.score_at(_deviations_for(fmr) + _SAME_PERSON), threshold),
         warning=warning,
     )
 
@@ -87,15 +87,15 @@ def _for_everyone(
     people = len(index.places)
     fit, trust = _fit_enrolled(index, impostors.normal_fit)
     deviations = _deviations_for(fmr) * (_LONGER_TAIL + trust * _FEW_PEOPLE / max(people, 1))
-    alike = fit.above(_deviations_for(_ALIKE_FMR))
-    tops = _top_impostors(index, same_person=fit.above(deviations + _SAME_PERSON))
-    needed = math.ceil(3 / fpir)
-    # It is one less than its share, since a pair of look-alikes gives the same top score twice.
+    alike = fit.score_at(_deviations_for(_ALIKE_FMR))
+    tops = _top_impostors(index, same_person=fit.score_at(deviations + _SAME_PERSON))
+    needed = math.ceil(3 / fpir)  # By the rule of three, fewer people could show no error at all.
+    # We allow one false match fewer than `fpir` would, since two look-alikes count each other.
     allowed = int(fpir * len(tops)) - 1
     if people >= needed and allowed > 0:
         return GalleryThresholds(float(tops[-allowed]), alike)
 
-    floors = [fit.above(deviations)]
+    floors = [fit.score_at(deviations)]
     if trust:
         floors += tops[-1:].tolist()
     if impostors.fmrs:
@@ -196,9 +196,9 @@ class ImpostorScores:
     def normal_fit(self) -> NormalFit:
         """The bundled faces' curve, moved to agree with any threshold that other faces gave."""
         if self.fmrs:
-            return self.bundled.through(self.thresholds[0], self.fmrs[0])
+            return self.bundled.recentred(self.thresholds[0], self.fmrs[0])
         if self.one_to_one is not None and self.one_to_one_fmr:
-            return self.bundled.through(self.one_to_one, self.one_to_one_fmr)
+            return self.bundled.recentred(self.one_to_one, self.one_to_one_fmr)
         return self.bundled
 
     def supports(self, fmr: float) -> bool:
@@ -224,7 +224,7 @@ def _headroom(calibration: Calibration, bundled: NormalFit) -> float:
     deviations += margin_in_deviations(len(calibration.people), fmr)
     median, higher = (calibration.threshold_at(NormalDist().cdf(-z)) for z in (0, 1))
     if median is None or higher is None:  # A calibration before format 3 has no curve.
-        median, higher = bundled.above(0), bundled.above(1)
+        median, higher = bundled.score_at(0), bundled.score_at(1)
     return deviations * (higher - median)
 
 
@@ -251,11 +251,11 @@ class NormalFit(NamedTuple):
         shift = float(np.median(templates.offsets))
         return cls(*median_and_mad(_fisher(scores + shift)), shift)
 
-    def above(self, deviations: float) -> float:
+    def score_at(self, deviations: float) -> float:
         """The score that is this many standard deviations above the median."""
         return float(np.tanh(self.centre + deviations * self.spread)) - self.shift
 
-    def through(self, threshold: float, fmr: float) -> NormalFit:
+    def recentred(self, threshold: float, fmr: float) -> NormalFit:
         """Moves the centre so that `threshold` gives `fmr`."""
         centre = float(_fisher(threshold + self.shift)) - _deviations_for(fmr) * self.spread
         return self._replace(centre=centre)

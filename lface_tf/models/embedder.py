@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from lface_tf import migrations
 from lface_tf.errors import LfaceError, cause_of
-from lface_tf.heads.model import trunk_and_neck
+from lface_tf.heads.face_model import trunk_and_neck
 from lface_tf.models.backbones import build_backbone, joined
 from lface_tf.models.record import NETWORK_FILES, ModelInfo, network_file
 from lface_tf.runtime import at_least_two, exact_float32, require_keras_on_tensorflow

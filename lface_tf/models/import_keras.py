@@ -19,7 +19,7 @@ import numpy as np
 
 from lface_tf.errors import LfaceError, cause_of, some_of
 from lface_tf.formats.networks import NeededObject, needed_objects
-from lface_tf.heads.model import Call, calls_of, is_map
+from lface_tf.heads.face_model import Call, calls_of, is_map
 from lface_tf.metrics.templates import unit
 from lface_tf.models import hub, scaling
 from lface_tf.models.embedder import load_safely

@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
-from lface_tf.heads.model import Call, calls_of
+from lface_tf.heads.face_model import Call, calls_of
 from lface_tf.models.backbones import Norm, Slope, joined
 from lface_tf.models.embedder import Embedder
 from lface_tf.models.model import LoadedModel

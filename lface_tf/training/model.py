@@ -11,7 +11,7 @@ import keras
 import numpy as np
 
 from lface_tf.audit.benchmarks import Benchmark, BenchmarkRow
-from lface_tf.heads.model import FaceModel
+from lface_tf.heads.face_model import FaceModel
 from lface_tf.models.embedder import USERS_OWN, TensorFlowEngine, new_backbone
 from lface_tf.models.record import ModelInfo
 from lface_tf.runtime import nested_layers

@@ -58,7 +58,7 @@ from lface_tf.training.study_table import StudyTable
 
 RECORD = "study.json"
 CALIBRATED = "+calibration"
-# What a study reuses of a run. The others outlast the checkpoints, if those are deleted.
+# If a run has any of these, the recipe cannot change, even once its checkpoints are deleted.
 _RESULTS = ("checkpoints/step-*", "embeddings-*", "audit-*", "cohort-*", "calibrat*", "benchmark-*")
 _FIELDS = {field.name: field for field in dataclasses.fields(StudyConfig)}
 _log = logging.getLogger(__name__)
@@ -120,7 +120,7 @@ def _tabulate(runs: Sequence[StudyRun], page: Path, diverged: list[str]) -> Stud
     for calibrated in runs[0].audit_kinds:
         for run in runs:
             name = run.method.name + CALIBRATED * calibrated
-            audits.setdefault(name, []).append(run.audit(calibrated=calibrated))
+            audits.setdefault(name, []).append(run.audit_folder(calibrated=calibrated))
     comparison = {}
     if len(audits) > 1:
         comparison = compare(audits, output=page).to_dict()
@@ -155,7 +155,7 @@ class StudyRun:
         """For each audit that the run needs, whether that one is calibrated."""
         return [False, True] if self.config.cohort else [False] if self.config.has_audit else []
 
-    def audit(self, *, calibrated: bool) -> Path:
+    def audit_folder(self, *, calibrated: bool) -> Path:
         return self.folder / (self.steps.calibrated_audit if calibrated else self.steps.audit)
 
     def benchmark_rows(self) -> list[BenchmarkRow]:
@@ -192,7 +192,7 @@ class StudyRun:
                 **self.config.protocol(),
                 calibration=self._calibration() if calibrated else "",
                 name=self.method.name,
-                output=self.audit(calibrated=calibrated),
+                output=self.audit_folder(calibrated=calibrated),
             )
             evaluation = audit_files(settings)
             evaluation.save(settings.output)
@@ -208,7 +208,7 @@ class StudyRun:
         return [
             calibrated
             for calibrated in self.audit_kinds
-            if not (self.audit(calibrated=calibrated) / METRICS).exists()
+            if not (self.audit_folder(calibrated=calibrated) / METRICS).exists()
         ]
 
     def _faces(self) -> dict[str, Any]:
@@ -356,14 +356,14 @@ class StepNames:
 
 
 def _name_steps(config: StudyConfig) -> StepNames:
-    photos = _digest(_contents(config.photos()))
-    cohort = _digest(photos, _contents({"cohort": config.cohort}))
-    audit = _digest(photos, _contents(config.protocol()))
+    photos = _digest(_with_contents(config.photos()))
+    cohort = _digest(photos, _with_contents({"cohort": config.cohort}))
+    audit = _digest(photos, _with_contents(config.protocol()))
     calibration = _digest(cohort, config.calibration_method, config.fmr, config.person_depth)
-    benchmarks = {
-        f"benchmark-{_digest(name_of(path), _content('benchmarks', path), config.fmr)}.json": path
-        for path in benchmark_paths(config.benchmarks)
-    }
+    benchmarks = {}
+    for path in benchmark_paths(config.benchmarks):
+        digest = _digest(name_of(path), _content_of("benchmarks", path), config.fmr)
+        benchmarks[f"benchmark-{digest}.json"] = path
     return StepNames(
         embeddings=f"embeddings-{photos}.npz",
         audit=f"audit-{audit}",
@@ -397,20 +397,20 @@ def _describe_data(data: str) -> str:
         return DEMO
     if is_prepared(Path(data)):
         return PreparedData(Path(data)).manifest.digest[:16]
-    return _digest(_content("data", Path(data)))
+    return _digest(_content_of("data", Path(data)))
 
 
-def _contents(settings: Mapping[str, Any]) -> dict[str, Any]:
+def _with_contents(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The settings, with what each path holds in its place."""
     contents = dict(settings)
     for name, value in settings.items():
         rules = _FIELDS[name].metadata
         if value and rules.get("role") == "reads" and value not in rules["names"]:
-            contents[name] = _content(name, Path(value))
+            contents[name] = _content_of(name, Path(value))
     return contents
 
 
-def _content(setting: str, path: Path) -> object:
+def _content_of(setting: str, path: Path) -> object:
     """A file's bytes, or a folder's names and sizes, which stay the same when it is copied."""
     if path.is_dir():
         return [(name, (path / name).stat().st_size) for name in list_folder(path).paths]

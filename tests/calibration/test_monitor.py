@@ -207,7 +207,7 @@ def test_a_high_rate_is_written_with_no_exponent():
 
 
 def test_much_traffic_is_sampled_and_another_model_refused(monkeypatch):
-    monkeypatch.setattr("lface_tf.calibration.monitor.MAX_PHOTOS", 100)
+    monkeypatch.setattr("lface_tf.calibration.monitor.MAX_SAMPLED_PHOTOS", 100)
     faces = visitors(150, most_photos=1)[0]
     result = monitor(faces)
     assert (result.photos, result.sampled) == (150, 100)
