@@ -259,9 +259,9 @@ def _before_deploying(entry: Entry) -> NextStep:
     if audit.get("verdict") == "meets":
         return NextStep("Its audit meets your limits. Repeat it when anything changes:", command)
     if audit.get("verdict") or not command.startswith("lface evaluate"):
-        return NextStep("Better is not yet good enough, so see that it meets your limits.", command)
+        return NextStep("The better one must still meet your limits in its own audit.", command)
     limit = usual_fmr_limit(audit["target_fmr"])
-    said = "Better is not yet good enough, so audit it against your limits, for example:"
+    said = "Audit the better one against your limits before you deploy it, for example:"
     return NextStep(said, f"{command} --max_group_fmr={limit:g} --max_fnmr={USUAL_FNMR_LIMIT}")
 
 

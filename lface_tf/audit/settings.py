@@ -173,7 +173,7 @@ class EvaluateConfig(Criteria, FaceOptions):
         if not self.show_faces:
             super()._check_images()
         elif self.scores or (self.embeddings and not self.images):
-            raise LfaceError("`show_faces` needs the photos: give `images`, and not `scores`.")
+            raise LfaceError("`show_faces` needs `images`, with `model` or `embeddings`.")
         elif self.embeddings and not Path(self.images).is_dir():
             raise LfaceError(f"`images`: {self.images} is not a folder.")
 

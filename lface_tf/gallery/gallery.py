@@ -14,7 +14,7 @@ from typing import Self
 import numpy as np
 
 from lface_tf.errors import LfaceError, some_of
-from lface_tf.formats.images import OK, BadImage, Photo
+from lface_tf.formats.images import NO_FACE, OK, BadImage, Photo
 from lface_tf.gallery import store
 from lface_tf.gallery.enrolling import (
     Enrolment,
@@ -231,6 +231,7 @@ class Gallery:
         """Identifies one template, such as a served `embed_photos` gives. It needs no model.
 
         It refuses a template whose fingerprint is not that of the gallery's model and calibration.
+        The template of a refused photo does not say what was wrong, and gets the status "no_face".
         """
         contents = self._current()
         probe, thresholds = _checked_probe(template, contents.index), self._thresholds_of(contents)
@@ -240,6 +241,8 @@ class Gallery:
                 f"those in {self._path} ({contents.header.fingerprint}), so their scores would "
                 "mean nothing. Serve the model and the calibration that it was enrolled with."
             )
+        if not probe.vectors.any():
+            return Identification(None, NO_FACE, thresholds.threshold)
         nearest = contents.index.nearest(probe)
         if thresholds.warning and not self._warned:
             self._warned = True

@@ -155,7 +155,8 @@ def _embed(model: keras.Model, pixels: np.ndarray) -> np.ndarray:
 
 def _find_scaling(trial: scaling.Trial, scales_itself: bool, assume_raw: bool) -> Scaling:
     if scales_itself:
-        _log.info("The model scales its own pixels, so it gets them raw.")
+        if not assume_raw:  # A run may itself have added the layer that scales them.
+            _log.info("The model scales its own pixels, so it gets them raw.")
         return RAW
     try:
         return scaling.choose(trial)

@@ -108,6 +108,7 @@ def open_own_backbone(model: keras.Model, image_size: int | None = None) -> Init
     if has_graph(model) and [tensor.shape[3:] for tensor in model.inputs] == [(3,)]:
         shape = model.inputs[0].shape[1:]
         if shape[0] == shape[1] and not scales_itself(model, convention.side(shape[0])):
+            _log.info("The network does not scale its pixels, so it gets them from −1 to 1.")
             pixels = keras.Input(shape)
             model = keras.Model(pixels, model(keras.layers.Rescaling(1 / 127.5, -1)(pixels)))
     with tempfile.TemporaryDirectory() as scratch:

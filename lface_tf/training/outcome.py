@@ -102,7 +102,7 @@ class Change:
         low, high = 100 * self.difference.low, 100 * self.difference.high
         interval = f"95% interval {low:+.2f} to {high:+.2f}"
         if math.isnan(low):
-            interval = "too few people for an interval"
+            interval = "too few people to judge"
         said = f"{went} ({points}; {interval})"
         if self.people_needed:
             said += f". It would take about {self.people_needed:,} held-out people to tell"
@@ -127,7 +127,8 @@ def summary(outcome: Outcome, config: TrainConfig) -> str:
         lines.append(f"Threshold:   {_threshold(outcome)}")
     lines.append("")
     for change in outcome.fairness.values():
-        verdict = "" if change.reason else f"{_FAIRNESS_VERDICTS[change.verdict]}: "
+        is_judged = not math.isnan(change.difference.low)
+        verdict = f"{_FAIRNESS_VERDICTS[change.verdict]}: " if is_judged else ""
         lines.append(f"Fairness:  {verdict}{change}.")
     if new:
         interval = f" ({percent(new.eer.low)} to {percent(new.eer.high)})"

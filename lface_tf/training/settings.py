@@ -424,8 +424,12 @@ def recipe_changes(stored: dict[str, Any], recipe: dict[str, Any]) -> dict[str, 
     """A sentence for each setting of a stored recipe that `recipe` changes, by its name."""
     implied = IMPLIED | {"rule": "the published one"}
     before, now = implied | stored, implied | recipe
+
+    def shown(value: object) -> object:
+        return "not given" if value in (None, "") else value
+
     return {
-        name: f"`{name}` was {was} and is now {now.get(name)}"
+        name: f"`{name}` was {shown(was)} and is now {shown(now.get(name))}"
         for name, was in before.items()
         if now.get(name) != was
     }

@@ -201,7 +201,8 @@ def test_a_search_with_no_model_answers_alike(model, calibration, own, desk, cal
         template = model.embed_photos(photo, "none").templates
         as_json = lf.Templates(*(part.tolist() for part in template), template.fingerprint)
         assert Plain(desk, fpir=0.05).search(as_json) == gallery.search(template)
-        assert gallery.search(template).name == name
+        found = gallery.search(template)
+        assert (found.name, found.status) == (name, "ok" if name else "no_face")
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Starting from a network that somebody else trained."""
 
 import contextlib
+import math
 from types import SimpleNamespace
 
 import keras
@@ -24,8 +25,8 @@ from lface_tf.training.fine_tuning import (
     measure_changes,
     save_start,
 )
-from lface_tf.training.init_from import TrainingAligner
-from lface_tf.training.outcome import Change
+from lface_tf.training.init_from import TrainingAligner, open_own_backbone
+from lface_tf.training.outcome import Change, Outcome, summary
 from lface_tf.training.plan import make_plan
 from lface_tf.training.run import RunFolder
 from lface_tf.training.settings import TrainConfig
@@ -156,6 +157,21 @@ def test_a_users_backbone_learns_from_scratch_and_resumes_only_as_itself(prepare
         lf.train(**settings, backbone=network(5))
     assert main(["train", f"--flagfile={run}/resolved.flags", "--stop_at_step=26"]) == 0
     assert lf.load_model(run).embed(pixels.astype(np.uint8)).shape == (2, 16)
+
+
+def test_a_change_with_no_interval_is_not_called_unchanged(tmp_path):
+    jump = Change(0.0, 0.46, Difference(0.46, math.nan, math.nan, math.nan), "worst_tenth")
+    outcome = Outcome(tmp_path, 1, True, [], fairness={"worst_tenth": jump})
+    printed = summary(outcome, TrainConfig(data="demo", run_dir=tmp_path))
+    assert "46.00% (+46.00 points; too few people to judge)" in printed
+    assert "no clear change" not in printed
+
+
+def test_a_run_says_that_it_scales_the_pixels_of_a_backbone_that_does_not(caplog):
+    caplog.set_level("INFO", "lface_tf")
+    layers = [keras.layers.Conv2D(2, 8, 8), keras.layers.Flatten(), keras.layers.Dense(4)]
+    open_own_backbone(keras.Sequential([keras.Input((16, 16, 3)), *layers]))
+    assert "from −1 to 1" in caplog.text and "scales its own" not in caplog.text
 
 
 @pytest.mark.slow

@@ -61,6 +61,7 @@ def test_the_resolved_flags_run_again_and_change_nothing(trained, trained_copy, 
 def test_changed_flags_or_data_are_refused_by_name(trained, trained_copy, refused, tmp_path):
     again = ("train", f"--flagfile={trained}/resolved.flags", f"--run_dir={trained_copy}")
     assert "--gamma was 10.0 and is now 5.0" in refused(*again, "--gamma=5")
+    assert "--margin was not given and is now 0.2" in refused(*again, "--margin=0.2")
     assert "--epochs was 4 and is now 2" in refused(*again, "--epochs=2")
     other = write_people(tmp_path / "other", people=16, images=5)
     assert "images changed from 96 to 80" in refused(*again, f"--data={other}")
