@@ -16,6 +16,14 @@ ROOT = Path(__file__).parents[1]
 TINY = ("--batch_size=16", "--scale=16", "--embedding_size=16", "--validation_people=4", "--noxla")
 
 
+def serving_library():
+    """TensorFlow's C++ library, on which TF Serving is built. It may be another release's."""
+    import tensorflow as tf
+
+    own = Path(tf.__file__).with_name("libtensorflow_cc.so.2")
+    return Path(os.environ.get("LFACE_SERVING_LIBRARY", own)).resolve()
+
+
 def pattern(seed, size=(32, 32)):
     colours = np.random.default_rng(seed).integers(256, size=(4, 4, 3), dtype=np.uint8)
     return Image.fromarray(colours).resize(size, Image.Resampling.BICUBIC)

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from PIL import Image
-from samples import ROOT, encoded, pattern, python, write, write_people
+from samples import ROOT, encoded, pattern, python, serving_library, write, write_people
 from tensorflow.core.protobuf import saved_model_pb2
 
 import lface_tf as lf
@@ -209,7 +209,7 @@ def test_bad_photos_fail_nothing_in_tf_servings_own_loader(export, served, tmp_p
     }
     printed = python(
         *("-I", "-S", ROOT / "tests/programs/session_loader.py"),
-        *(Path(tf.__file__).with_name("libtensorflow_cc.so.2"), export),
+        *(serving_library(), export),
         write(tmp_path / "r.json", json.dumps(request)),
         TF_ENABLE_ONEDNN_OPTS="0",
     )

@@ -17,7 +17,16 @@ import onnx
 import pytest
 import tensorflow as tf
 from PIL import Image
-from samples import ROOT, encoded, pattern, python, read_metrics, write, write_people
+from samples import (
+    ROOT,
+    encoded,
+    pattern,
+    python,
+    read_metrics,
+    serving_library,
+    write,
+    write_people,
+)
 from tensorflow.core.protobuf import saved_model_pb2
 from tensorflow_serving.apis import prediction_log_pb2
 
@@ -259,7 +268,7 @@ def test_a_version_appears_only_when_it_agrees(trained, lface, refused, tmp_path
 @pytest.mark.slow
 def test_tf_servings_own_loader_runs_the_export(export, served, mixed, tmp_path):
     saved = saved_model_pb2.SavedModel.FromString((export / "saved_model.pb").read_bytes())
-    library = Path(tf.__file__).with_name("libtensorflow_cc.so.2")
+    library = serving_library()
     for name, output in (("serving_default", "embedding"), ("verify", "score")):
         signature = saved.meta_graphs[0].signature_def[name]
         given = dict(zip(sorted(signature.inputs), (mixed, mixed[::-1]), strict=False))
