@@ -457,6 +457,12 @@ def mean_of_largest(ops: Ops, values: Tensor, count: int) -> Tensor:
     return ops.mean(largest(ops, values, count), axis=1)
 
 
+def median_and_mad(values: np.ndarray) -> tuple[float, float]:
+    """The median, and the standard deviation as the median absolute deviation estimates it."""
+    median = np.median(values)
+    return float(median), 1.4826 * float(np.median(np.abs(values - median)))
+
+
 def median_and_deviation(values: np.ndarray) -> tuple[float, float]:
     """Takes the standard deviation from the lower half, so that high outliers do not move it."""
     low, median = np.quantile(values, [0.1587, 0.5])

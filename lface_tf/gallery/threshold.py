@@ -15,9 +15,9 @@ import numpy as np
 
 from lface_tf.calibration.calibration import Calibration
 from lface_tf.calibration.fitting import STRICTER_WITHOUT_LOOKS, margin_in_deviations
+from lface_tf.calibration.formulas import median_and_mad
 from lface_tf.faces.orl import PEOPLE, bundled_faces, resized
 from lface_tf.gallery.index import Index
-from lface_tf.metrics.intervals import median_and_mad
 from lface_tf.metrics.rates import MIN_ERRORS
 from lface_tf.metrics.templates import Templates
 from lface_tf.models.model import LoadedModel

@@ -149,10 +149,10 @@ class RatioEvidence:
         if not (self.group.pairs and self.rest.pairs):
             return 0.0, math.inf
         group, other = self.group.rate, self.rest.rate
-        own_low, own_high = self.group.interval(growth)
+        group_low, group_high = self.group.interval(growth)
         other_low, other_high = self.rest.interval(growth)
-        lowest = _lowest_quotient(group, own_low, other, other_high)
-        lowest_inverse = _lowest_quotient(other, other_low, group, own_high)
+        lowest = _lowest_quotient(group, group_low, other, other_high)
+        lowest_inverse = _lowest_quotient(other, other_low, group, group_high)
         share = self.group.pairs / (self.group.pairs + self.rest.pairs)
         return lowest / (share * lowest + 1 - share), 1 / (share + (1 - share) * lowest_inverse)
 
@@ -235,12 +235,6 @@ def rounded_up(count: float) -> int:
     whole = math.ceil(count)
     step = 10 ** max(0, len(str(whole)) - 2)
     return int(math.ceil(whole / step) * step)
-
-
-def median_and_mad(values: np.ndarray) -> tuple[float, float]:
-    """The median, and the standard deviation as the median absolute deviation estimates it."""
-    median = np.median(values)
-    return float(median), 1.4826 * float(np.median(np.abs(values - median)))
 
 
 # The bootstrap.

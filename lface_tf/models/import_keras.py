@@ -297,10 +297,10 @@ def without_head(model: keras.Model) -> keras.Model:
     if len(images) == 1:
         from_images = {id(images[0])}
         for call in calls:
-            from_image = [tensor for tensor in call.inputs if id(tensor) in from_images]
-            if len(from_image) == len(call.inputs):
+            derived = [tensor for tensor in call.inputs if id(tensor) in from_images]
+            if len(derived) == len(call.inputs):
                 from_images.update(map(id, call.outputs))
-            elif vectors := [tensor for tensor in from_image if len(tensor.shape) == 2]:
+            elif vectors := [tensor for tensor in derived if len(tensor.shape) == 2]:
                 return keras.Model(images[0], vectors[0])
     raise LfaceError(
         "The model must take images, or images and the labels for its head. It takes "

@@ -20,12 +20,18 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from lface_tf.calibration.formulas import NUMPY, Ops, Tensor, cosines, mean_of_largest
+from lface_tf.calibration.formulas import (
+    NUMPY,
+    Ops,
+    Tensor,
+    cosines,
+    mean_of_largest,
+    median_and_mad,
+)
 from lface_tf.errors import LfaceError
 from lface_tf.faces import degradations, numpy_backend, pixel_checks
 from lface_tf.faces.degradations import Degradation
 from lface_tf.faces.orl import PEOPLE, bundled_faces, resized
-from lface_tf.metrics.intervals import median_and_mad
 from lface_tf.metrics.templates import unit
 from lface_tf.models.record import ModelInfo
 from lface_tf.storage import open_arrays, stamp, unstamp, write_arrays

@@ -3,11 +3,7 @@
 import dataclasses
 
 from lface_tf.errors import LfaceError
-from lface_tf.formats.images import (
-    OK,
-    TOO_LARGE,
-    UNREADABLE,
-)
+from lface_tf.formats.images import OK, TOO_LARGE, UNREADABLE
 from lface_tf.models.model import load_model
 from lface_tf.models.settings import ALIGN, ALIGNS, FACES, DecisionOptions
 from lface_tf.options import option

@@ -118,7 +118,7 @@ def make_plan(
     training, held = hold_out_people(
         data,
         0 if config.validation_data else config.validation_people,
-        set(earlier.class_names() if earlier else ()),
+        set(earlier.class_names() if earlier and earlier.classes.is_file() else ()),
         resuming=bool(stored),
     )
     training, held_out_photos = hold_out_photos(training, config.validation_photos)

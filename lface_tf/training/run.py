@@ -85,9 +85,8 @@ class RunFolder:
         write_text(self.record_file, stamp("run", stored))
 
     def class_names(self) -> list[str]:
-        """The training people in the order of their labels, or none if the list was deleted."""
-        listed = self.classes.read_bytes() if self.classes.is_file() else b""
-        return listed.decode(errors="replace").split("\n")[:-1]
+        """The training people in the order of their labels."""
+        return self.classes.read_bytes().decode(errors="replace").split("\n")[:-1]
 
     def checkpoint_at(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:010d}.npz"

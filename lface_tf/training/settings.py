@@ -108,7 +108,7 @@ class HeadOptions(Options):
             raise LfaceError(f"`head` must be one of {', '.join(HEADS)}; got {self.head!r}.")
         if self.head == "magface" and self.margin is not None:
             raise LfaceError("`head=magface` takes its margin from each embedding; drop `margin`.")
-        parse_head_options(self.head_options)
+        self._parse_head_options()
 
     def takes(self, setting: str) -> bool:
         return HEADS[self.head].takes(setting)
@@ -116,9 +116,7 @@ class HeadOptions(Options):
     def new_head(self, num_classes: int) -> "MarginHead":
         """Makes the layer, and names it `head`. This is the only method that loads a framework."""
         head = HEADS[self.head]
-        given = {name: getattr(self, name) for name in DECLARABLE} | parse_head_options(
-            self.head_options
-        )
+        given = {name: getattr(self, name) for name in DECLARABLE} | self._parse_head_options()
         settings: dict[str, Any] = {
             name: given[name]
             for name in head.options
@@ -137,9 +135,7 @@ class HeadOptions(Options):
     def head_warnings(self) -> list[str]:
         """A sentence for each setting that was changed, and that this head does not take."""
         changed = [n for n in DECLARABLE if getattr(self, n) != getattr(HeadOptions, n)]
-        given = {n: f"`{n}`" for n in changed} | {
-            n: n for n in parse_head_options(self.head_options)
-        }
+        given = {n: f"`{n}`" for n in changed} | {n: n for n in self._parse_head_options()}
         warnings = {
             name: f"{shown} has no effect with `head={self.head}`."
             for name, shown in given.items()
@@ -148,6 +144,17 @@ class HeadOptions(Options):
         if not self.gamma:
             warnings.pop("gamma", None)
         return list(warnings.values())
+
+    def _parse_head_options(self) -> dict[str, float]:
+        values: dict[str, float] = {}
+        for entry in filter(str.strip, self.head_options.split(",")):
+            name, _, value = (part.strip() for part in entry.partition("="))
+            if name in (*SHARED, *DECLARABLE):
+                raise LfaceError(f"`head_options`: give {name} as `{name}`.")
+            if name in values or not re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", value):
+                raise LfaceError(f"`head_options` takes NAME=NUMBER, once a name; got {entry!r}.")
+            values[name] = int(value) if value.lstrip("+-").isdecimal() else float(value)
+        return values
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -406,18 +413,6 @@ class TrainConfig(HeadOptions):
             for name, value in self.flags().items()
             if name not in _OPERATIONAL and (name, value) not in IMPLIED.items()
         }
-
-
-def parse_head_options(text: str) -> dict[str, float]:
-    values: dict[str, float] = {}
-    for entry in filter(str.strip, text.split(",")):
-        name, _, value = (part.strip() for part in entry.partition("="))
-        if name in (*SHARED, *DECLARABLE):
-            raise LfaceError(f"`head_options`: give {name} as `{name}`.")
-        if name in values or not re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", value):
-            raise LfaceError(f"`head_options` takes NAME=NUMBER, once a name; got {entry!r}.")
-        values[name] = int(value) if value.lstrip("+-").isdecimal() else float(value)
-    return values
 
 
 def recipe_changes(stored: dict[str, Any], recipe: dict[str, Any]) -> dict[str, str]:
